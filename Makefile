@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo setup test test-long lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/meshwright demo $(ARGS)
+
+setup: $(VENV)/.installed-extras
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+test-long: setup
+	$(BIN)/pytest --hypothesis-profile=long $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks.reshard
+	$(BIN)/python -m benchmarks.ring_attention
+	$(BIN)/python -m benchmarks.training_step
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/.installed-extras: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[hf,dev]'
+	touch $@ $(VENV)/.installed

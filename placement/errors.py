@@ -1,0 +1,17 @@
+"""The errors that every layer raises."""
+
+
+class MeshwrightError(Exception):
+    """The base of all of this library's errors."""
+
+
+class LayoutError(MeshwrightError, ValueError):
+    """A mesh, layout or shape that is wrong, or that does not fit another."""
+
+
+class UnsupportedError(MeshwrightError, NotImplementedError):
+    """A valid request that the library cannot serve with the one-device result."""
+
+
+class CommunicationError(MeshwrightError, RuntimeError):
+    """Ranks that disagree, wait for each other, or cannot be started or reached."""

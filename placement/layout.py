@@ -1,0 +1,203 @@
+"""A layout says, for every rank of a mesh, which global indices of a tensor it holds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from meshwright.placement.errors import LayoutError
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.notation import format_layout, format_partition, parse_layout
+from meshwright.placement.partition import WHOLE, Partition, Split
+from meshwright.placement.placements import Compound, Partial, Placement, Replicate, Shard, Zigzag
+from meshwright.placement.region import Region, extent
+
+Shape = tuple[int, ...]
+Pending = tuple[tuple[str, str], ...]
+"""The (axis, reduction) pairs that are still to be applied, in mesh order."""
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Layout:
+    """Where a tensor's pieces live, given as one placement per mesh axis or as one entry per tensor dim.
+
+    >>> mesh = Mesh({"dp": 2, "tp": 2})
+    >>> Layout(mesh, [Shard(0), Replicate()]) == Layout(mesh, "dp, _")
+    True
+    >>> Layout(mesh, "_, zigzag(dp) | sum(tp)").placements
+    (Zigzag(1), Partial(op='sum'))
+    >>> Layout(mesh, "zigzag(dp), tp").region((8, 5), rank=1)
+    ((range(0, 2), range(6, 8)), (range(3, 5),))
+    """
+
+    mesh: Mesh
+    dims: tuple[tuple[int, Partition], ...]
+    pending: Pending
+
+    def __init__(self, mesh: Mesh, placements: str | Sequence[Placement]) -> None:
+        if not isinstance(mesh, Mesh):
+            raise LayoutError(f"A layout's first argument is a Mesh, not {mesh!r}.")
+        dims, pending = parse_layout(placements) if isinstance(placements, str) else _by_dim(mesh, placements)
+        _check(mesh, dims, pending, f'"{placements}"' if isinstance(placements, str) else str(placements))
+        self._store(mesh, dims, pending)
+
+    @classmethod
+    def of(cls, mesh: Mesh, partitions: Iterable[Partition] = (), pending: Iterable[tuple[str, str]] = ()) -> "Layout":
+        """A layout from parts that are known to be valid; with none, the replicated one."""
+        layout = cls.__new__(cls)
+        layout._store(mesh, dict(enumerate(partitions)), pending)
+        return layout
+
+    def _store(self, mesh: Mesh, dims: Mapping[int, Partition], pending: Iterable[tuple[str, str]]) -> None:
+        self.__dict__.update(
+            mesh=mesh,
+            dims=tuple((dim, dims[dim]) for dim in sorted(dims) if dims[dim]),
+            pending=tuple(sorted(pending, key=lambda pair: mesh.axes.index(pair[0]))),
+        )
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """One placement per mesh axis. `Layout(mesh, layout.placements)` is this layout again."""
+        found: dict[str, Placement] = {axis: Partial(op) for axis, op in self.pending}
+        for dim, partition in self.dims:
+            splits = partition.factors[0].splits
+            in_mesh_order = partition.axes == tuple(axis for axis in self.mesh.axes if axis in partition.axes)
+            if len(partition.factors) > 1 or not in_mesh_order or any(split.kind == "ranges" for split in splits):
+                found |= dict.fromkeys(partition.axes, Compound(dim, format_partition(partition)))
+                continue
+            for split in splits:
+                found[split.axes[0]] = Zigzag(dim) if split.kind == "zigzag" else Shard(dim, split.sizes or None)
+        return tuple(found.get(axis, Replicate()) for axis in self.mesh.axes)
+
+    def region(self, shape: Sequence[int], rank: int) -> Region | None:
+        """For each dim, the ranges of indices that `rank` holds; None outside the mesh."""
+        if rank not in self.mesh:
+            return None
+        partitions = self.bind(shape).partitions(len(shape))
+        return tuple(partition.span(size, self.mesh, rank) for partition, size in zip(partitions, shape, strict=True))
+
+    def local_shape(self, shape: Sequence[int], rank: int) -> Shape:
+        """The shape of a rank's piece. Outside the mesh it is empty."""
+        region = self.region(shape, rank)
+        return (0,) * max(len(shape), 1) if region is None else extent(region)
+
+    def resolve(self, ndim: int) -> "Layout":
+        """This layout with no negative dims."""
+        dims: dict[int, Partition] = {}
+        # Where Shard(1) and Shard(-1) turn out to be one dim, the earlier mesh axis is the outer one.
+        for dim, partition in sorted(self.dims, key=lambda pair: self.mesh.axes.index(pair[1].axes[0])):
+            if not -ndim <= dim < ndim:
+                raise LayoutError(f'"{self}" splits dim {dim}, but the tensor has {ndim} dims.')
+            dims[dim % ndim] = dims.get(dim % ndim, WHOLE).refined(partition)
+        return self._replaced(dims, self.pending)
+
+    def bind(self, shape: Sequence[int]) -> "Layout":
+        """This layout resolved for `shape`, or an error if it does not fit."""
+        return _bind(self, tuple(shape))
+
+    def partitions(self, ndim: int) -> list[Partition]:
+        """The partition of each dim of a bound layout."""
+        dims = dict(self.dims)
+        return [dims.get(dim, WHOLE) for dim in range(ndim)]
+
+    @property
+    def split_axes(self) -> tuple[str, ...]:
+        return tuple(axis for _, partition in self.dims for axis in partition.axes)
+
+    @property
+    def replicated_axes(self) -> tuple[str, ...]:
+        used = {*self.split_axes, *dict(self.pending)}
+        return tuple(axis for axis in self.mesh.axes if axis not in used)
+
+    def with_pending(self, pending: Iterable[tuple[str, str]] = ()) -> "Layout":
+        """The same regions with other pending reductions; by default none."""
+        return self._replaced(dict(self.dims), pending)
+
+    def with_partition(self, dim: int, partition: Partition = WHOLE) -> "Layout":
+        """The same layout with one dim divided otherwise; by default not at all."""
+        return self._replaced({**dict(self.dims), dim: partition}, self.pending)
+
+    def _replaced(self, dims: Mapping[int, Partition], pending: Iterable[tuple[str, str]]) -> "Layout":
+        layout = Layout.__new__(Layout)
+        layout._store(self.mesh, dims, pending)
+        return layout
+
+    def notation(self, ndim: int = 1) -> str:
+        return format_layout(dict(self.dims), self.pending, ndim)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh, self.dims, self.pending))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.mesh, self.notation())
+
+    def __str__(self) -> str:
+        return self.notation()
+
+    def __repr__(self) -> str:
+        return f'Layout({self.mesh}, "{self}")'
+
+
+def check_layout(layout: object, argument: str) -> None:
+    if not isinstance(layout, Layout):
+        raise LayoutError(f'{argument} must be a Layout, as in Layout(mesh, "dp, _"), not {layout!r}.')
+
+
+def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Partition], list[tuple[str, str]]]:
+    if not isinstance(placements, Sequence) or len(placements) != len(mesh.axes):
+        raise LayoutError(f"{mesh} needs a list of {len(mesh.axes)} placements, one per axis, not {placements!r}.")
+    dims: dict[int, Partition] = {}
+    pending = []
+    for axis, placement in zip(mesh.axes, placements, strict=True):
+        match placement:
+            case Shard(dim, sizes):
+                split = Split("chunk", (axis,)) if sizes is None else Split("sizes", (axis,), sizes=tuple(sizes))
+                dims[dim] = dims.get(dim, WHOLE).refined(Partition.of(split))
+            case Zigzag(dim):
+                dims[dim] = dims.get(dim, WHOLE).refined(Partition.of(Split("zigzag", (axis,))))
+            case Compound(dim, notation):
+                partition = parse_layout(notation)[0].get(0, WHOLE)
+                sharing = {a for a, other in zip(mesh.axes, placements, strict=True) if other == placement}
+                if sharing != set(partition.axes) or dims.setdefault(dim, partition) != partition:
+                    raise LayoutError(f"{placement} must stand at each axis that it names, and alone split its dim.")
+            case Partial(op):
+                pending.append((axis, op))
+            case Replicate():
+                pass
+            case _:
+                raise LayoutError(f'{placement!r}, for axis "{axis}", is not a Shard, Zigzag, Replicate or Partial.')
+    return dims, pending
+
+
+def _check(mesh: Mesh, dims: Mapping[int, Partition], pending: Sequence[tuple[str, str]], text: str) -> None:
+    used = [axis for partition in dims.values() for axis in partition.axes] + [axis for axis, _ in pending]
+    for axis in used:
+        mesh.check_axis(axis, text)
+        if used.count(axis) > 1:
+            spare = ", ".join(f'"{other}"' for other in mesh.axes if other not in used)
+            raise LayoutError(
+                f'{text} uses mesh axis "{axis}" twice; an axis splits one dim or holds one reduction.'
+                + (f" This mesh also has {spare}." if spare else "")
+            )
+    for split in (split for partition in dims.values() for factor in partition.factors for split in factor.splits):
+        given, count = len(split.sizes or split.ranges), mesh.count(split.axes)
+        if split.kind in ("sizes", "ranges") and given != count:
+            raise LayoutError(f'{text} gives {given} {split.kind} for the {count} ranks of "{"*".join(split.axes)}".')
+    ops = {op for _, op in pending}
+    if len(ops) > 1 and ops != {"sum", "avg"}:
+        raise LayoutError(f"{text} mixes {' and '.join(sorted(ops))}, whose order would matter; reduce one first.")
+
+
+@lru_cache(maxsize=8192)
+def _bind(layout: Layout, shape: Shape) -> Layout:
+    bound = layout.resolve(len(shape))
+    for dim, partition in bound.dims:
+        try:
+            partition.spans(shape[dim], layout.mesh)
+        except LayoutError as error:
+            raise LayoutError(f'"{layout}" does not fit dim {dim} of shape {shape}. {error}') from None
+    return bound

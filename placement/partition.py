@@ -1,0 +1,147 @@
+"""How one tensor dim is divided among ranks.
+
+A split cuts a length over a mesh axis. Splits nest: each cuts the pieces that the one before it left. A dim that
+came from merging dims is a product of factors, each with its own splits, so that a merge never has to move data.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate, pairwise, product
+from math import prod
+from typing import Literal
+
+from meshwright.placement.errors import LayoutError
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.region import Span, length, select, span_of
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """One cut. Only "ranges", which lists every piece outright, may span several axes."""
+
+    kind: Literal["chunk", "zigzag", "sizes", "ranges"]
+    axes: tuple[str, ...]
+    sizes: tuple[int, ...] = ()
+    ranges: tuple[Span, ...] = ()
+
+    def cut(self, size: int, count: int) -> Sequence[Span]:
+        """The `count` pieces of range(size)."""
+        if self.kind == "chunk":
+            step = -(-size // count)
+            return [span_of([range(i * step, min((i + 1) * step, size))]) for i in range(count)]
+        if self.kind == "zigzag":
+            small, extra = divmod(size, 2 * count)
+            parts = _consecutive([small + (i < extra) for i in range(2 * count)])
+            return [span_of([parts[i], parts[-1 - i]]) for i in range(count)]
+        axes = "*".join(self.axes)
+        if self.kind == "sizes":
+            if sum(self.sizes) != size:
+                raise LayoutError(
+                    f'The sizes {list(self.sizes)} on mesh axis "{axes}" add up to {sum(self.sizes)}, '
+                    f"but they split a length of {size}."
+                )
+            return [span_of([part]) for part in _consecutive(self.sizes)]
+        tiles = sorted((part for span in self.ranges for part in span), key=lambda part: part.start)
+        if span_of(tiles) != span_of([range(size)]):
+            raise LayoutError(f'The ranges on "{axes}" must hold each index of a length of {size} exactly once.')
+        return self.ranges
+
+
+@dataclass(frozen=True, slots=True)
+class Factor:
+    """One of the dims that were merged into a dim. A lone factor has no size: it fits any length."""
+
+    size: int | None
+    splits: tuple[Split, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Partition:
+    """A dim's factors, outer first. It is false where every rank holds the whole dim."""
+
+    factors: tuple[Factor, ...] = ()
+
+    @staticmethod
+    def of(*splits: Split) -> "Partition":
+        return Partition((Factor(None, splits),)) if splits else WHOLE
+
+    @staticmethod
+    def chunks(axes: Sequence[str]) -> "Partition":
+        return Partition.of(*(Split("chunk", (axis,)) for axis in axes))
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(axis for factor in self.factors for split in factor.splits for axis in split.axes)
+
+    def spans(self, size: int, mesh: Mesh) -> tuple[Span, ...]:
+        """Every piece of a dim of this size. A rank holds piece `mesh.index(self.axes, rank)`."""
+        return _spans(self, size, mesh)
+
+    def span(self, size: int, mesh: Mesh, rank: int) -> Span:
+        return _spans(self, size, mesh)[mesh.index(self.axes, rank)]
+
+    def refined(self, inner: "Partition") -> "Partition":
+        """This partition with each piece cut again by the splits of `inner`."""
+        if not (self and inner):
+            return self or inner
+        splits = tuple(split for factor in inner.factors for split in factor.splits)
+        factors = list(self.factors)
+        longest = max(range(len(factors)), key=lambda i: factors[i].size or 0)
+        factors[longest] = replace(factors[longest], splits=factors[longest].splits + splits)
+        return Partition(tuple(factors))
+
+    def __bool__(self) -> bool:
+        return bool(self.factors)
+
+
+WHOLE = Partition()
+
+
+def partition_with(spans: Sequence[Span], axes: tuple[str, ...], mesh: Mesh) -> Partition:
+    """The plainest partition over `axes` whose pieces are `spans`."""
+    spans = tuple(spans)
+    sizes = tuple(map(length, spans))
+    candidates = [
+        Partition.of(*splits) for splits in product(*([Split("chunk", (a,)), Split("zigzag", (a,))] for a in axes))
+    ]
+    if len(axes) == 1:
+        candidates.append(Partition.of(Split("sizes", axes, sizes=sizes)))
+    for candidate in candidates:
+        if candidate.spans(sum(sizes), mesh) == spans:
+            return candidate
+    return Partition.of(Split("ranges", axes, ranges=spans))
+
+
+def partition_of_sizes(sizes: Sequence[int], axes: tuple[str, ...], mesh: Mesh) -> Partition:
+    """The partition into consecutive pieces of these sizes."""
+    return partition_with([span_of([part]) for part in _consecutive(sizes)], axes, mesh)
+
+
+def _consecutive(sizes: Sequence[int]) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+@lru_cache(maxsize=4096)
+def _spans(partition: Partition, size: int, mesh: Mesh) -> tuple[Span, ...]:
+    sizes = [size if factor.size is None else factor.size for factor in partition.factors]
+    if not sizes:
+        return (span_of([range(size)]),)
+    if prod(sizes) != size:
+        raise LayoutError(f"A dim merged from sizes {sizes} has length {prod(sizes)}, not {size}.")
+    spans: list[Span] = [(range(1),)]
+    for factor, factor_size in zip(partition.factors, sizes, strict=True):
+        pieces = [span_of([range(factor_size)])]
+        for split in factor.splits:
+            count = mesh.count(split.axes)
+            pieces = [select(piece, part) for piece in pieces for part in split.cut(length(piece), count)]
+        spans = [_product(outer, inner, factor_size) for outer in spans for inner in pieces]
+    return tuple(spans)
+
+
+def _product(outer: Span, inner: Span, inner_size: int) -> Span:
+    """The flat indices i * inner_size + j, for i in `outer` and j in `inner`."""
+    if length(inner) == inner_size:
+        return span_of(range(part.start * inner_size, part.stop * inner_size) for part in outer)
+    starts = (i * inner_size for part in outer for i in part)
+    return span_of(range(start + part.start, start + part.stop) for start in starts for part in inner)

@@ -1,0 +1,119 @@
+"""The layout of a view, chosen so that every rank keeps exactly the elements that it has."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.partition import WHOLE, Factor, Partition, Split, partition_with
+from meshwright.placement.region import intersect, shift, span_of
+
+_Sized = tuple[int, tuple[Split, ...]]
+"""A factor whose size is known."""
+
+
+@lru_cache(maxsize=4096)
+def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
+    """The layout under which each rank's piece, reshaped, is its piece of the reshaped tensor; None if there is none.
+
+    >>> layout = Layout(Mesh({"dp": 2, "cp": 2}), "dp, zigzag(cp), _")
+    >>> print(merged := reshaped(layout, (4, 7, 8), (28, 8)))
+    (4: dp, 7: zigzag(cp))
+    >>> reshaped(merged, (28, 8), (4, 7, 8)) == layout
+    True
+    """
+    if old == new:
+        return layout
+    if not layout.dims or 0 in old:
+        return Layout.of(layout.mesh, (), layout.pending)
+    queue = _tidy([factor for pair in zip(layout.partitions(len(old)), old, strict=True) for factor in _sized(*pair)])
+    partitions = []
+    for dim, size in enumerate(new):
+        taken = _take(queue, size, layout.mesh)
+        if taken is None:
+            return None
+        # A split factor of size 1 still says who holds the data. It waits for a dim of size 1, if one is next.
+        if size == 1 and queue and queue[0][0] == 1:
+            taken.append(queue.pop(0))
+        while queue and queue[0][0] == 1 and new[dim + 1 : dim + 2] != (1,):
+            taken.append(queue.pop(0))
+        partitions.append(_joined(taken, layout.mesh))
+    return None if queue else Layout.of(layout.mesh, partitions, layout.pending)
+
+
+def sliced(partition: Partition, size: int, window: range, mesh: Mesh) -> Partition:
+    """The partition of `window`, a run of a dim's indices, in which each index stays where it is."""
+    if not partition or len(window) == size:
+        return partition
+    spans = [shift(intersect(span, span_of([window])), -window.start) for span in partition.spans(size, mesh)]
+    return partition_with(spans, partition.axes, mesh)
+
+
+def padded(partition: Partition, size: int, window: range, mesh: Mesh) -> Partition:
+    """The way back from `sliced`: the holders of the window's two ends take the indices beyond them."""
+    if not partition or len(window) == size:
+        return partition
+    if not window:
+        return Partition.chunks(partition.axes)
+
+    def widen(part: range) -> range:
+        return range(0 if part.start == window.start else part.start, size if part.stop == window.stop else part.stop)
+
+    spans = [tuple(map(widen, shift(span, window.start))) for span in partition.spans(len(window), mesh)]
+    return partition_with(spans, partition.axes, mesh)
+
+
+def coarsened(partition: Partition, size: int, block: int, mesh: Mesh) -> Partition | None:
+    """The partition of a dim's blocks, if no block is shared between ranks."""
+    spans = partition.spans(size, mesh)
+    if any(part.start % block or part.stop % block for span in spans for part in span):
+        return None
+    blocks = [tuple(range(part.start // block, part.stop // block) for part in span) for span in spans]
+    return partition_with(blocks, partition.axes, mesh)
+
+
+def _sized(partition: Partition, size: int) -> list[_Sized]:
+    return [(factor.size or size, factor.splits) for factor in partition.factors] or [(size, ())]
+
+
+def _tidy(factors: Sequence[_Sized]) -> list[_Sized]:
+    """Multiply neighbours that are not split, and drop those of size 1."""
+    tidy: list[_Sized] = []
+    for size, splits in factors:
+        if not splits and tidy and not tidy[-1][1]:
+            size *= tidy.pop()[0]
+        if splits or size != 1:
+            tidy.append((size, splits))
+    return tidy
+
+
+def _take(queue: list[_Sized], size: int, mesh: Mesh) -> list[_Sized] | None:
+    """Remove factors whose sizes multiply to `size` from the front of the queue, dividing the last if need be."""
+    taken = []
+    while size > 1 and size % queue[0][0] == 0:
+        taken.append(queue.pop(0))
+        size //= taken[-1][0]
+    if size == 1:
+        return taken
+    # The dim ends inside a factor. Join factors until it ends at a whole block of the joined one.
+    joined = [queue.pop(0)]
+    while (total := prod(factor_size for factor_size, _ in joined)) % size:
+        joined.append(queue.pop(0))
+    outer = coarsened(_joined(joined, mesh), total, total // size, mesh)
+    if outer is None:
+        return None
+    queue[:] = _tidy([(total // size, ()), *queue])
+    return taken + _sized(outer, size)
+
+
+def _joined(factors: Sequence[_Sized], mesh: Mesh) -> Partition:
+    factors = _tidy(factors)
+    if len(factors) < 2:
+        return Partition.of(*factors[0][1]) if factors else WHOLE
+    merged = Partition(tuple(Factor(*factor) for factor in factors))
+    # Equal chunks of rows are equal chunks of the flat tensor, which is the plainer way to say it.
+    (rows, splits), (_, inner) = factors[:2]
+    plain = Partition.chunks(merged.axes)
+    even = len(factors) == 2 and not inner and Partition.of(*splits) == plain and rows % mesh.count(plain.axes) == 0
+    return plain if even else merged

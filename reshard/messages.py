@@ -1,0 +1,76 @@
+"""Tensors of any dtype and strides as the flat bytes that a communicator carries."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from meshwright.placement.errors import UnsupportedError
+from meshwright.reshard.communicator import Message, Purpose, Wait
+from meshwright.reshard.world import communicator
+
+FUSE_BELOW = 128 * 1024
+"""Smaller tensors for one peer share a message. For larger ones the copy would cost more than a message does."""
+
+RECORD_BYTES = 256
+
+
+def post(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
+    """Start one batch. Two ranks must list the tensors between them in the same order."""
+    outgoing = []
+    for peer, tensors in _messages(sends):
+        data, slots = _buffer(tensors)
+        for slot, tensor in slots:
+            slot.copy_(tensor)
+        outgoing.append((peer, data))
+    incoming, unpack = [], []
+    for peer, tensors in _messages(receives):
+        data, slots = _buffer(tensors)
+        incoming.append((peer, data))
+        unpack += slots
+    arrive = communicator().start(outgoing, incoming, purpose)
+
+    def wait() -> None:
+        arrive()
+        for slot, tensor in unpack:
+            tensor.copy_(slot)
+
+    return wait
+
+
+def share_records(record: Any, ranks: Sequence[int], purpose: str) -> dict[int, Any]:
+    """Each rank's small JSON value, on all of `ranks`, in one round."""
+    here = communicator()
+    text = json.dumps(record, separators=(",", ":")).encode().ljust(RECORD_BYTES)
+    if len(text) > RECORD_BYTES:
+        raise UnsupportedError(f"{purpose}: {record} is longer than {RECORD_BYTES} bytes.")
+    own = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(here.device)
+    others = {peer: torch.empty_like(own) for peer in ranks if peer != here.rank}
+    post([(peer, own) for peer in others], list(others.items()), (purpose,))()
+    return {peer: json.loads(bytes(others.get(peer, own).tolist())) for peer in ranks}
+
+
+def _messages(items: Sequence[Message]) -> Iterator[tuple[int, list[torch.Tensor]]]:
+    """Group tensors by size and dtype alone, which both ends know."""
+    small = defaultdict(list)
+    for peer, tensor in items:
+        if tensor.nbytes >= FUSE_BELOW:
+            yield peer, [tensor]
+        elif tensor.nbytes:
+            small[peer].append(tensor)
+    for peer, tensors in small.items():
+        # Widest first, so that each starts at a multiple of its item size.
+        yield peer, sorted(tensors, key=lambda tensor: -tensor.itemsize)
+
+
+def _buffer(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]]:
+    """A message's bytes, and the (slot, tensor) pairs to copy between. A lone dense tensor is its own message."""
+    first = tensors[0]
+    if len(tensors) == 1 and first.is_contiguous() and not (first.is_conj() or first.is_neg()):
+        return first.as_strided((first.numel(),), (1,)).view(torch.uint8), []
+    sizes = [tensor.nbytes for tensor in tensors]
+    data = torch.empty(sum(sizes), dtype=torch.uint8, device=first.device)
+    parts = zip(data.split(sizes), tensors, strict=True)
+    return data, [(part.view(tensor.dtype).view(tensor.shape), tensor) for part, tensor in parts]

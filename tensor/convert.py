@@ -1,0 +1,214 @@
+"""Between plain tensors and DistTensors, and between layouts. Each is differentiable, to any order.
+
+A gradient is the gradient of the global tensor, in whatever layout. So the backward of a reshard is a reshard.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.placement.layout import Layout, Shape, check_layout
+from meshwright.placement.mesh import Mesh, integer
+from meshwright.placement.partition import Partition, partition_of_sizes
+from meshwright.placement.region import length
+from meshwright.reshard.executor import execute
+from meshwright.reshard.messages import share_records
+from meshwright.reshard.planner import plan_for
+from meshwright.reshard.world import check_mesh, communicator
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, with_layout, wrap
+from meshwright.tensor.spec import Spec, spec_for
+
+
+def distribute(tensor: torch.Tensor | None, layout: Layout, src: int | None = None) -> DistTensor:
+    """Lay out a copy of a whole tensor.
+
+    Every rank passes the same tensor, and nothing is sent. Or `src` names the rank whose tensor counts, and the
+    others may pass None. Either way, each rank's tensor gets the whole gradient.
+    """
+    _check_target(layout)
+    if src is None:
+        whole = _plain(tensor, "distribute")
+        return _Distribute.apply(whole, Layout.of(layout.mesh), layout)
+    origin = Layout.of(Mesh({"src": 1}, [integer(src, "src", 0)]))
+    check_mesh(origin.mesh)
+    return _Distribute.apply(_like_source(tensor, src, layout.mesh), origin, layout)
+
+
+def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None = None) -> DistTensor:
+    """The DistTensor of which `local` is this rank's piece. It shares `local`'s memory.
+
+    With no `shape`, the ranks tell each other their sizes, and uneven ones are kept.
+    """
+    _check_target(layout)
+    _plain(local, "from_local")
+    rank = communicator().rank
+    if shape is None:
+        shape, layout = _infer_shape(local, layout, rank)
+    spec = spec_for(tuple(integer(size, "Each size of a shape", 0) for size in shape), None, layout, False)
+    if local.shape != spec.local_shape(rank) and (rank in layout.mesh or local.numel()):
+        raise LayoutError(
+            f'from_local: under "{layout}", rank {rank} holds {spec.local_shape(rank)} of a tensor of shape '
+            f"{spec.shape}, but its piece has shape {tuple(local.shape)}."
+        )
+    return _FromLocal.apply(local, spec)
+
+
+def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
+    """A plain tensor as a replicated DistTensor, without a copy."""
+    return _FromLocal.apply(tensor, spec_for(tuple(tensor.shape), None, replicated, False))
+
+
+def reshard(tensor: torch.Tensor, layout: Layout) -> DistTensor:
+    """`tensor` in `layout`. A plain tensor counts as replicated."""
+    _check_target(layout)
+    if not isinstance(tensor, DistTensor):
+        return distribute(tensor, layout)
+    layout = layout.bind(tensor._spec.shape)
+    return tensor if layout == tensor.layout else _Reshard.apply(tensor, layout)
+
+
+def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool = False) -> torch.Tensor:
+    """With `own`, nothing else refers to `tensor`, so the result may be written to."""
+    if grad_layout is not None:
+        check_layout(grad_layout, "grad_layout")
+        grad_layout = grad_layout.bind(tensor._spec.shape)
+        if grad_layout.with_pending() != tensor.layout.with_pending():
+            raise LayoutError(f"grad_layout is {grad_layout!r}, but must split the dims as {tensor.layout!r} does.")
+    return _ToLocal.apply(tensor, grad_layout, own)
+
+
+def full(tensor: DistTensor, grad_layout: Layout | None = None) -> torch.Tensor:
+    return to_local(_Reshard.apply(tensor, Layout.of(tensor.layout.mesh), True), grad_layout, own=True)
+
+
+class _Reshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DistTensor, layout: Layout, copy: bool = False) -> DistTensor:
+        ctx.layout = tensor.layout.with_pending()
+        piece = piece_of(tensor)
+        [moved] = execute([plan_for(tensor._spec.shape, tensor.layout, layout, piece.dtype)], [piece])
+        if moved is piece and copy:
+            moved = piece.clone()
+        return wrap(moved, with_layout(tensor._spec, layout), tensor._memory if moved is piece else None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        return reshard(grad, ctx.layout), None, None
+
+
+class _Distribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, origin: Layout, layout: Layout) -> DistTensor:
+        ranks = sorted({*origin.mesh.ranks, *layout.mesh.ranks})
+        ctx.everywhere = Layout.of(origin.mesh if len(ranks) == origin.mesh.size else Mesh({"all": len(ranks)}, ranks))
+        plan = plan_for(tuple(whole.shape), origin, layout, whole.dtype)
+        piece = whole.new_empty(plan.dst.local_shape(plan.shape, communicator().rank))
+        if communicator().rank in ranks:
+            execute([plan], [whole.detach()], [piece], "distribute")
+        return wrap(piece, spec_for(plan.shape, None, layout, False))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        whole = to_local(reshard(grad, ctx.everywhere))
+        return whole if communicator().rank in ctx.everywhere.mesh else None, None, None
+
+
+class _FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, spec: Spec) -> DistTensor:
+        ctx.layout, ctx.shape = spec.layout, local.shape
+        shape = spec.local_shape(communicator().rank)
+        return wrap(local.detach() if local.shape == shape else local.new_empty(shape), spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        local = to_local(reshard(grad, ctx.layout.with_pending()))
+        if communicator().rank not in ctx.layout.mesh:
+            return local.new_zeros(ctx.shape), None
+        terms = _averaged_terms(ctx.layout)
+        return local if terms == 1 else local / terms, None
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DistTensor, grad_layout: Layout | None, own: bool) -> torch.Tensor:
+        ctx.spec, ctx.grad_layout = tensor._spec, grad_layout
+        piece = piece_of(tensor)
+        # Autograd refuses writes to a view made here, which would change `tensor` behind its back.
+        return piece.detach() if own else piece.view_as(piece)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        spec, layout = ctx.spec, ctx.grad_layout
+        if isinstance(grad, DistTensor):
+            grad = full(grad)
+        if layout is None:
+            layout = spec.layout.with_pending()
+            terms = _averaged_terms(spec.layout)
+            grad = grad if terms == 1 else grad * terms
+        return _FromLocal.apply(grad, spec_for(spec.shape, None, layout, False)), None, None
+
+
+def _averaged_terms(layout: Layout) -> int:
+    """The gradient of a piece is that of the tensor, divided by this."""
+    for axis, op in layout.pending:
+        if op in ("max", "min"):
+            raise UnsupportedError(f"The pieces of a tensor with a pending {op}({axis}) have no gradient.")
+    return layout.mesh.count(axis for axis, op in layout.pending if op == "avg")
+
+
+def _check_target(layout: Layout) -> None:
+    check_layout(layout, "layout")
+    check_mesh(layout.mesh)
+
+
+def _plain(tensor: object, function: str) -> torch.Tensor:
+    if isinstance(tensor, DistTensor):
+        raise LayoutError(f"{function} takes a plain tensor. To change a DistTensor's layout, use x.reshard(layout).")
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        raise LayoutError(f"{function} takes a dense tensor, not {getattr(tensor, 'layout', type(tensor).__name__)}.")
+    return tensor
+
+
+def _like_source(tensor: torch.Tensor | None, src: int, mesh: Mesh) -> torch.Tensor:
+    """This rank's tensor, or a stand-in without memory, with the shape, dtype and need for a gradient of `src`'s."""
+    rank, ranks = communicator().rank, sorted({src, *mesh.ranks})
+    if rank not in ranks:
+        return _plain(tensor, f"distribute, on rank {rank} outside the mesh,")
+    record = None
+    if tensor is not None:
+        record = [_plain(tensor, "distribute").shape, str(tensor.dtype), tensor.requires_grad, tensor.device.type]
+    if (source := share_records(record, ranks, "distribute")[src]) is None:
+        raise LayoutError(f"distribute: rank {src} is src, but passed None.")
+    shape, dtype, requires_grad, device = tuple(source[0]), getattr(torch, source[1].split(".")[1]), *source[2:]
+    if tensor is not None and (tensor.shape, tensor.dtype, tensor.requires_grad) == (shape, dtype, requires_grad):
+        return tensor
+    return torch.empty((), dtype=dtype, device=device, requires_grad=requires_grad).expand(shape)
+
+
+def _infer_shape(local: torch.Tensor, layout: Layout, rank: int) -> tuple[Shape, Layout]:
+    """The global shape, and the layout that keeps the ranks' sizes. Any error is raised on all ranks."""
+    mesh = layout.mesh
+    if rank not in mesh:
+        raise LayoutError(f"from_local: rank {rank} is outside {mesh}, so it must be given the shape.")
+    records = share_records([local.shape, str(local.dtype)], mesh.ranks, "from_local")
+    shapes = {peer: tuple(record[0]) for peer, record in records.items()}
+    mismatch = LayoutError(
+        f'from_local: these pieces do not form one tensor under "{layout}": '
+        + ", ".join(f"rank {peer} has {shapes[peer]} {dtype}" for peer, (_, dtype) in records.items())
+    )
+    if len({(len(shape), dtype) for shape, dtype in records.values()}) > 1:
+        raise mismatch
+    layout = layout.resolve(local.ndim)
+    shape = []
+    for dim, partition in enumerate(layout.partitions(local.ndim)):
+        sizes = [shapes[peer][dim] for peer in mesh.group(partition.axes, mesh.ranks[0])]
+        shape.append(sum(sizes))
+        is_shard = partition == Partition.chunks(partition.axes)
+        if is_shard and list(map(length, partition.spans(sum(sizes), mesh))) != sizes:
+            layout = layout.with_partition(dim, partition_of_sizes(sizes, partition.axes, mesh))
+    if any(layout.local_shape(shape, peer) != shapes[peer] for peer in mesh.ranks):
+        raise mismatch
+    return tuple(shape), layout

@@ -1,0 +1,155 @@
+"""Runs an operator on DistTensors, below autograd. This is the hot path: all choices are made once, in `decide`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.reshard.executor import execute
+from meshwright.reshard.planner import plan_for
+from meshwright.reshard.world import communicator
+from meshwright.tensor import torch_private
+from meshwright.tensor.call import Call, as_list
+from meshwright.tensor.decide import Decision, decide
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.memory import Memory, Mirror
+from meshwright.tensor.registry import find_handler
+from meshwright.tensor.spec import Spec, spec_for
+from meshwright.tensor.torch_private import Operator
+
+_CACHE_SIZE = 16384
+_decisions: dict[Any, Decision | None] = {}
+
+
+def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if (handler := find_handler(op)) and (result := handler(op, args, kwargs)) is not NotImplemented:
+        return result
+    operands: list[Any] = []
+    exact = _numbers_matter(op)
+    key = (op, _key(args, operands, exact), *kwargs, kwargs and _key(kwargs.values(), operands, exact) or None)
+    try:
+        decision = _decisions[key]
+    except KeyError:
+        if len(_decisions) >= _CACHE_SIZE:
+            del _decisions[next(iter(_decisions))]
+        decision = _decisions[key] = decide(Call(op, args, kwargs))
+    if decision is None:
+        return torch_private.decompose(op, args, kwargs)
+    rank = communicator().rank
+    if rank not in decision.replicated.mesh:
+        return _outside_mesh(Call(op, args, kwargs), decision, operands, rank)
+
+    pieces = list(map(piece_of, operands))
+    if decision.moves:
+        moved = execute(list(decision.moves.values()), [pieces[i] for i in decision.moves], purpose=str(op))
+        for i, piece in zip(decision.moves, moved, strict=True):
+            pieces[i] = piece
+    supply = iter(pieces)
+    local_args = _substitute(args, supply)
+    local_kwargs = dict(zip(kwargs, _substitute(kwargs.values(), supply), strict=True)) if kwargs else kwargs
+    result = decision.kernel(local_args, local_kwargs, rank) if decision.kernel else op(*local_args, **local_kwargs)
+
+    if decision.written:
+        _write_back(op, decision, operands, pieces)
+    results = as_list(result)
+    if decision.reduce_now:
+        plans = [plan_for((), src, decision.replicated, results[i].dtype) for i, src in decision.reduce_now.items()]
+        reduced = execute(plans, [results[i] for i in decision.reduce_now], purpose=str(op))
+        for i, piece in zip(decision.reduce_now, reduced, strict=True):
+            results[i] = piece
+    for i, piece in enumerate(results):
+        if not isinstance(piece, torch.Tensor):
+            continue
+        if decision.written and (same := [operands[j] for j in decision.written if pieces[j] is piece]):
+            results[i] = same[0]
+        elif decision.is_view:
+            results[i] = _view(decision, operands[0], pieces[0], piece, _spec(decision, i, piece))
+        else:
+            results[i] = wrap(piece, _spec(decision, i, piece))
+    return type(result)(results) if isinstance(result, list | tuple) else results[0]
+
+
+@cache
+def _numbers_matter(op: Operator) -> bool:
+    """An optimizer passes new floats at every step; they must not make each call look new."""
+    return torch.Tag.pointwise not in op.tags
+
+
+def _key(values: Iterable[Any], operands: list[Any], exact: bool) -> tuple[Any, ...]:
+    """All that a decision may depend on. It also collects the tensors, in order."""
+    key: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is DistTensor:
+            operands.append(value)
+            key += (value._spec, value._piece.dtype)
+        elif kind is list or kind is tuple:
+            key.append(_key(value, operands, exact))
+        elif isinstance(value, torch.Tensor):
+            operands.append(value)
+            key += (value.shape, value.stride(), value.dtype)
+        else:
+            key += (kind, value if exact or kind not in (int, float) else None)
+    return tuple(key)
+
+
+def _substitute(values: Iterable[Any], pieces: Iterator[torch.Tensor]) -> list[Any]:
+    return [
+        next(pieces)
+        if isinstance(value, torch.Tensor)
+        else _substitute(value, pieces)
+        if isinstance(value, list | tuple)
+        else value
+        for value in values
+    ]
+
+
+def _spec(decision: Decision, number: int, result: torch.Tensor) -> Spec:
+    spec = decision.outputs[number] if decision.outputs else None
+    return spec or spec_for(tuple(result.shape), result.stride(), decision.replicated, decision.guarded)
+
+
+def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: list[torch.Tensor]) -> None:
+    for i, way_back in decision.written.items():
+        if not isinstance(target := operands[i], DistTensor):
+            continue
+        if decision.outputs is None and pieces[i].shape != target._spec.shape:
+            raise UnsupportedError(f"{op} would resize a DistTensor of shape {target._spec.shape}; leave out `out=`.")
+        if way_back:
+            execute([way_back], [pieces[i]], [target._piece], str(op))
+        target._memory.after_write()
+
+
+def _view(decision: Decision, base: Any, viewed: torch.Tensor, piece: torch.Tensor, spec: Spec) -> DistTensor:
+    """Wrap `piece`, a view of `viewed`, which is either the piece of `base` or a resharded copy of it."""
+    memory = base._memory
+    if not torch_private.shares_memory(piece, viewed):
+        viewed = piece.view(viewed.shape)  # The local strides made a reshape copy.
+    if viewed is not base._piece:
+        layout = decision.moves[0].dst if decision.moves else base._spec.layout
+        memory = Memory(Mirror(viewed, layout, base._piece, base._spec, memory, memory.writes))
+    if torch.is_inference_mode_enabled():
+        # A view shares its base's version counter, which an inference tensor cannot hold.
+        with torch.inference_mode(base.is_inference()):
+            return wrap(piece, spec, memory)
+    return wrap(piece, spec, memory)
+
+
+def _outside_mesh(call: Call, decision: Decision, operands: list[Any], rank: int) -> Any:
+    """A rank that holds nothing computes nothing, but follows the shapes, and so builds the same graph."""
+    targets = [operands[i] for i in decision.written]
+    dynamic = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(call.op.tags)
+    if dynamic or not all(isinstance(target, DistTensor) for target in targets):
+        raise LayoutError(f"{call.op} needs the values of a tensor on {call.mesh}, but rank {rank} is outside it.")
+    for target in targets:
+        target._memory.writes += 1
+    results = []
+    for i, out in enumerate(call.outputs):
+        if out is not None:
+            spec = _spec(decision, i, out)
+            piece = torch.empty(spec.local_shape(rank), dtype=out.dtype, device=call["device"] or operands[0].device)
+            out = targets[i] if i < len(targets) else wrap(piece, spec)
+        results.append(out)
+    return type(call.meta_result)(results) if isinstance(call.meta_result, list | tuple) else results[0]

@@ -1,0 +1,127 @@
+"""The DistTensor class. Its operators are in `dispatch` and `functions`, its conversions in `convert`."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from meshwright.placement.errors import UnsupportedError
+from meshwright.placement.layout import Layout
+from meshwright.tensor import torch_private
+from meshwright.tensor.memory import Memory
+from meshwright.tensor.spec import Spec, spec_for
+
+
+class DistTensor(torch.Tensor):
+    """A tensor with its global shape, of which this rank holds one piece. Make one by `distribute` or `from_local`.
+
+    All ranks of its mesh run the same operators on it. A plain tensor beside it counts as replicated.
+    """
+
+    _piece: torch.Tensor
+    _spec: Spec
+    _memory: Memory
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("Make a DistTensor with mw.distribute(tensor, layout) or mw.from_local(piece, layout).")
+
+    @property
+    def layout(self) -> Layout:  # type: ignore[override]
+        return self._spec.layout
+
+    def reshard(self, layout: Layout) -> "DistTensor":
+        """The same tensor in another layout. The ranks of both meshes must call it."""
+        return convert.reshard(self, layout)
+
+    def to_local(self, grad_layout: Layout | None = None) -> torch.Tensor:
+        """This rank's piece, not a copy of it.
+
+        `grad_layout` says how the pieces' gradients make up the whole one. By default it is this tensor's layout,
+        with Replicate for Partial. Where replicas go on to do different work, their axis must be Partial in it.
+        """
+        return convert.to_local(self, grad_layout)
+
+    def full(self, grad_layout: Layout | None = None) -> torch.Tensor:
+        """A plain copy of the whole tensor. All ranks of the mesh must call it; other ranks get an empty tensor."""
+        return convert.full(self, grad_layout)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return functions.call(func, types, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: torch_private.Operator, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return dispatch.dispatch(op, args, kwargs or {})
+
+    # With these two, `model.to()` swaps whole parameters. Without them it would leave the pieces unconverted.
+    def __tensor_flatten__(self) -> tuple[list[str], Spec]:
+        return ["_piece"], self._spec
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], spec: Spec, shape: Any, stride: Any) -> "DistTensor":
+        return wrap(inner["_piece"], spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        spec = self._spec
+        layout = spec.layout.notation(len(spec.shape))
+        return f'DistTensor(shape={spec.shape}, layout="{layout}", mesh={spec.layout.mesh}, local={self._piece!r})'
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item() if self.ndim == 0 and format_spec else str(self), format_spec)
+
+    def tolist(self) -> Any:
+        return self.detach().full().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full().numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistTensor":
+        if not self.is_leaf:
+            raise RuntimeError("Only tensors that are leaves of the autograd graph can be deep-copied.")
+        twin = wrap(piece_of(self).clone(), self._spec).requires_grad_(self.requires_grad)
+        assert isinstance(twin, DistTensor)
+        memo[id(self)] = twin
+        twin.grad = copy.deepcopy(self.grad, memo)
+        twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k not in twin.__dict__}, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError(f"Pickling a DistTensor would keep one rank's piece only. {_USE_PLAIN}")
+
+    def data_ptr(self) -> NoReturn:
+        raise UnsupportedError(f"A DistTensor has no one block of memory to point to. {_USE_PLAIN}")
+
+
+_USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the piece."
+
+
+def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistTensor:
+    """A DistTensor around a piece that needs no gradient, outside autograd."""
+    tensor: DistTensor = torch_private.make_wrapper(  # type: ignore[assignment]
+        DistTensor, spec.shape, spec.stride, dtype=piece.dtype, device=piece.device
+    )
+    tensor._piece, tensor._spec, tensor._memory = piece, spec, memory or Memory()
+    return tensor
+
+
+def piece_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of a DistTensor, or all of a plain tensor, outside autograd."""
+    if not isinstance(tensor, DistTensor):
+        return tensor
+    tensor._memory.before_read()
+    return tensor._piece
+
+
+def with_layout(spec: Spec, layout: Layout) -> Spec:
+    """The spec of a contiguous copy in another layout."""
+    return spec_for(spec.shape, None, layout, spec.guarded)
+
+
+torch_private.allow_foreach(DistTensor)
+
+from meshwright.tensor import convert, dispatch, functions  # noqa: E402

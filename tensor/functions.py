@@ -1,0 +1,114 @@
+"""What happens to a torch function above autograd, before it turns into operators."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import torch
+
+from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.placement.layout import Layout
+from meshwright.tensor import convert, torch_private
+from meshwright.tensor.dist_tensor import DistTensor
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+_composites: dict[Function, Function] = {}
+
+# These call other torch functions that must be caught too, such as attention in a checkpoint's recomputation.
+_TRANSPARENT = {
+    torch.Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    torch.nn.functional.multi_head_attention_forward,
+}
+
+# These read only the shape, dtype or device of their second tensor.
+_METADATA_ONLY = {
+    torch.Tensor.to,
+    torch.Tensor.type_as,
+    torch.Tensor.view_as,
+    torch.Tensor.expand_as,
+    torch.Tensor.reshape_as,
+    torch.result_type,
+    torch_private.has_compatible_type,
+}
+
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+_WRITERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)}
+
+
+def composite(function: Function) -> Callable[[F], F]:
+    """Register what runs in place of a torch function when it meets a DistTensor."""
+
+    def register(replacement: F) -> F:
+        _composites[function] = replacement
+        return replacement
+
+    return register
+
+
+def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if replacement := _composites.get(function):
+        return replacement(*args, **kwargs)
+    if function in _TRANSPARENT:
+        return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
+    plain = _find(args, False) + _find(kwargs.values(), False) if kwargs else _find(args, False)
+    if plain and function not in _METADATA_ONLY:
+        args, kwargs = _reconcile(function, plain, args, kwargs)
+    with torch_private.without_torch_function():
+        return function(*args, **kwargs)
+
+
+@composite(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if value is not tensor:
+        raise UnsupportedError("`x.data = y` cannot rebind a DistTensor. Under torch.no_grad(), use x.copy_(y).")
+
+
+def _reconcile(
+    function: Function, plain: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Arrange that plain tensors beside DistTensors keep plain gradients."""
+    distributed = _find([*args, *kwargs.values()], True)
+    target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
+    writes_distributed = bool(_find([target], True))
+    if not writes_distributed and any(t._spec.guarded for t in distributed) and any(t.ndim for t in plain):
+        raise LayoutError(
+            f"{getattr(function, '__name__', function)} got a parameter of fully_shard and a plain tensor, which may "
+            "differ by rank. A parameter is gathered only while its block, or the model, is being called: call that "
+            "(not its .forward), checkpoint whole blocks, or take parameter.full() on all ranks."
+        )
+    if not distributed or not torch.is_grad_enabled() or not any(t.requires_grad for t in (*plain, *distributed)):
+        return args, kwargs
+    replicated = Layout.of(distributed[0].layout.mesh)
+
+    def settle(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(settle, value))
+        if target is not None and not writes_distributed:
+            return value.full() if isinstance(value, DistTensor) else value
+        if isinstance(value, torch.Tensor) and not isinstance(value, DistTensor) and value.requires_grad:
+            return convert.lift(value, replicated)
+        return value
+
+    return settle(tuple(args)), {name: settle(value) for name, value in kwargs.items()}
+
+
+@lru_cache(maxsize=4096)
+def _writes_to_first(function: Function) -> bool:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    return name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _find(values: Iterable[Any], distributed: bool) -> list[Any]:
+    """The DistTensors, or the plain tensors, among arguments."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if isinstance(value, DistTensor) is distributed:
+                found.append(value)
+        elif type(value) in (list, tuple):
+            found += _find(value, distributed)
+    return found

@@ -1,0 +1,174 @@
+"""Operators that rearrange elements: views, their backwards, and joins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from meshwright.placement.errors import UnsupportedError
+from meshwright.placement.layout import Layout
+from meshwright.placement.region import intersect, length, span_of
+from meshwright.placement.views import padded, reshaped, sliced
+from meshwright.tensor import torch_private
+from meshwright.tensor.call import Call, Strategy
+from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.registry import handler_for, rule_for
+from meshwright.tensor.rules.pointwise import along_dim
+from meshwright.tensor.signature import Labels, Signature, aligned
+from meshwright.tensor.spec import spec_for
+from meshwright.tensor.torch_private import Operator
+
+aten = torch.ops.aten
+
+
+@rule_for(aten.detach.default, aten.alias.default)
+def _alias(call: Call) -> Strategy:
+    return Strategy([call.operands[0].layout], [call.operands[0].layout])
+
+
+@rule_for(
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten._reshape_alias.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
+def _reshape(call: Call) -> Strategy:
+    [x], shape = call.operands, call.shape
+    # Try as it is, then with one dim gathered, inner ones first, then with all.
+    options = [x.layout, *(x.layout.with_partition(dim) for dim, _ in reversed(x.layout.dims))]
+    options.append(Layout.of(call.mesh, (), x.layout.pending))
+    for source in options if shape or not x.shape else [call.replicated]:
+        if target := reshaped(source, x.shape, shape):
+            break
+    assert target is not None
+    spec = spec_for(shape, None, target, False)
+    return Strategy([source], [target], lambda args, _, rank: args[0].reshape(spec.local_shape(rank)))
+
+
+@rule_for(aten.t.default, aten.transpose.int, aten.permute.default)
+def _permute(call: Call) -> Signature:
+    ndim = len(call.shape)
+    order = list(range(ndim))
+    if call.op is aten.permute.default:
+        order = [dim % ndim for dim in call["dims"]]
+    elif ndim > 1:
+        a, b = (0, 1) if call.op is aten.t.default else (call.dim("dim0"), call.dim("dim1"))
+        order[a], order[b] = b, a
+    return Signature([range(ndim)], [order], linear_in=(0,))
+
+
+@rule_for(aten.expand.default)
+def _expand(call: Call) -> Signature:
+    return Signature([aligned(call.operands[0].ndim)], [aligned(len(call.shape))], linear_in=(0,), size_argument=1)
+
+
+@rule_for(aten.split.Tensor, aten.split_with_sizes.default)
+def _split(call: Call) -> Signature:
+    return along_dim(call, linear_in=(0,))
+
+
+@rule_for(aten.slice.Tensor, aten.slice_backward.default)
+def _slice(call: Call) -> Strategy:
+    """A run of a split dim stays where it is, and so does its gradient. A strided slice needs the dim whole."""
+    [x], op, mesh, shape = call.operands, call.op, call.mesh, call.shape
+    dim, step, forward = call.dim(), call["step"], call.op is aten.slice.Tensor
+    source = x.layout if step == 1 else x.layout.with_partition(dim)
+    size = (x.shape if forward else shape)[dim]
+    window = range(size)[call["start"] : call["end"]]
+    given = source.partitions(x.ndim)[dim]
+    derived = (sliced if forward else padded)(given, size, window, mesh)
+    target = source.with_partition(dim, derived)
+    uncut, spec = given if forward else derived, spec_for(shape, None, target, False)
+
+    def kernel(args: list[Any], _: dict[str, Any], rank: int) -> torch.Tensor:
+        span = uncut.span(size, mesh, rank)
+        bounds = [length(intersect(span, span_of([range(bound)]))) for bound in (window.start, window.stop)]
+        return op(args[0], *([] if forward else [spec.local_shape(rank)]), dim, *bounds, step)
+
+    return Strategy([source], [target], kernel)
+
+
+def _with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:
+    """Labels for a tensor of `ndim` dims with `dim` whole, and for the same without that dim."""
+    return [None if i == dim % ndim else i for i in range(ndim)], [i for i in range(ndim) if i != dim % ndim]
+
+
+@rule_for(aten.select.int, aten.unbind.int)
+def _select(call: Call) -> Signature:
+    outputs = call.outputs
+    larger, smaller = _with_dim(call.operands[0].ndim, call["dim"])
+    return Signature([larger], [smaller] * len(outputs), linear_in=(0,))
+
+
+@handler_for(aten.select.int)
+def _select_from_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Slice first, so that only the selected part has to move."""
+    x, dim, index = args
+    shape = x._spec.shape
+    if not -len(shape) <= dim < len(shape) or dim % len(shape) not in dict(x.layout.dims):
+        return NotImplemented
+    if shape[dim] == 1 or not -shape[dim] <= index < shape[dim]:
+        return NotImplemented
+    return op(aten.slice.Tensor(x, dim, index % shape[dim], index % shape[dim] + 1), dim, 0)
+
+
+@rule_for(aten.select_backward.default)
+def _select_backward(call: Call) -> Signature:
+    larger, smaller = _with_dim(len(call.shape), call["dim"])
+    return Signature([smaller], [larger], linear_in=(0,), size_argument=1)
+
+
+@rule_for(aten.stack.default)
+def _stack(call: Call) -> Signature:
+    larger, smaller = _with_dim(len(call.shape), call["dim"])
+    return Signature([smaller] * len(call.operands), [larger], linear_in=(0,))
+
+
+@rule_for(aten.cat.default)
+def _cat(call: Call) -> Signature:
+    ndim = len(call.shape)
+    dim, (whole, _) = call["dim"] % ndim, _with_dim(ndim, call["dim"])
+    # torch skips a 1-d empty tensor whatever the others' shape. A key-value cache starts as one.
+    filled = [x.ndim == ndim and x.shape[dim] > 0 for x in call.operands]
+    labels = range(ndim) if sum(filled) == 1 else whole
+    inputs = [
+        labels if used else whole if x.ndim == ndim else [None] for x, used in zip(call.operands, filled, strict=True)
+    ]
+    return Signature(inputs, [labels], linear_in=(0,))
+
+
+@rule_for(aten.constant_pad_nd.default)
+def _pad(call: Call) -> Signature:
+    pad, ndim = call["pad"], len(call.shape)
+    labels = [None if any(pad[2 * (ndim - 1 - dim) :][:2]) else dim for dim in range(ndim)]
+    return Signature([labels], [labels])
+
+
+_IN_PLACE_VIEWS = {
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+}
+
+
+@handler_for(*_IN_PLACE_VIEWS)
+def _view_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> DistTensor:
+    x, view = args[0], _IN_PLACE_VIEWS[op](*args, **kwargs)
+    torch_private.restride(x, view._spec.shape, view._spec.stride)
+    x._piece, x._spec, x._memory = view._piece, view._spec, view._memory
+    return x
+
+
+_BY_ADDRESS = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter}
+_BY_ADDRESS |= {aten.resize_, aten.resize_as_, aten.set_}
+
+
+@handler_for(lambda op: op.overloadpacket in _BY_ADDRESS)
+def _refuse_addresses(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    raise UnsupportedError(f"{op} addresses a tensor's memory, which a DistTensor has in pieces. Use it on x.full().")

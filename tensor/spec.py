@@ -1,0 +1,34 @@
+"""What all ranks know about a DistTensor."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from math import prod
+
+from meshwright.placement.layout import Layout, Shape
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Spec:
+    """Made by `spec_for`, which reuses them, so that caches can key on identity."""
+
+    shape: Shape
+    stride: Shape
+    """Only metadata: it lets torch decide as on one device what is a view and what is a copy."""
+    layout: Layout
+    guarded: bool
+    """It comes from a parameter of `fully_shard`, under which plain tensors differ by rank and must not meet it."""
+    _local_shapes: dict[int, Shape] = field(default_factory=dict, repr=False)
+
+    def local_shape(self, rank: int) -> Shape:
+        if rank not in self._local_shapes:
+            self._local_shapes[rank] = self.layout.local_shape(self.shape, rank)
+        return self._local_shapes[rank]
+
+
+@lru_cache(maxsize=16384)
+def spec_for(shape: Shape, stride: Shape | None, layout: Layout, guarded: bool, /) -> Spec:
+    """The spec of a tensor; with no `stride`, of a contiguous one."""
+    if stride is None:
+        dense = tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+        return spec_for(shape, dense, layout, guarded)
+    return Spec(shape, stride, layout.bind(shape), guarded)

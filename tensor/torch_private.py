@@ -1,0 +1,105 @@
+"""Every use of a private name of torch, each with its reason."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.optim import optimizer as _optimizer
+from torch.utils import _foreach_utils, _pytree
+
+Operator = torch._ops.OpOverload[..., Any]
+
+# A subclass that has no memory of its own, and a way to call torch from its `__torch_function__`.
+make_wrapper = torch.Tensor._make_wrapper_subclass
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+# Comparing data pointers fails for empty tensors.
+shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+# The containers that torch and transformers have registered, for a model's arguments.
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+# `model.to()` asks this of a parameter and its converted copy; it reads no values.
+has_compatible_type = torch._has_compatible_shallow_copy_type
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    name: str
+    default: Any
+    takes_tensors: bool
+    written: bool
+
+
+@cache
+def arguments(op: Operator) -> tuple[Argument, ...]:
+    """An operator's parameters. Only its schema says which of them it writes to."""
+    return tuple(
+        Argument(a.name, a.default_value, "Tensor" in str(a.type), bool(a.alias_info and a.alias_info.is_write))
+        for a in op._schema.arguments
+    )
+
+
+def returns_only_tensors(op: Operator) -> bool:
+    return all("Tensor" in str(result.type) for result in op._schema.returns)
+
+
+@cache
+def is_composite(op: Operator) -> bool:
+    """Whether torch defines the operator by others. Such operators arrive whole when autograd is bypassed."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def decompose(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run that definition. `op.decompose` may pick a Python one instead, which would read `x.layout` as torch's."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def restride(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> None:
+    """Change a wrapper's own shape, for `squeeze_` and its kin."""
+    with torch._C._DisableTorchDispatch(), without_torch_function():
+        wrapper.as_strided_(shape, stride)
+
+
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Optimizers and gradient clipping use foreach operators only on the classes in these two lists."""
+    _optimizer._foreach_supported_types.append(cls)
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often a tensor has been written to. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that a view was taken from, which keeps its place in the graph when the view is written to."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def in_backward() -> bool:
+    """True in a forward pass too, if activation checkpointing is repeating it."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def release(storage: torch.UntypedStorage, message: str) -> None:
+    """Free memory that tensors still point to. Reading them raises `message`; it would otherwise crash."""
+    storage.resize_(0)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
+def reclaim(storage: torch.UntypedStorage, nbytes: int) -> None:
+    torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined]
+    storage.resize_(nbytes)
+
+
+def set_parameter(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """`setattr` takes only a Parameter, and a gathered parameter is the output of an autograd function."""
+    module._parameters[name] = tensor  # type: ignore[assignment]
+
+
+# The public attention function returns no log-sum-exp, without which blocks cannot be merged.
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
