@@ -31,7 +31,7 @@ _NEUTRAL_OPTIONS: dict[str, tuple[Any, ...]] = {
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, softmax_scale: float | None = None, **options: Any
 ) -> Tensor:
-    """Exact attention on tensors of (batch, seq, heads, dim) whose sequence may be split. The result is laid out like q.
+    """Exact attention on (batch, seq, heads, dim) tensors whose sequence may be split; the result is laid out like q.
 
     k and v may have fewer heads than q. With unequal lengths, `causal` aligns the last query with the last key, and
     a query that sees no key gives 0. `softmax_scale` defaults to 1/sqrt(dim). Plain tensors run on one device.
@@ -69,7 +69,7 @@ def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float |
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     if not any(isinstance(x, DistTensor) for x in (q, k, v)):
         queries, keys = span_of([range(q.shape[1])]), span_of([range(k.shape[1])])
-        return attend(q, k, v, Ring((), schedule_for(mask, (queries,), (keys,), 0), scale))
+        return attend(Ring((), schedule_for(mask, (queries,), (keys,), 0), scale), q, k, v)
     q_layout, kv_layout = ring_layouts(q, k, v)
     pieces = [reshard(q, q_layout).to_local(), reshard(k, kv_layout).to_local(), reshard(v, kv_layout).to_local()]
     mesh, rank = q_layout.mesh, communicator().rank
@@ -81,7 +81,7 @@ def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float |
         queries_of = tuple(q_seq.span(q.shape[1], mesh, peer) for peer in ranks)
         keys_of = tuple(kv_seq.span(k.shape[1], mesh, peer) for peer in ranks)
         schedule = schedule_for(mask, queries_of, keys_of, ranks.index(rank))
-    out = from_local(attend(*pieces, Ring(ranks, schedule, scale)), q_layout, (*q.shape[:3], v.shape[3]))  # type: ignore[call-arg]
+    out = from_local(attend(Ring(ranks, schedule, scale), *pieces), q_layout, (*q.shape[:3], v.shape[3]))
     if not isinstance(q, DistTensor):
         return out
     like_q = q.layout.with_pending()

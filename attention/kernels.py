@@ -14,10 +14,10 @@ from meshwright.tensor import torch_private
 
 
 class BlockKernel(Protocol):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float) -> tuple[Tensor, Tensor]: ...
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, causal: bool, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
@@ -32,11 +32,11 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 class FusedKernel:
     """torch's vectorised flash attention for the CPU."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         return torch_private.cpu_attention(*map(_unit_stride, (q, k, v)), 0.0, causal, scale=scale)
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, causal: bool, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         tensors = map(_unit_stride, (grad, q, k, v, out))
         return torch_private.cpu_attention_backward(*tensors, lse, 0.0, causal, scale=scale)
@@ -52,7 +52,7 @@ class PortableKernel:
 
     ROWS = 256
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         q, k, v = (_grouped(x, k.shape[1]) for x in (q, k, v))
         out, lse = q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(q.shape[:-1])
         for rows, keys, scores in self._tiles(q, k, causal, scale):
@@ -61,7 +61,7 @@ class PortableKernel:
         return out.flatten(1, 2), lse.flatten(1, 2)
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, causal: bool, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad, q, k, v, out, lse = (_grouped(x, k.shape[1]) for x in (grad, q, k, v, out, lse.unsqueeze(-1)))
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)

@@ -21,7 +21,7 @@ class Ring:
     scale: float
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, ring: Ring) -> Tensor:
+def attend(ring: Ring, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return _RingAttention.apply(q, k, v, ring)
 
 
@@ -35,7 +35,7 @@ class _RingAttention(torch.autograd.Function):
         def visit(step: RingStep | None, blocks: Sequence[Block], k: Tensor, v: Tensor) -> None:
             for block in blocks:
                 inputs = _cut(block.queries, q) + _cut(block.keys, k, v)
-                _merge(*_cut(block.queries, out, lse), *kernel.forward(*inputs, block.causal, ring.scale))
+                _merge(_cut(block.queries, out, lse), *kernel.forward(*inputs, causal=block.causal, scale=ring.scale))
 
         _circulate(q, k, v, ring, visit)
         out = out.to(q.dtype)
@@ -56,7 +56,7 @@ class _RingAttention(torch.autograd.Function):
             grads = [dk, dv] if step is None else [x.new_zeros(x.shape, dtype=lse.dtype) for x in (k, v)]
             for block in blocks:
                 inputs = _cut(block.queries, grad, q) + _cut(block.keys, k, v) + _cut(block.queries, out, lse)
-                parts = kernel.backward(*inputs, block.causal, ring.scale)  # type: ignore[call-arg]
+                parts = kernel.backward(*inputs, causal=block.causal, scale=ring.scale)
                 for total, part in zip(_cut(block.queries, dq) + _cut(block.keys, *grads), parts, strict=True):
                     total += part
             # The previous step's gradients have had this step's compute to travel in.
@@ -117,7 +117,8 @@ def _cut(rows: slice, *tensors: Tensor) -> list[Tensor]:
     return [x[:, rows].transpose(1, 2) for x in tensors]
 
 
-def _merge(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
+def _merge(running: Sequence[Tensor], block_out: Tensor, block_lse: Tensor) -> None:
     """Fold a block into the running result. Rows that have seen no key yet are (0, -inf), and take weight 0."""
+    out, lse = running
     out.lerp_(block_out.to(out.dtype), torch.sigmoid(block_lse - lse).unsqueeze(-1))
     lse.copy_(torch.logaddexp(lse, block_lse))

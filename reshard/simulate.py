@@ -6,7 +6,7 @@ and a state in which no rank can go on is a deadlock that can be reported at onc
 
 import copy
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -28,8 +28,8 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     a global is shared, so pass models and tensors that need gradients as arguments. The first error is raised here.
     """
     ranks: list[_Rank] = []
-    for rank in range(integer(world_size, "world_size", 1)):
-        ranks.append(_Rank(rank, world_size, ranks, fn, copy.deepcopy(args)))
+    for number in range(integer(world_size, "world_size", 1)):
+        ranks.append(_Rank(number, world_size, ranks, fn, copy.deepcopy(args)))
     caller = RankState()
     try:
         while live := [rank for rank in ranks if not rank.finished]:
@@ -130,10 +130,10 @@ class _Rank(Communicator):
 
 
 def _by_peer(messages: Sequence[Message]) -> dict[int, deque[torch.Tensor]]:
-    queues = defaultdict(deque[torch.Tensor])
+    queues: dict[int, deque[torch.Tensor]] = {}
     for peer, data in messages:
-        queues[peer].append(data)
-    return dict(queues)
+        queues.setdefault(peer, deque()).append(data)
+    return queues
 
 
 def _advance(first: _Rank) -> None:

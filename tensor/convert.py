@@ -182,8 +182,9 @@ def _like_source(tensor: torch.Tensor | None, src: int, mesh: Mesh) -> torch.Ten
         record = [_plain(tensor, "distribute").shape, str(tensor.dtype), tensor.requires_grad, tensor.device.type]
     if (source := share_records(record, ranks, "distribute")[src]) is None:
         raise LayoutError(f"distribute: rank {src} is src, but passed None.")
-    shape, dtype, requires_grad, device = tuple(source[0]), getattr(torch, source[1].split(".")[1]), *source[2:]
-    if tensor is not None and (tensor.shape, tensor.dtype, tensor.requires_grad) == (shape, dtype, requires_grad):
+    shape, dtype_name, requires_grad, device = source
+    dtype = getattr(torch, dtype_name.removeprefix("torch."))
+    if tensor is not None and (list(tensor.shape), tensor.dtype, tensor.requires_grad) == (shape, dtype, requires_grad):
         return tensor
     return torch.empty((), dtype=dtype, device=device, requires_grad=requires_grad).expand(shape)
 

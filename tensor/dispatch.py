@@ -28,7 +28,7 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return result
     operands: list[Any] = []
     exact = _numbers_matter(op)
-    key = (op, _key(args, operands, exact), *kwargs, kwargs and _key(kwargs.values(), operands, exact) or None)
+    key = (op, _key(args, operands, exact), *kwargs, _key(kwargs.values(), operands, exact) if kwargs else None)
     try:
         decision = _decisions[key]
     except KeyError:

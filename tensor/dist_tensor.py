@@ -23,7 +23,7 @@ class DistTensor(torch.Tensor):
     _spec: Spec
     _memory: Memory
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def __new__(cls, *args: Any, **kwargs: Any) -> "DistTensor":
         raise TypeError("Make a DistTensor with mw.distribute(tensor, layout) or mw.from_local(piece, layout).")
 
     @property
@@ -66,7 +66,7 @@ class DistTensor(torch.Tensor):
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], spec: Spec, shape: Any, stride: Any) -> "DistTensor":
         return wrap(inner["_piece"], spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         spec = self._spec
         layout = spec.layout.notation(len(spec.shape))
         return f'DistTensor(shape={spec.shape}, layout="{layout}", mesh={spec.layout.mesh}, local={self._piece!r})'
@@ -75,7 +75,7 @@ class DistTensor(torch.Tensor):
         return format(self.item() if self.ndim == 0 and format_spec else str(self), format_spec)
 
     def tolist(self) -> Any:
-        return self.detach().full().tolist()
+        return self.full().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.full().numpy(force=force)
@@ -83,8 +83,8 @@ class DistTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistTensor":
         if not self.is_leaf:
             raise RuntimeError("Only tensors that are leaves of the autograd graph can be deep-copied.")
-        twin = wrap(piece_of(self).clone(), self._spec).requires_grad_(self.requires_grad)
-        assert isinstance(twin, DistTensor)
+        twin = wrap(piece_of(self).clone(), self._spec)
+        twin.requires_grad_(self.requires_grad)
         memo[id(self)] = twin
         twin.grad = copy.deepcopy(self.grad, memo)
         twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k not in twin.__dict__}, memo))
@@ -102,7 +102,7 @@ _USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_l
 
 def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistTensor:
     """A DistTensor around a piece that needs no gradient, outside autograd."""
-    tensor: DistTensor = torch_private.make_wrapper(  # type: ignore[assignment]
+    tensor: DistTensor = torch_private.make_wrapper(
         DistTensor, spec.shape, spec.stride, dtype=piece.dtype, device=piece.device
     )
     tensor._piece, tensor._spec, tensor._memory = piece, spec, memory or Memory()

@@ -91,7 +91,7 @@ def release(storage: torch.UntypedStorage, message: str) -> None:
 
 
 def reclaim(storage: torch.UntypedStorage, nbytes: int) -> None:
-    torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # type: ignore[attr-defined]
+    torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
     storage.resize_(nbytes)
 
 

@@ -1,5 +1,6 @@
 """The operators on lists of tensors that optimizers use."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +12,13 @@ from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
 from meshwright.tensor.registry import handler_for
 from meshwright.tensor.torch_private import Operator, arguments
 
-_ELEMENTWISE = (  # noqa: SIM905
-    "abs add addcdiv addcmul clamp_max clamp_min copy div lerp maximum minimum mul neg pow reciprocal sign sqrt sub zero"
-).split()
-_NAMES = {f"aten::_foreach_{name}{suffix}" for name in _ELEMENTWISE for suffix in ("", "_")}
-_NAMES |= {f"aten::_fused_{name}_" for name in ("adam", "adamw", "adagrad", "sgd")}
+_ELEMENTWISE = re.compile(
+    r"aten::(_foreach_(abs|add|addcdiv|addcmul|clamp_max|clamp_min|copy|div|lerp|maximum|minimum|mul|neg|pow"
+    r"|reciprocal|sign|sqrt|sub|zero)_?|_fused_(adam|adamw|adagrad|sgd)_)(\.\w+)?(?<!out)"
+)
 
 
-@handler_for(lambda op: op.name().partition(".")[0] in _NAMES and not op.name().endswith("out"))
+@handler_for(lambda op: bool(_ELEMENTWISE.fullmatch(op.name())))
 def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run on the pieces if each tensor is laid out like its partners in the other lists."""
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]

@@ -1,0 +1,1 @@
+"""Each benchmark times Meshwright beside a peer in the same run, and prints the ratio."""

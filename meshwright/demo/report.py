@@ -1,0 +1,107 @@
+"""Runs the demo's job on one process and on a mesh, and shows what happened."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import track
+from rich.table import Table
+
+from meshwright.demo.job import Job
+from meshwright.parallel.parallelize import parallelize
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.mesh import Mesh
+from meshwright.reshard.launch import launch
+from meshwright.reshard.planner import plan_reshard
+from meshwright.reshard.world import counters, rank
+from meshwright.tensor.dist_tensor import DistTensor, piece_of
+
+TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one rank, or the lone process, saw."""
+
+    losses: list[float]
+    held: list[int]
+    """Bytes of parameters, gradients and optimizer state after the last step."""
+    moved: list[int]
+    """Bytes sent and received per step."""
+    layouts: dict[str, tuple[Shape, Layout]]
+
+
+def run_demo(model_name: str | None, text_file: Path | None, mesh: Mesh, seq_len: int, steps: int) -> bool:
+    """Whether the mesh's losses are the one process's."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    batch_size = max(2, mesh.count(axis for axis in mesh.axes if axis != "cp"))
+    job = Job.of(model_name, text_file, steps, batch_size, seq_len)
+    name = model_name or "a built-in transformer"
+    console.print(f"Training {name}: {steps} steps of {batch_size} x {seq_len} tokens", style="bold")
+    alone = _run(job, None)
+    console.print(f"Starting {mesh.size} processes as {mesh}")
+    ranks = launch(_run, mesh.size, job, mesh)
+    _show_layouts(console, ranks[0])
+    _show_memory(console, alone, ranks)
+    return show_losses(console, alone.losses, [run.losses for run in ranks])
+
+
+def _run(job: Job, mesh: Mesh | None) -> Run:
+    model = job.model() if mesh is None else parallelize(job.model(), mesh)
+    optimizer, steps, before = job.optimizer(model), len(job.batches), counters()
+    label = "One process" if mesh is None else f"{mesh.size} processes"
+    losses = []
+    for output in track(job.train(model, optimizer), label, total=steps, disable=rank() > 0):
+        losses.append(output["loss"].item())
+    traffic, parameters = counters() - before, dict(model.named_parameters())
+    state = (value for entry in optimizer.state.values() for value in entry.values())
+    held = [_bytes(parameters.values()), _bytes(p.grad for p in parameters.values()), _bytes(state)]
+    samples = [*parameters.items()][:1] + [*parameters.items()][-3:] + [("logits", output["logits"])]
+    layouts = {name: (tuple(x.shape), x.layout) for name, x in samples if isinstance(x, DistTensor)}
+    return Run(losses, held, [traffic.bytes_sent // steps, traffic.bytes_received // steps], layouts)
+
+
+def _bytes(tensors: Iterable[torch.Tensor | None]) -> int:
+    return sum(piece_of(x).untyped_storage().nbytes() for x in tensors if x is not None)
+
+
+def _table(title: str, *columns: str) -> Table:
+    return Table(*columns, title=f"\n{title}", title_justify="left", title_style="bold")
+
+
+def _show_layouts(console: Console, run: Run) -> None:
+    table = _table("Layouts", "tensor", "shape", "layout", "on rank 0")
+    for name, (shape, layout) in run.layouts.items():
+        table.add_row(name, str(shape), layout.notation(len(shape)), str(layout.local_shape(shape, 0)))
+    console.print(table)
+    name, (shape, layout) = next(iter(run.layouts.items()))
+    summed = Layout.of(layout.mesh, (), [(axis, "sum") for axis in layout.mesh.axes])
+    console.print(f"\nThe plan that reduces the gradient of {name}", style="bold")
+    console.print(str(plan_reshard(shape, summed, layout)), soft_wrap=True)
+
+
+def _show_memory(console: Console, alone: Run, ranks: list[Run]) -> None:
+    title = "Memory held between steps, and bytes moved per step"
+    table = _table(title, "", "parameters", "gradients", "optimizer", "sent", "received")
+    for label, run in [("one process", alone), *((f"rank {number}", run) for number, run in enumerate(ranks))]:
+        table.add_row(label, *map(decimal, run.held + run.moved))
+    console.print(table)
+
+
+def show_losses(console: Console, expected: list[float], by_rank: list[list[float]]) -> bool:
+    """Print the losses side by side, and say whether every rank's are within the tolerance."""
+    table = _table("Loss", "step", "one process", "mesh", "relative difference")
+    agree = True
+    for step, (wanted, *found) in enumerate(zip(expected, *by_rank, strict=True), 1):
+        gaps = [abs(loss - wanted) / (abs(wanted) or 1) for loss in found]
+        gap = math.nan if any(map(math.isnan, gaps)) else max(gaps)
+        agree &= gap <= TOLERANCE
+        table.add_row(str(step), f"{wanted:.6f}", f"{found[0]:.6f}", f"{gap:.1e}")
+    console.print(table)
+    verdict = "match one process's within" if agree else "DIFFER from one process's by more than"
+    console.print(f"The losses {verdict} {TOLERANCE:.0e}.", style="bold green" if agree else "bold red")
+    return agree
