@@ -29,9 +29,8 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands: list[Any] = []
     exact = _numbers_matter(op)
     key = (op, _key(args, operands, exact), *kwargs, _key(kwargs.values(), operands, exact) if kwargs else None)
-    try:
-        decision = _decisions[key]
-    except KeyError:
+    decision = _decisions.get(key)
+    if decision is None and key not in _decisions:
         if len(_decisions) >= _CACHE_SIZE:
             del _decisions[next(iter(_decisions))]
         decision = _decisions[key] = decide(Call(op, args, kwargs))

@@ -83,6 +83,14 @@ def _norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return found if found is NotImplemented else found[0]
 
 
+@handler_for(aten.norm.ScalarOpt_dim)
+def _older_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`x.norm()` ends up here for a tensor whose `layout` is not torch.strided."""
+    x, order, dim, *keepdim = args
+    dim = None if len(dim) == x.ndim and not any(keepdim) else dim
+    return aten.linalg_vector_norm.default(x, 2 if order is None else order, dim or None, *keepdim)
+
+
 @handler_for(aten._foreach_norm.Scalar)
 def _norms(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The norm of each whole tensor, in one round of messages. Gradient clipping runs this."""

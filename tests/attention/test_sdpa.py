@@ -1,0 +1,68 @@
+"""torch's own attention function on DistTensors, against the same call on plain tensors."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import meshwright as mw
+from tests.attention.dense import problem, with_gradients
+from tests.layouts import on
+
+sdpa = F.scaled_dot_product_attention
+
+
+def compare(attention, notation, inputs, grad, *plain):
+    inputs, grad = [x.transpose(1, 2) for x in inputs], grad.transpose(1, 2)
+
+    def program():
+        return with_gradients(attention, [*(mw.distribute(x, on({"x": 3}, notation)) for x in inputs), *plain], grad)
+
+    for found in mw.simulate(program, 3):
+        torch.testing.assert_close(found, with_gradients(attention, [*inputs, *plain], grad))
+
+
+@pytest.mark.parametrize("notation", ["_, _, zigzag(x)", "x", "_, x", "_"])
+@pytest.mark.parametrize("k_len", [4, 7, 11])
+def test_is_causal_keeps_torchs_top_left_meaning(notation, k_len):
+    compare(partial(sdpa, is_causal=True, enable_gqa=True, scale=0.3), notation, *problem(7, k_len))
+
+
+@pytest.mark.parametrize("notation", ["x", "_, x"])
+@pytest.mark.parametrize("shape", [(7, 7), (2, 1, 7, 7), (1, 6, 1, 7)])
+def test_a_mask_and_its_gradient_where_the_sequence_is_whole(notation, shape):
+    compare(partial(sdpa, enable_gqa=True), notation, *problem(7), torch.randn(shape, dtype=torch.float64))
+
+
+def test_three_dims():
+    compare(lambda *x: sdpa(*(t[:, 0] for t in x), is_causal=True).unsqueeze(1), "_, _, x", *problem(7, 7, 2, 1, 1))
+
+
+def test_autocast_applies():
+    def program():
+        x = mw.distribute(torch.randn(1, 2, 6, 8), on({"x": 2}, "_, _, x"))
+        with torch.autocast("cpu"):
+            return sdpa(x, x, x.bfloat16()).dtype
+
+    assert mw.simulate(program, 2) == [torch.bfloat16] * 2
+
+
+def test_attention_is_caught_inside_multihead_attention():
+    def program(layer, x):
+        x = x if mw.world_size() == 1 else mw.distribute(x, on({"x": 2}, "_, zigzag(x)"))
+        return layer(x, x, x, need_weights=False)[0].tolist()
+
+    layer, x = torch.nn.MultiheadAttention(8, 2, batch_first=True), torch.randn(2, 7, 8)
+    torch.testing.assert_close(torch.tensor(mw.simulate(program, 2, layer, x)[0]), torch.tensor(program(layer, x)))
+
+
+def test_a_mask_or_dropout_on_a_ring_is_refused_not_dropped():
+    def program():
+        x = mw.distribute(torch.randn(1, 2, 6, 8), on({"cp": 2}, "_, _, cp"))
+        with pytest.raises(mw.UnsupportedError, match='split on "cp" takes no attn_mask'):
+            sdpa(x, x, x, attn_mask=torch.ones(6, 6, dtype=torch.bool))
+        with pytest.raises(mw.UnsupportedError, match="dropout"):
+            sdpa(x, x, x, dropout_p=0.1)
+
+    mw.simulate(program, 2)

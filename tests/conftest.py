@@ -1,0 +1,33 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from meshwright.tensor import decide, dispatch
+
+common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=150, derandomize=True, **common)
+settings.register_profile("long", max_examples=3000, derandomize=True, **common)
+settings.load_profile("quick")
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    """Each test is seeded, and sees every fallback: pyproject.toml makes an unexpected one an error."""
+    torch.manual_seed(0)
+    decide.warned.clear()
+    dispatch._decisions.clear()
+
+
+@pytest.fixture(scope="session")
+def tiny_model_folder(tmp_path_factory):
+    from transformers import AutoTokenizer
+
+    from tests.parallel.training import SMOLLM, tiny_llama
+
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.save_pretrained(folder)
+    tiny_llama(vocab_size=len(tokenizer)).save_pretrained(folder)
+    return folder

@@ -1,0 +1,205 @@
+import copy
+import weakref
+from dataclasses import dataclass
+from math import prod
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import meshwright as mw
+from tests.parallel.training import assert_same_training, gradients, tiny_llama, train
+
+PAIR = mw.Mesh({"fsdp": 2})
+
+
+class Stack(nn.Module):
+    def __init__(self, *blocks, call=lambda block, x: block(x)):
+        super().__init__()
+        self.blocks, self.call = nn.ModuleList(blocks), call
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.call(block, x)
+        return x
+
+
+def compare(model, sizes=None, wrap=mw.fully_shard):
+    """Two micro-batches per rank, against the mean of all ranks' losses on one process."""
+    sizes = sizes or {"fsdp": 2}
+    batches = torch.randn(prod(sizes.values()), 2, 2, 3, 4)
+    batches[:, :, 0, 0, 0] = torch.arange(len(batches)).view(-1, 1)
+
+    def accumulate(model, batches, share):
+        for x in batches:
+            (model(x.clone().requires_grad_()).square().mean() * share).backward()
+        return gradients(model)
+
+    found = mw.simulate(lambda m: accumulate(wrap(m, mw.Mesh(sizes)), batches[mw.rank()], 1), len(batches), model)
+    expected = accumulate(model, batches.flatten(0, 1), 1 / len(batches))
+    torch.testing.assert_close(found, [expected] * len(batches))
+    return expected
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 7), nn.ReLU(inplace=True), nn.Linear(7, 4))
+
+
+@pytest.mark.parametrize("sizes", [{"x": 1}, {"dp": 3}, {"fsdp": 8}, {"dp": 2, "fsdp": 2}], ids=str)
+def test_gradients_are_averaged_over_ranks_and_add_up_over_micro_batches(sizes):
+    compare(Stack(mlp(), mlp()), sizes)
+
+
+def test_outputs_that_are_written_in_place():
+    compare(mlp())
+
+
+def test_tied_weights_and_a_block_that_runs_twice():
+    model = Stack(block := mlp(), mlp(), block, mlp())
+    model.blocks[3][0].weight = model.blocks[1][0].weight
+    compare(model)
+
+
+def test_blocks_may_be_wrapped_first():
+    def wrap(model, mesh):
+        mw.fully_shard(model.blocks[0], mesh)
+        return mw.fully_shard(model, mesh)
+
+    compare(Stack(mlp(), mlp()), wrap=wrap)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    compare(Stack(mlp(), mlp(), call=lambda block, x: checkpoint(block, x, use_reentrant=reentrant)))
+
+
+class Odd(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.unused = (nn.Parameter(torch.randn(4)) for _ in range(3))
+        self.scalar, self.wide = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.randn(4, dtype=torch.float64))
+        self.frozen = nn.Parameter(torch.randn(4), requires_grad=False)
+
+    def forward(self, x):
+        return x * self.frozen * (self.second if x[0, 0, 0] else self.first) * self.scalar + self.wide.float()
+
+
+def test_parameters_that_are_unused_on_some_ranks_frozen_0d_or_of_another_dtype():
+    expected = compare(Stack(Odd()))
+    assert {name for name, grad in expected.items() if grad is None} == {"blocks.0.unused", "blocks.0.frozen"}
+
+
+@dataclass
+class Boxed:
+    hidden: dict
+
+
+class Boxing(nn.Linear):
+    def forward(self, x):
+        return Boxed({"x": super().forward(x), "row": self.weight[0]})
+
+
+def test_a_block_that_returns_a_dataclass_with_a_view_of_its_parameter():
+    compare(Stack(Boxing(4, 4), Boxing(4, 4), call=lambda block, x: sum(block(x).hidden.values())))
+
+
+def test_a_blocks_whole_parameters_exist_only_while_it_runs():
+    def program(model):
+        storages, seen = [], []
+
+        def resident(*_):
+            seen.append([bool(storage() is not None and storage().nbytes()) for storage in storages])
+
+        def watch(block, args):
+            assert type(block.weight) is torch.Tensor
+            storages.append(weakref.ref(block.weight.untyped_storage()))
+            block.weight.register_hook(resident)
+            resident()
+
+        for block in mw.fully_shard(model, PAIR).blocks:
+            block.register_forward_pre_hook(watch)
+        loss = model(torch.ones(1, 4, requires_grad=True)).sum()
+        resident()
+        loss.backward()
+        resident()
+        return [[i for i, there in enumerate(row) if there] for row in seen]
+
+    for seen in mw.simulate(program, 2, Stack(nn.Linear(4, 4), nn.Linear(4, 4))):
+        assert seen == [[0], [1], [], [], [], []]
+
+
+def test_backward_twice_with_a_retained_graph():
+    def program(model):
+        loss = (mw.fully_shard(model, PAIR) if mw.world_size() > 1 else model)(torch.ones(1, 4)).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return gradients(model)
+
+    model = mlp()
+    torch.testing.assert_close(mw.simulate(program, 2, model)[0], program(model))
+
+
+def llama_beside_fsdp2(model, ids):
+    from torch.distributed import device_mesh, fsdp
+
+    peer, own = copy.deepcopy(model), ids[mw.rank()].unsqueeze(0)
+    fsdp.fully_shard(peer, mesh=device_mesh.init_device_mesh("cpu", (2,)))
+    peer(input_ids=own, labels=own).loss.backward()
+    losses, ours = train(mw.fully_shard(model, PAIR), input_ids=own, labels=own)
+    torch.testing.assert_close(ours, {name: p.grad.full_tensor() for name, p in peer.named_parameters()})
+    return losses, ours
+
+
+def test_real_processes_agree_with_fsdp2_and_with_one_process():
+    model, ids = tiny_llama(), torch.randint(101, (2, 9))
+    first, second = mw.launch(llama_beside_fsdp2, 2, model, ids)
+    mean_losses = [(a + b) / 2 for a, b in zip(first[0], second[0], strict=True)]
+    assert_same_training((mean_losses, first[1]), train(model, input_ids=ids, labels=ids))
+
+
+class Leaking(nn.Linear):
+    def forward(self, x):
+        self.kept = self.weight[0]
+        return super().forward(x)
+
+
+def read_a_leaked_parameter(model, x):
+    model(x)
+    model.blocks[0].kept.sum()
+
+
+def step_between_forward_and_backward(model, x):
+    loss = model(x).sum()
+    with torch.no_grad():
+        model.blocks[0].weight.add_(1)
+    loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("attempt", "kind", "message"),
+    [
+        (lambda model, x: model.blocks[0].forward(x), mw.LayoutError, "may differ by rank"),
+        (lambda model, x: x @ (2 * model.blocks[0].weight.t()), mw.LayoutError, "may differ by rank"),
+        (
+            lambda model, x: model.blocks[mw.rank()](x),
+            mw.CommunicationError,
+            r"\[0\] have blocks.0.*\[1\] have blocks.1",
+        ),
+        (read_a_leaked_parameter, RuntimeError, "blocks.0 was used after its forward"),
+        (step_between_forward_and_backward, RuntimeError, "modified in place"),
+        (lambda model, x: mw.fully_shard(model, mw.Mesh({"fsdp": 2, "cp": 1})), mw.LayoutError, "one axis"),
+    ],
+)
+def test_mistakes_are_named_on_every_rank(attempt, kind, message):
+    def program(model):
+        with pytest.raises(kind, match=message):
+            attempt(mw.fully_shard(model, PAIR), torch.ones(1, 4))
+        assert all(isinstance(p, mw.DistTensor) for p in model.parameters())
+
+    mw.simulate(program, 2, Stack(Leaking(4, 4), Leaking(4, 4)))
+
+
+def test_a_forward_that_writes_to_its_parameters_is_refused():
+    with pytest.raises(mw.UnsupportedError, match="writes to a parameter"):
+        mw.simulate(lambda: mw.fully_shard(nn.Embedding(4, 4, max_norm=0.1), PAIR)(torch.tensor([1])), 2)

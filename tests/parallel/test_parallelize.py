@@ -1,0 +1,209 @@
+import copy
+import gc
+from math import prod
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import meshwright as mw
+from meshwright.demo.model import ByteTransformer
+from tests.parallel.training import assert_same_training, tiny_llama, train
+
+BOTH = {"fsdp": 2, "cp": 2}
+
+
+def compare(model, sizes, **batch):
+    results = mw.simulate(lambda m: train(mw.parallelize(m, mw.Mesh(sizes)), **batch), prod(sizes.values()), model)
+    expected = train(model, **batch)
+    for found in results:
+        assert_same_training(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shape"),
+    [
+        (BOTH, (2, 13)),
+        (BOTH, (1, 9)),
+        (BOTH, (3, 2)),
+        ({"dp": 2}, (3, 5)),
+        ({"fsdp": 3}, (2, 5)),
+        ({"cp": 3}, (2, 11)),
+        ({"cp": 4}, (1, 3)),
+        ({"fsdp": 1, "tp": 1}, (2, 5)),
+        ({"cp": 2, "dp": 2, "fsdp": 2}, (5, 7)),
+    ],
+    ids=str,
+)
+def test_llama_on_any_mesh_and_size(sizes, shape):
+    ids = torch.randint(101, shape)
+    compare(tiny_llama(), sizes, input_ids=ids, labels=ids)
+
+
+def test_a_plain_torch_model():
+    ids = torch.randint(256, (3, 11))
+    compare(ByteTransformer(11, width=24), BOTH, input_ids=ids, labels=ids)
+
+
+def test_gpt2():
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    config = transformers.GPT2Config(vocab_size=101, n_embd=24, n_layer=2, n_head=3, **dropouts)
+    ids = torch.randint(101, (3, 11))
+    compare(transformers.GPT2LMHeadModel(config), BOTH, input_ids=ids, labels=ids)
+
+
+def test_ranks_with_few_or_no_targets():
+    ids = torch.randint(101, (2, 8))
+    labels = ids.clone()
+    labels[0], labels[1, 2:5] = -100, -100
+    compare(tiny_llama(), BOTH, input_ids=ids, labels=labels, attention_mask=torch.ones_like(ids))
+
+
+def test_embeddings_as_the_input():
+    batch = {"attention_mask": torch.ones(2, 7), "inputs_embeds": torch.randn(2, 7, 36)}
+    compare(tiny_llama(), BOTH, **batch, labels=torch.randint(101, (2, 7)))
+
+
+def test_padding_works_without_cp_and_is_refused_with_it():
+    ids = torch.randint(101, (3, 7))
+    mask = torch.ones_like(ids)
+    mask[1, :3] = 0
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    compare(tiny_llama(), {"fsdp": 2}, **batch)
+    with pytest.raises(mw.UnsupportedError, match="takes no attn_mask"):
+        compare(tiny_llama(), {"cp": 2}, **batch)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    model, ids = tiny_llama(use_cache=False), torch.randint(101, (2, 9))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    compare(model, BOTH, input_ids=ids, labels=ids)
+
+
+def test_frozen_parameters():
+    model, ids = tiny_llama(), torch.randint(101, (2, 9))
+    model.model.layers[1].requires_grad_(False)
+    model.model.layers[0].input_layernorm.requires_grad_(False)
+    compare(model, BOTH, input_ids=ids, labels=ids)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation(mode):
+    def logits(model):
+        with mode():
+            return torch.tensor(model.eval()(ids).logits.tolist())
+
+    model, ids = tiny_llama(), torch.randint(101, (2, 9))
+    torch.testing.assert_close(
+        mw.simulate(lambda m: logits(mw.parallelize(m, mw.Mesh(BOTH))), 4, model)[0], logits(model)
+    )
+
+
+@pytest.mark.parametrize("length", [21, 64])
+def test_a_cp_step_moves_only_weights_keys_values_and_their_gradients(length):
+    model, ids = tiny_llama(), torch.randint(101, (2, length))
+
+    def program(model):
+        mw.parallelize(model, mw.Mesh({"cp": 2}))
+        model(input_ids=ids, labels=ids)  # The first call also compares the ranks' batches.
+        before = mw.counters()
+        model(input_ids=ids, labels=ids).loss.backward()
+        torch.optim.AdamW(model.parameters()).step()
+        return (mw.counters() - before).bytes_received
+
+    # Each element of a weight reaches the one rank that lacks it, again for a block's backward, and has a gradient.
+    weights = 2 * sum(p.nbytes for p in model.parameters()) + sum(p.nbytes for p in model.model.layers.parameters())
+    # Of the four zigzag pieces, no query of the other rank sees the last.
+    tokens = length - len(torch.arange(length).tensor_split(4)[3])
+    keys_and_values = 2 * (2 * tokens * 3 * 4) * 4
+    layers, passes = 2, 3  # They travel forward and backward, and their gradients come back.
+    loss_and_count = 2 * 2 * 4
+    assert sum(mw.simulate(program, 2, model)) == weights + layers * passes * keys_and_values + loss_and_count
+
+
+def test_between_steps_a_rank_holds_only_its_share():
+    def plain_bytes():
+        gc.collect()
+        storages = [x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter)]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def program():
+        model = mw.parallelize(ByteTransformer(8), mw.Mesh(BOTH))
+        optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(256, (2, 8))
+        loss = model(ids, ids)["loss"]
+        loss.backward()
+        optimizer.step()
+        for p in model.parameters():
+            for x in (p, p.grad, optimizer.state[p]["exp_avg"], optimizer.state[p]["exp_avg_sq"]):
+                assert x.to_local().untyped_storage().nbytes() == p.numel() * 4 // 4
+        return model, optimizer, loss
+
+    size, before = sum(p.nbytes for p in ByteTransformer(8).parameters()), plain_bytes()
+    kept = mw.simulate(program, 4)
+    # All four ranks together hold one copy of the parameters, the gradients and the two moments.
+    assert 4 * size <= plain_bytes() - before < 4.05 * size
+    assert len(kept) == 4
+
+
+def test_all_ranks_start_from_the_first_ranks_weights_buffers_and_seed():
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Linear(3, 5)
+        model.register_buffer("noise", torch.randn(2))
+        return model
+
+    def summary(model):
+        return {name: x.tolist() for name, x in model.state_dict().items()}, torch.rand(1).item()
+
+    found = mw.simulate(lambda: summary(mw.parallelize(build(mw.rank()), mw.Mesh({"fsdp": 2}, [1, 0]))), 2)
+    assert found == [summary(build(1))] * 2
+
+
+def test_an_optimizer_made_before_wrapping_still_trains_the_model():
+    def step(model, wrap):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        assert wrap(model) is model
+        (model(torch.ones(3, 2)).sum() + model.weight.square().sum()).backward()
+        optimizer.step()
+        return model.weight.tolist()
+
+    model = nn.Linear(2, 3)
+    found = mw.simulate(step, 2, model, lambda m: mw.parallelize(m, mw.Mesh({"fsdp": 2})))[0]
+    torch.testing.assert_close(torch.tensor(found), torch.tensor(step(model, lambda m: m)))
+
+
+def test_a_wrapped_model_can_be_copied_converted_and_loaded():
+    def program(model, other):
+        twin = copy.deepcopy(mw.parallelize(model, mw.Mesh({"fsdp": 2}))).double()
+        twin.load_state_dict(other.state_dict())
+        x = torch.randn(3, 2, dtype=torch.float64)
+        torch.testing.assert_close(twin(x).full(), other.double()(x))
+        assert model[0].weight.dtype == torch.float32
+
+    mw.simulate(program, 2, *(nn.Sequential(nn.Linear(2, 5), nn.Linear(5, 1)) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "kind", "message"),
+    [
+        (lambda: mw.parallelize(nn.Linear(2, 2), mw.Mesh({"tp": 2})), mw.UnsupportedError, '"tp"'),
+        (lambda: mw.parallelize(nn.Linear(2, 2), mw.Mesh({"data": 2})), mw.LayoutError, 'not know "data"'),
+        (lambda: mw.parallelize(nn.Linear(2, 2), mw.Mesh(BOTH)), mw.LayoutError, "needs 4 ranks"),
+        (lambda: wrap(nn.Linear(2, 2, device="meta")), mw.UnsupportedError, "meta"),
+        (lambda: wrap(wrap(nn.Linear(2, 2))), mw.LayoutError, '"weight" is sharded already'),
+        (lambda: wrap(nn.Linear(2, 2 + mw.rank())), mw.CommunicationError, "disagree on the model's shapes"),
+        (lambda: wrap(nn.Linear(2, 2))(torch.ones(2, 2) * mw.rank()), mw.CommunicationError, "disagree on the batch"),
+    ],
+)
+def test_mistakes_are_named_on_every_rank(attempt, kind, message):
+    def program():
+        with pytest.raises(kind, match=message):
+            attempt()
+
+    mw.simulate(program, 2)
+
+
+def wrap(model):
+    return mw.parallelize(model, mw.Mesh({"fsdp": 2}))

@@ -1,0 +1,151 @@
+"""A DistTensor does what is asked of any tensor, or says why not."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import meshwright as mw
+from tests.layouts import bytes_moved, numbered, on
+
+ROWS = on({"x": 2}, "x")
+
+
+def on_two_ranks(test):
+    def run():
+        mw.simulate(lambda: test(mw.distribute(numbered((3, 4)), ROWS)), 2)
+
+    return run
+
+
+@on_two_ranks
+def test_one_rank_can_print_alone(x):
+    loss = x.mean()
+    if mw.rank() == 0:
+        assert (loss.item(), float(loss), f"{loss:.2f}", bool(loss > 5)) == (5.5, 5.5, "5.50", True)
+        assert 'DistTensor(shape=(3, 4), layout="x, _"' in repr(x)
+
+
+@on_two_ranks
+def test_lists_arrays_and_copies(x):
+    assert x.tolist() == x.numpy().tolist() == numbered((3, 4)).tolist()
+    twin = copy.deepcopy(x)
+    x.zero_()
+    assert (twin.layout, twin.sum().item()) == (ROWS, 66)
+
+
+@on_two_ranks
+def test_a_slice_of_a_split_dim_is_a_true_view(x):
+    view, received = bytes_moved(lambda: x[0:1].add_(1))
+    x.mul_(2)
+    assert (received, view.tolist(), x[0].tolist()) == (0, [[2, 4, 6, 8]], [2, 4, 6, 8])
+
+
+@on_two_ranks
+def test_a_view_that_moved_data_writes_through_and_refuses_to_be_stale(x):
+    view = x.view(2, 6)
+    view[0].zero_()
+    assert x.flatten().tolist() == view.flatten().tolist() == [0] * 6 + [6, 7, 8, 9, 10, 11]
+    x.add_(1)
+    with pytest.raises(mw.UnsupportedError, match="has changed since"):
+        view.sum()
+
+
+@on_two_ranks
+def test_a_view_of_a_strided_piece_stays_in_step(_):
+    x = mw.from_local(torch.zeros(3, 2).t(), ROWS, (4, 3))
+    flat = x.view(-1)
+    flat.add_(1)
+    x.add_(1)
+    assert flat.tolist() == x.flatten().tolist() == [2] * 12
+
+
+@on_two_ranks
+def test_writing_in_place_keeps_the_layout(x):
+    assert x.add_(x.reshard(on({"x": 2}, "_, x"))).layout == ROWS
+    pending = x.reshard(on({"x": 2}, "| sum(x)"))
+    assert str(pending.add_(1).layout) == "_ | sum(x)"
+    assert torch.equal(pending.full(), 2 * numbered((3, 4)) + 1)
+
+
+@on_two_ranks
+def test_writing_into_a_plain_tensor_gathers_and_keeps_gradients_plain(x):
+    scale = torch.ones(3, 4, dtype=x.dtype, requires_grad=True)
+    plain = scale * 1
+    plain *= x.requires_grad_()
+    plain[0] = x[2]
+    plain.sum().backward()
+    assert type(plain) is type(scale.grad) is torch.Tensor
+    assert scale.grad.tolist() == [[0] * 4, [4, 5, 6, 7], [8, 9, 10, 11]]
+    assert x.grad.tolist() == [[0] * 4, [1] * 4, [2] * 4]
+
+
+@on_two_ranks
+def test_inference_mode_and_autocast(x):
+    whole, weight = numbered((3, 4)).float(), torch.eye(4)
+    x = x.float()
+    with torch.inference_mode():
+        result = F.layer_norm(F.linear(x[1:], weight), (4,)).full()
+    torch.testing.assert_close(result, F.layer_norm(whole[1:], (4,)))
+    with torch.autocast("cpu"):
+        assert torch.equal(F.linear(x, weight).full(), whole.bfloat16())
+
+
+@on_two_ranks
+def test_a_module_converts_its_pieces(x):
+    module = torch.nn.ParameterList([torch.nn.Parameter(x)]).to(torch.bfloat16)
+    assert module[0].dtype == module[0].to_local().dtype == torch.bfloat16
+
+
+@on_two_ranks
+def test_what_cannot_be_right_is_refused(x):
+    for attempt, message in [
+        (lambda: F.dropout(x, 0.5), "random numbers"),
+        (lambda: torch.randn_like(x), "random numbers"),
+        (lambda: x.as_strided((2,), (1,)), "addresses a tensor's memory"),
+        (lambda: setattr(x, "data", x * 2), "cannot rebind"),
+        (lambda: pickle.dumps(x), "one rank's piece only"),
+        (x.data_ptr, "no one block of memory"),
+    ]:
+        with pytest.raises(mw.UnsupportedError, match=message):
+            attempt()
+    with pytest.raises(mw.LayoutError, match="Reshard one to the other's mesh"):
+        x + x.reshard(on({"y": 2}, "y"))
+    with pytest.raises(RuntimeError, match=r"size|broadcast"):
+        x + torch.ones(2, 4)
+
+
+@on_two_ranks
+def test_a_rank_outside_the_mesh_follows_the_shapes(x):
+    y = (x.reshard(on({"y": 1}, "y", [1])) @ torch.ones(4, 2, dtype=x.dtype)).add_(1).t()
+    assert y.shape == (2, 3)
+    assert y.to_local().numel() == 6 * mw.rank()
+    assert y.reshard(ROWS).tolist() == [[7, 23, 39]] * 2
+    if mw.rank() == 0:
+        with pytest.raises(mw.LayoutError, match="rank 0 is outside"):
+            y.sum().item()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((torch.optim.AdamW, options) for options in ({}, {"foreach": True}, {"fused": True}, {"amsgrad": True})),
+        (torch.optim.SGD, {"momentum": 0.9, "foreach": True}),
+        (torch.optim.RMSprop, {"foreach": True}),
+    ],
+)
+def test_optimizers_and_clipping(kind, options):
+    def train(place):
+        parameters = [torch.nn.Parameter(place(numbered(shape) / 7)) for shape in [(5, 2), (1,), (3, 3)]]
+        optimizer, norms = kind(parameters, lr=0.1, **options), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum(p.sin().sum() for p in parameters).backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(parameters, 0.5).item())
+            assert bytes_moved(optimizer.step)[1] == 0
+        return norms, [p.tolist() for p in parameters]
+
+    for result in mw.simulate(train, 3, lambda x: mw.distribute(x, on({"x": 3}, "x"))):
+        torch.testing.assert_close(result, train(lambda x: x))

@@ -1,0 +1,168 @@
+"""Each operator under random uneven layouts, forward and backward, against plain torch."""
+
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import meshwright as mw
+from tests.layouts import bytes_moved, layouts, meshes, numbered, on
+
+IDS = torch.tensor([[0, 4, 2], [2, 2, 1]])
+TARGETS = torch.tensor([2, -100, 0, 1, -100])
+
+
+def write_through_views(x, y):
+    x = x * 1
+    x[1:4].mul_(y[1:4])
+    x[:, 0] = y[:, 1]
+    x.view(-1)[3:7].add_(2)
+    x[2].neg_()
+    return x
+
+
+WITH_RULES = {
+    "broadcast": (lambda a, b, c: (a + b) * c - 2, (5, 3), (3,), (5, 1)),
+    "linear_in_each": (lambda a, b: -(a * b) / 3 + a - b, (4, 3), (4, 3)),
+    "not_linear": (lambda a, b: a / (b.abs() + 1) + F.silu(a) + F.gelu(b).pow(2), (4, 3), (1, 3)),
+    "where": (lambda a, b: torch.where(a > 0, a, b).masked_fill(b < 0, 2.0), (4, 3), (4, 3)),
+    "casts": (lambda a: a.float().double() + a.long(), (4, 3)),
+    "in_place": (lambda a, b: (a * 1).add_(b).mul_(b).add_(1).clamp_(min=0), (4, 3), (3,)),
+    "copy_and_fill": (lambda a, b: a.clone().copy_(b) + a.clone().fill_(2) + a.clone().zero_(), (4, 3), (3,)),
+    "mm": (torch.matmul, (5, 3), (3, 4)),
+    "bmm": (torch.matmul, (2, 3, 2, 4), (3, 4, 5)),
+    "vectors": (lambda a, b, c: (c @ a) @ b + c @ (a @ b), (5, 3), (3,), (5,)),
+    "linear": (F.linear, (2, 5, 3), (4, 3), (4,)),
+    "baddbmm": (torch.baddbmm, (2, 1, 4), (2, 5, 3), (2, 3, 4)),
+    "einsum": (lambda a, b: torch.einsum("bsh,hk->bks", a, b), (2, 5, 3), (3, 4)),
+    "sum": (lambda a: a.sum(0) + a.sum((0, -1), keepdim=True) + a.sum(), (5, 3, 2)),
+    "mean": (lambda a: a.mean(0) + a.mean(-1, keepdim=True) + a.mean(), (5, 3)),
+    "norm": (lambda a: a.norm() + a.norm(1) + a.norm(torch.inf) + a.norm(dim=0), (5, 3)),
+    "extremes": (lambda a: a.amax(0) + a.argmax(0) + a.var(0) + a.logsumexp(0), (5, 3)),
+    "any_all": (lambda a: a * (a > 0).any(0) * (a > -9).all(), (5, 3)),
+    "softmax": (lambda a: a.softmax(0) + a.log_softmax(-1), (5, 3)),
+    "layer_norm": (lambda a, w, b: F.layer_norm(a, (3,), w, b), (2, 5, 3), (3,), (3,)),
+    "layer_norm_plain": (lambda a: F.layer_norm(a, (5, 3)), (2, 5, 3)),
+    "rms_norm": (lambda a, w: F.rms_norm(a, (3,), w), (2, 5, 3), (3,)),
+    "embedding": (lambda w: F.embedding(IDS, w, padding_idx=1), (5, 3)),
+    "cross_entropy": (lambda a: F.cross_entropy(a, TARGETS, label_smoothing=0.1), (5, 3)),
+    "weighted_loss": (lambda a: F.cross_entropy(a, TARGETS, numbered((3,)) + 1), (5, 3)),
+    "loss_per_token": (lambda a: F.cross_entropy(a, TARGETS, reduction="none"), (5, 3)),
+    "loss_of_3_dims": (lambda a: F.cross_entropy(a, IDS), (2, 5, 3)),
+    "reshape": (lambda a: a.reshape(6, 4).t().reshape(2, 12).flatten(), (2, 3, 4)),
+    "size_one_dims": (lambda a: a.squeeze().unsqueeze(1).expand(-1, 2, -1), (3, 1, 4)),
+    "one_element": (lambda a: a.squeeze() * 2, (1, 1)),
+    "empty": (lambda a: a.reshape(3, 0).sum(1) + a.sum(), (0, 3)),
+    "permute": (lambda a: a.permute(2, 0, 1).transpose(0, -1).contiguous(), (2, 3, 4)),
+    "slices": (lambda a: a[1:, :-1] + a[:-1, 1:] + a[-1, :3] + a[::2, 1::2].sum() + a[3:1].sum(), (7, 4)),
+    "cat_split": (lambda a, b: torch.cat([*a.split(2, 1)[::-1], b], 1), (4, 5), (4, 2)),
+    "stack_unbind": (lambda a: torch.stack(a.unbind(1), 0), (4, 3)),
+    "pad_tril": (lambda a: F.pad(a, (1, 2), value=3.0).tril(), (2, 4, 3)),
+    "factories": (lambda a: a + torch.ones_like(a) + a.new_full((4, 3), 2) + a.new_ones(3), (4, 3)),
+    "write_through_views": (write_through_views, (5, 3), (5, 3)),
+}
+
+BY_FALLBACK = {
+    "sort": (lambda a: a.sort(0).values.flip(1), (5, 3)),
+    "data_dependent_shape": (lambda a: a[a > 0], (5, 3)),
+    "diagonal_view": (lambda a: (b := a * 1).diagonal().mul_(2).sum() + b, (4, 4)),
+    "index_put": (lambda a, b: (a * 1).index_put_((IDS[0],), b), (5, 3), (3, 3)),
+    "conv": (F.conv1d, (2, 3, 5), (4, 3, 2)),
+}
+
+
+def check(data, fn, *shapes):
+    mesh = data.draw(meshes(world=4))
+    generator = torch.Generator().manual_seed(0)
+    # Quarters keep the terms of a Partial exact, and distinct values keep maxima unique.
+    wholes = [(torch.randperm(numbered(s).numel(), generator=generator).view(s).double() - 5.5) / 4 for s in shapes]
+    drawn = [data.draw(layouts(mesh, shapes[0], ["sum avg"]))]
+    drawn += [data.draw(layouts(mesh, shape, ["sum avg"]) | st.none()) for shape in shapes[1:]]
+    leaves = [whole.clone().requires_grad_() for whole in wholes]
+    expected = fn(*leaves)
+    weights = torch.randn(expected.shape, dtype=expected.dtype, generator=generator)
+    expected.backward(weights)
+
+    def program():
+        if mw.rank() not in mesh[1]:
+            return
+        inputs = [(d.tensor(w) if d else w.clone()).requires_grad_() for d, w in zip(drawn, wholes, strict=True)]
+        result = fn(*inputs)
+        torch.testing.assert_close(result.full(), expected)
+        (result * weights).sum().backward()
+        for x, leaf, how in zip(inputs, leaves, drawn, strict=True):
+            torch.testing.assert_close(x.grad.full() if how else x.grad, leaf.grad)
+
+    mw.simulate(program, 4)
+
+
+fewer = settings(max_examples=settings().max_examples // 10)
+
+
+@pytest.mark.parametrize("name", WITH_RULES)
+@fewer
+@given(st.data())
+def test_an_operator_with_a_rule(name, data):
+    check(data, *WITH_RULES[name])
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+@pytest.mark.parametrize("name", BY_FALLBACK)
+@fewer
+@given(st.data())
+def test_an_operator_without_a_rule(name, data):
+    check(data, *BY_FALLBACK[name])
+
+
+def test_the_fallback_warns_once():
+    def program():
+        for size in (4, 5):
+            mw.distribute(numbered((size,)), on({"x": 2}, "x")).flip(0)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mw.simulate(program, 2)
+    assert [(w.category, str(w.message).split()[0]) for w in caught] == [(mw.FallbackWarning, "aten.flip.default")]
+
+
+def test_known_traps_have_their_one_device_values():
+    def program():
+        layout = on({"x": 2}, "x")
+        total = mw.distribute(numbered((10,)), layout).sum()
+        x = mw.distribute(numbered((3, 4)), layout)
+        assert not torch.equal(x, x.detach().clone().index_fill_(0, torch.tensor([2]), 0))
+        return x.mean().item(), (total + 10).item(), (total + torch.tensor(10.0)).item()
+
+    with pytest.warns(mw.FallbackWarning, match="index_fill"):
+        assert mw.simulate(program, 2) == [(5.5, 55, 55)] * 2
+
+
+def test_a_linear_layer_and_a_shifted_loss_move_only_scalars():
+    def program():
+        x = mw.distribute(torch.randn(3, 9, 4), on({"dp": 2, "cp": 2}, "dp, zigzag(cp)")).requires_grad_()
+        weight = mw.distribute(torch.randn(5, 4), on({"dp": 2, "cp": 2}, "_")).requires_grad_()
+        F.cross_entropy(F.linear(x, weight)[:, :-1].flatten(0, 1), torch.randint(5, (24,))).backward()
+        return mw.counters().bytes_received, x.grad.layout == x.layout, str(weight.grad.layout)
+
+    assert mw.simulate(program, 4) == [(3 * 2 * 4, True, "_ | sum(dp), sum(cp)")] * 4
+
+
+def test_flattening_with_an_empty_shard_moves_nothing():
+    def program():
+        flat, received = bytes_moved(mw.distribute(numbered((6, 256)), on({"x": 4}, "x")).flatten)
+        assert torch.equal(flat.full(), numbered((1536,)))
+        return received, len(flat.to_local())
+
+    assert mw.simulate(program, 4) == [(0, 512), (0, 512), (0, 512), (0, 0)]
+
+
+def test_propagation_moves_the_smaller_operand():
+    def program():
+        x, w = mw.distribute(torch.ones(64, 4), on({"x": 2}, "x")), mw.distribute(torch.ones(4, 4), on({"x": 2}, "x"))
+        y, received = bytes_moved(lambda: x @ w)
+        return str(y.layout), received
+
+    assert mw.simulate(program, 2) == [("x", 32)] * 2
