@@ -13,6 +13,7 @@ from meshwright.reshard.planner import plan_for
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import Call, argument
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.functions import composite
 from meshwright.tensor.registry import handler_for, rule_for
 from meshwright.tensor.signature import Signature
 from meshwright.tensor.spec import spec_for
@@ -83,12 +84,15 @@ def _norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return found if found is NotImplemented else found[0]
 
 
-@handler_for(aten.norm.ScalarOpt_dim)
-def _older_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`x.norm()` ends up here for a tensor whose `layout` is not torch.strided."""
-    x, order, dim, *keepdim = args
-    dim = None if len(dim) == x.ndim and not any(keepdim) else dim
-    return aten.linalg_vector_norm.default(x, 2 if order is None else order, dim or None, *keepdim)
+@composite(torch.norm)
+@composite(torch.Tensor.norm)
+def _older_norm(
+    input: torch.Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, **options: Any
+) -> torch.Tensor:
+    """torch reads `input.layout` here, and would take a DistTensor for a sparse tensor."""
+    if p == "nuc":
+        return torch.linalg.matrix_norm(input, p, (-2, -1) if dim is None else dim, keepdim, **options)
+    return torch.linalg.vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, **options)
 
 
 @handler_for(aten._foreach_norm.Scalar)
