@@ -33,7 +33,9 @@ class FusedKernel:
     """torch's vectorised flash attention for the CPU."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        return torch_private.cpu_attention(*map(_unit_stride, (q, k, v)), 0.0, causal, scale=scale)
+        out, lse = torch_private.cpu_attention(*map(_unit_stride, (q, k, v)), 0.0, causal, scale=scale)
+        # It reports lse 0 for a row whose scores are all -inf, or in a short block NaN, which would then be lost.
+        return (out, lse) if lse.all() else PortableKernel().forward(q, k, v, causal=causal, scale=scale)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *, causal: bool, scale: float
@@ -57,7 +59,8 @@ class PortableKernel:
         out, lse = q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(q.shape[:-1])
         for rows, keys, scores in self._tiles(q, k, causal, scale):
             lse[..., rows] = scores.logsumexp(-1)
-            out[..., rows, :] = scores.softmax(-1) @ v[..., keys, :]
+            weights = scores.softmax(-1).masked_fill_(lse[..., rows, None].isneginf(), 0)
+            out[..., rows, :] = weights @ v[..., keys, :]
         return out.flatten(1, 2), lse.flatten(1, 2)
 
     def backward(

@@ -118,7 +118,8 @@ def _cut(rows: slice, *tensors: Tensor) -> list[Tensor]:
 
 
 def _merge(running: Sequence[Tensor], block_out: Tensor, block_lse: Tensor) -> None:
-    """Fold a block into the running result. Rows that have seen no key yet are (0, -inf), and take weight 0."""
+    """Fold a block into the running result. A row that has seen nothing is (0, -inf), and takes weight 0."""
     out, lse = running
-    out.lerp_(block_out.to(out.dtype), torch.sigmoid(block_lse - lse).unsqueeze(-1))
+    lead = (block_lse - lse.clamp(min=torch.finfo(lse.dtype).min)).unsqueeze(-1)
+    out.mul_(torch.sigmoid(-lead)).addcmul_(block_out, torch.sigmoid(lead))
     lse.copy_(torch.logaddexp(lse, block_lse))

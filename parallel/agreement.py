@@ -1,6 +1,7 @@
 """Checks that all ranks were given the same thing, where a difference would otherwise go unnoticed."""
 
 import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -8,16 +9,18 @@ import torch
 
 from meshwright.placement.errors import CommunicationError
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.messages import share_records
+from meshwright.reshard.messages import RECORD_BYTES, share_records
 
 
 def require_same(value: str, mesh: Mesh, subject: str, remedy: str) -> None:
-    """Raise on every rank of the mesh unless all of them pass the same short `value`."""
+    """Raise on every rank of the mesh unless all of them pass the same `value`."""
+    if len(json.dumps(value)) > RECORD_BYTES:
+        value = digest([value])
     ranks_by_value = defaultdict(list)
     for rank, other in share_records(value, mesh.ranks, f"comparing {subject}").items():
         ranks_by_value[other].append(rank)
     if len(ranks_by_value) > 1:
-        groups = "; ".join(f"ranks {ranks} have {other}" for other, ranks in ranks_by_value.items())
+        groups = "; ".join(f"ranks {ranks} have {other!r}" for other, ranks in ranks_by_value.items())
         raise CommunicationError(f"The ranks disagree on {subject}: {groups}. {remedy}")
 
 

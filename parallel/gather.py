@@ -1,23 +1,29 @@
 """A unit's parameters between their two layouts: sharded at rest, and whole in use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshwright.parallel.agreement import require_same
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.executor import execute
+from meshwright.reshard.plan import Plan
 from meshwright.reshard.planner import plan_for
+from meshwright.reshard.transfer import regions
+from meshwright.reshard.window import Window
+from meshwright.reshard.world import communicator
 from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
 from meshwright.tensor.spec import spec_for
 
 
 class Gathered:
-    """The whole parameters of one call of a unit, and the memory that they occupy.
+    """The whole parameters of one call of a unit.
 
     With `per_rank`, each rank runs its own batch on plain tensors, and gradients are averaged over the mesh.
     Otherwise they are replicated DistTensors, and a gradient's own layout says what is left to reduce.
@@ -27,45 +33,36 @@ class Gathered:
         self.name, self.shards, self.mesh, self.per_rank = name, shards, mesh, per_rank
         self.replicated = Layout.of(mesh)
         self._plans = [plan_for(x._spec.shape, x.layout, self.replicated, x._piece.dtype) for x in shards]
-        self._versions = [x._memory.writes for x in shards]
-        self._released: dict[int, Tensor] = {}
 
-    def gather(self) -> tuple[Tensor, ...]:
-        return _Gather.apply(self, *self.shards)
+    @property
+    def communicates(self) -> bool:
+        return any(plan.communicates for plan in self._plans)
 
-    def release(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Free the whole parameters' memory until backward reaches one of the unit's outputs."""
-        nodes = {node for x in outputs for node in (x.grad_fn, torch_private.base_of(x).grad_fn) if node}
-        if not nodes:
-            return
-        for i, (whole, plan) in enumerate(zip(map(piece_of, tensors), self._plans, strict=True)):
-            if plan.communicates and not any(torch_private.shares_memory(whole, _memory_of(x)) for x in outputs):
-                # `.data` has its own version counter, so autograd does not take the refill for a change.
-                self._released[i] = whole.data
-                torch_private.release(
-                    whole.untyped_storage(),
-                    f"A gathered parameter of {self.name} was used after its forward, or in a backward that did not "
-                    "come through its outputs. Return whatever the block computes from its parameters.",
-                )
-        for node in nodes if self._released else ():
-            node.register_prehook(self._refill)
+    @contextmanager
+    def in_use(self) -> Iterator[Sequence[Tensor]]:
+        """The whole parameters, for reading: a write to them would not reach the shards."""
+        wholes = _Gather.apply(self, *self.shards)
+        writes = list(map(_writes, wholes))
+        yield wholes
+        if writes != list(map(_writes, wholes)) or not all(map(_still_holds, wholes, self.shards)):
+            raise UnsupportedError(f"{self.name} writes to a parameter in its forward, which its shards cannot keep.")
 
-    def _refill(self, _: Any) -> None:
-        # From here on only autograd's saved tensors keep the memory, so it goes as backward is done with it.
-        released, self._released = self._released, {}
-        if any(self.shards[i]._memory.writes != self._versions[i] for i in released):
-            raise RuntimeError(f"A parameter of {self.name} was modified in place between forward and backward.")
-        for whole in released.values():
-            torch_private.reclaim(whole.untyped_storage(), whole.nbytes)
-        pieces = [piece_of(self.shards[i]) for i in released]
-        execute([self._plans[i] for i in released], pieces, list(released.values()), f"gathering {self.name} again")
+    def pieces(self) -> list[Tensor]:
+        """The whole parameters as plain tensors, outside autograd."""
+        return self._execute(self._plans, list(map(piece_of, self.shards)), f"gathering {self.name}")
 
     def wholes(self) -> list[Tensor]:
-        moved = execute(self._plans, list(map(piece_of, self.shards)), purpose=f"gathering {self.name}")
         if self.per_rank:
-            return [whole.detach() for whole in moved]
+            return [whole.detach() for whole in self.pieces()]
         specs = [spec_for(plan.shape, None, self.replicated, False) for plan in self._plans]
-        return list(map(wrap, moved, specs))
+        return list(map(wrap, self.pieces(), specs))
+
+    def _execute(self, plans: Sequence[Plan], pieces: Sequence[Tensor], purpose: str) -> list[Tensor]:
+        if self.per_rank:
+            # Each rank's own data steers its control flow, and blocks of one size could be mixed up unnoticed.
+            remedy = "All must run the same blocks in the same order, forward and backward."
+            require_same(purpose, self.mesh, "what comes next", remedy)
+        return execute(plans, pieces, purpose=purpose)
 
     def reduce(self, grads: dict[int, Tensor | None]) -> dict[int, Tensor]:
         """Each gradient in its parameter's layout; none for a parameter that no rank used."""
@@ -86,7 +83,7 @@ class Gathered:
             pieces.append(torch.tensor([i in used for i in chosen], device=pieces[0].device))
             anywhere = self.replicated.with_pending((axis, "max") for axis in self.mesh.axes)
             plans.append(plan_for((len(chosen),), anywhere, self.replicated, torch.bool))
-        reduced = execute(plans, pieces, purpose=f"reducing the gradients of {self.name}")
+        reduced = self._execute(plans, pieces, f"reducing the gradients of {self.name}")
         flags = reduced[-1].tolist() if len(used) < len(chosen) else [True] * len(chosen)
         return {
             # Autograd cannot see that a wrapper's piece is shared, and would accumulate into it.
@@ -96,8 +93,19 @@ class Gathered:
         }
 
 
-def _memory_of(x: Tensor) -> Tensor:
-    return x._piece if isinstance(x, DistTensor) else x
+def _writes(whole: Tensor) -> int:
+    return whole._memory.writes if isinstance(whole, DistTensor) else torch_private.version(whole)
+
+
+def _still_holds(whole: Tensor, shard: DistTensor) -> bool:
+    """Nothing counts the writes to a plain tensor's `.data`, so compare this rank's part with its shard."""
+    piece, spec = shard._piece, shard._spec
+    if isinstance(whole, DistTensor) or not piece.numel():
+        return True
+    rank, everything = communicator().rank, Layout.of(spec.layout.mesh)
+    window = Window(regions(everything, spec.shape)[rank], regions(spec.layout, spec.shape)[rank])
+    part = window.read(whole.detach())
+    return torch.equal(part, piece) or torch.allclose(part, piece, rtol=0, atol=0, equal_nan=True)
 
 
 class _Gather(torch.autograd.Function):

@@ -1,17 +1,19 @@
 """One model and one batch, spread over a mesh by the names of its axes."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from meshwright.parallel.agreement import digest, require_same
+from meshwright.parallel.containers import substituted, tensors_in
 from meshwright.parallel.shard import check_arguments, shard_model
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor import torch_private
 from meshwright.tensor.convert import distribute
 from meshwright.tensor.dist_tensor import DistTensor
 
@@ -38,37 +40,48 @@ def parallelize(model: Model, mesh: Mesh) -> Model:
     shard_model(model, mesh, [axis for axis in active if axis != "dp"], per_rank=False)
     batch = "*".join(axis for axis in active if axis != "cp") or "_"
     layout = Layout(mesh, f"{batch}, zigzag(cp)" if "cp" in active else batch)
-    model.register_forward_pre_hook(_SplitInput(layout), with_kwargs=True)
+    # transformers lists attention_mask before inputs_embeds, so its main inputs are looked for by name.
+    names = [getattr(model, "main_input_name", ""), "inputs_embeds", *inspect.signature(model.forward).parameters]
+    model.forward = _SplitInput(model.forward, layout, names)
     return model
 
 
 @dataclass(eq=False)
 class _SplitInput:
-    """Lays out a model's main input; operators carry that layout through the rest.
+    """Stands in for a model's forward, to lay out its main input; operators carry that layout through the rest.
 
     The other inputs stay plain, so shifting labels or building positions needs no messages.
     """
 
+    forward: Callable[..., Any]
     layout: Layout
+    names: list[str]
+    """Keyword arguments, in the order in which they are searched for the main input."""
     compared: bool = False
 
-    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        # transformers lists attention_mask before inputs_embeds, so its main inputs are looked for by name.
-        preferred = [getattr(model, "main_input_name", ""), "inputs_embeds"]
-        order = [*preferred, *inspect.signature(model.forward).parameters, *kwargs]
-        leaves, structure = torch_private.flatten((args, {name: kwargs[name] for name in order if name in kwargs}))
-        tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    def __post_init__(self) -> None:
+        functools.update_wrapper(self, self.forward, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = (args, {name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
         if not self.compared:
-            require_same(
-                digest(x for x in tensors.values() if not isinstance(x, DistTensor)),
-                self.layout.mesh,
-                "the batch",
-                "Under parallelize every rank passes the same, whole batch. For a batch per rank, use fully_shard.",
-            )
+            batch = digest(x for _, x in tensors_in(inputs) if not isinstance(x, DistTensor))
+            remedy = "Under parallelize every rank passes the same, whole batch. For one per rank, use fully_shard."
+            require_same(batch, self.layout.mesh, "the batch", remedy)
             self.compared = True
-        main = next((i for i, x in tensors.items() if x.ndim), None)
-        if main is not None and not isinstance(leaves[main], DistTensor):
-            if leaves[main].ndim < 2 and "cp" in self.layout.split_axes:
-                raise LayoutError(f"cp splits dim 1 of the main input, but that has shape {tuple(leaves[main].shape)}.")
-            leaves[main] = distribute(leaves[main], self.layout)
-        return torch_private.unflatten(leaves, structure)
+        path, main = next(((path, x) for path, x in tensors_in(inputs) if x.ndim), ((), None))
+        if main is None:
+            raise LayoutError(
+                "parallelize finds no tensor to split among the model's arguments. "
+                "Pass the batch as a tensor, or inside a dict, list, tuple or dataclass."
+            )
+        if isinstance(main, DistTensor):
+            return self.forward(*args, **kwargs)
+        if main.ndim < 2 and "cp" in self.layout.split_axes:
+            raise LayoutError(f"cp splits dim 1 of the main input, but that has shape {tuple(main.shape)}.")
+        split = distribute(main, self.layout)
+        with substituted(inputs, path, split) as (args, kwargs):
+            output = self.forward(*args, **kwargs)
+        if split._memory.writes:
+            main.copy_(split)
+        return output

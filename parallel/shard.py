@@ -1,7 +1,6 @@
-"""Turns a model's parameters into shards, and hooks its units. Both wrappers start here."""
+"""Turns a model's parameters into shards, and its modules into units. Both wrappers start here."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.parallel.agreement import digest, require_same
-from meshwright.parallel.unit import Slot, Unit, find_blocks
+from meshwright.parallel.unit import Sharded, attach_units
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
@@ -17,7 +16,6 @@ from meshwright.placement.partition import Partition
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner import plan_for
 from meshwright.reshard.world import check_mesh, communicator
-from meshwright.tensor import torch_private
 from meshwright.tensor.convert import reshard
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import spec_for
@@ -33,60 +31,40 @@ def check_arguments(function: str, model: nn.Module, mesh: Mesh) -> None:
 
 def shard_model(model: nn.Module, mesh: Mesh, axes: Sequence[str], *, per_rank: bool) -> None:
     """Shard the first rank's parameters over `axes`, and give all ranks its buffers and its random state."""
-    slots = _plain_parameters(model, nested=per_rank)
-    buffers = list(model.buffers())
-    if any(x.is_meta or nn.parameter.is_lazy(x) for x in (*slots, *buffers)):
+    plain, buffers = _plain_parameters(model, nested=per_rank), list(model.buffers())
+    if any(x.is_meta or nn.parameter.is_lazy(x) for x in (*plain, *buffers)):
         raise UnsupportedError("The model has meta or lazy tensors, which hold no values to shard. Load it first.")
-    structure = digest((x.shape, x.dtype, x.requires_grad) for x in (*slots, *buffers))
+    structure = digest((x.shape, x.dtype, x.requires_grad, x.device.type) for x in (*plain, *buffers))
     require_same(structure, mesh, "the model's shapes, dtypes or frozen parameters", "All must build the same model.")
 
     everywhere = Layout.of(mesh)
-    seed = torch.get_rng_state().to(communicator().device)
-    *values, seed = _from_first_rank([*buffers, seed], [everywhere] * (len(buffers) + 1))
     with torch.no_grad():
-        for buffer, value in zip(buffers, values, strict=True):
-            if not torch.equal(buffer, value):
+        for buffer in buffers:
+            if not torch.equal(buffer, value := _from_first_rank(buffer, everywhere)):
                 buffer.copy_(value)
-    torch.set_rng_state(seed.cpu())
+    for kind in sorted({"cpu", *(x.device.type for x in plain)}):
+        generator = torch if kind == "cpu" else torch.get_device_module(kind)
+        state = _from_first_rank(generator.get_rng_state().to(communicator().device), everywhere)
+        generator.set_rng_state(state.cpu())
 
-    for name, module, parameters in _units(model, list(slots)):
-        layouts = [_at_rest(parameter, mesh, axes) for parameter in parameters]
-        pieces = _from_first_rank(parameters, layouts)
-        for parameter, layout, piece in zip(parameters, layouts, pieces, strict=True):
-            _replace(parameter, wrap(piece, spec_for(tuple(parameter.shape), None, layout, per_rank)), slots[parameter])
-        Unit(name, [slots[parameter] for parameter in parameters], mesh, per_rank, module is model).attach(module)
+    sharded = {}
+    for parameter, record in plain.items():
+        spec = spec_for(tuple(parameter.shape), None, _at_rest(parameter, mesh, axes), per_rank)
+        sharded[_replace(parameter, wrap(_from_first_rank(parameter, spec.layout), spec), record)] = record
+    attach_units(model, sharded, mesh, per_rank)
 
 
-def _plain_parameters(model: nn.Module, *, nested: bool) -> dict[Tensor, list[Slot]]:
-    """Each parameter that is still to be sharded, with its slots. `nested` allows parts that are fully sharded."""
-    slots: dict[Tensor, list[Slot]] = defaultdict(list)
+def _plain_parameters(model: nn.Module, *, nested: bool) -> dict[Tensor, Sharded]:
+    """The parameters that are still to be sharded. `nested` allows parts of the model to be fully sharded already."""
+    found: dict[Tensor, Sharded] = {}
     for prefix, module in model.named_modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            name = f"{prefix}.{attribute}".lstrip(".")
             if not isinstance(parameter, DistTensor):
-                slots[parameter].append((module, name))
+                found.setdefault(parameter, Sharded(name, [])).slots.append((module, attribute))
             elif not (nested and parameter._spec.guarded):
-                raise LayoutError(
-                    f'The parameter "{f"{prefix}.{name}".lstrip(".")}" is sharded already; wrap a model once.'
-                )
-    return slots
-
-
-def _units(model: nn.Module, parameters: list[Tensor]) -> list[tuple[str, nn.Module, list[Tensor]]]:
-    """Each block with the parameters that only it holds, then the model with all the others."""
-    blocks = {block: name for name, block in find_blocks(model)}
-    owners: dict[Tensor, set[nn.Module]] = defaultdict(set)
-
-    def visit(module: nn.Module, owner: nn.Module) -> None:
-        for parameter in module.parameters(recurse=False):
-            owners[parameter].add(owner)
-        for child in module.children():
-            visit(child, child if owner is model and child in blocks else owner)
-
-    visit(model, model)
-    members = defaultdict(list)
-    for parameter in parameters:
-        members[owners[parameter].pop() if len(owners[parameter]) == 1 else model].append(parameter)
-    return [(blocks.get(module, type(model).__name__), module, held) for module, held in members.items()]
+                raise LayoutError(f'The parameter "{name}" is sharded already; wrap a model once.')
+    return found
 
 
 def _at_rest(parameter: Tensor, mesh: Mesh, axes: Sequence[str]) -> Layout:
@@ -98,13 +76,13 @@ def _at_rest(parameter: Tensor, mesh: Mesh, axes: Sequence[str]) -> Layout:
     return Layout.of(mesh).with_partition(dim, Partition.chunks(axes))
 
 
-def _from_first_rank(tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> list[Tensor]:
-    first = Layout.of(Mesh({"first": 1}, layouts[0].mesh.ranks[:1]))
-    plans = [plan_for(tuple(x.shape), first, layout, x.dtype) for x, layout in zip(tensors, layouts, strict=True)]
-    return execute(plans, [x.detach() for x in tensors], purpose="sending out the first rank's model")
+def _from_first_rank(tensor: Tensor, layout: Layout) -> Tensor:
+    first = Layout.of(Mesh({"first": 1}, layout.mesh.ranks[:1]))
+    plan = plan_for(tuple(tensor.shape), first, layout, tensor.dtype)
+    return execute([plan], [tensor.detach().contiguous()], purpose="sending out the first rank's model")[0]
 
 
-def _replace(parameter: Tensor, shard: DistTensor, slots: Sequence[Slot]) -> None:
+def _replace(parameter: Tensor, shard: DistTensor, record: Sharded) -> Tensor:
     """Make `parameter` itself the shard, so that an optimizer that already holds it goes on working."""
     layout, grad = shard.layout, parameter.grad
     new: Tensor = nn.Parameter(shard, parameter.requires_grad)
@@ -118,12 +96,12 @@ def _replace(parameter: Tensor, shard: DistTensor, slots: Sequence[Slot]) -> Non
             "Create the optimizer after wrapping the model.",
             stacklevel=4,
         )
-    for module, name in slots:
-        torch_private.set_parameter(module, name, new)
+    record.install(new, in_use=False)
     new.grad = None if grad is None else reshard(grad.detach(), layout)
     if new.requires_grad:
         # A use outside its unit, as in a weight penalty, may give a gradient in any layout.
         new.register_hook(partial(_pin, layout=layout))
+    return new
 
 
 def _pin(grad: Tensor | None, layout: Layout) -> Tensor | None:

@@ -1,86 +1,118 @@
-"""A unit is a module whose parameters are gathered together, for as long as it is being called."""
+"""A unit is a module that gathers the parameters below it, for as long as it is being called."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from meshwright.parallel.agreement import require_same
+from meshwright.parallel.containers import tensors_in
 from meshwright.parallel.gather import Gathered
-from meshwright.placement.errors import UnsupportedError
+from meshwright.parallel.saved import SavedParameters
+from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor import torch_private
+from meshwright.tensor.dist_tensor import DistTensor, piece_of
 
-Slot = tuple[nn.Module, str]
-"""A module and the name under which it holds a parameter. A tied parameter has several."""
+
+@dataclass(eq=False)
+class Sharded:
+    """One parameter, by the modules and attributes that hold it. A tied parameter has several."""
+
+    name: str
+    slots: list[tuple[nn.Module, str]]
+    in_use: bool = False
+
+    def at_rest(self) -> DistTensor:
+        shard, *ties = (getattr(module, attribute, None) for module, attribute in self.slots)
+        if not isinstance(shard, DistTensor) or any(tie is not shard for tie in ties):
+            raise LayoutError(
+                f'The parameter "{self.name}" was replaced after the model was wrapped. Replace it before, '
+                "or copy values into it, as load_state_dict does without assign=True."
+            )
+        return shard
+
+    def install(self, tensor: Tensor, *, in_use: bool) -> None:
+        self.in_use = in_use
+        for module, attribute in self.slots:
+            torch_private.set_parameter(module, attribute, tensor)
 
 
 @dataclass(eq=False)
 class Unit:
+    """Stands in for a module's forward. Unlike a pair of hooks, it cleans up after Ctrl-C too."""
+
+    forward: Callable[..., Any]
     name: str
-    slots: Sequence[Sequence[Slot]]
+    parameters: Sequence[Sharded]
     mesh: Mesh
     per_rank: bool
     is_root: bool
-    _calls: list[tuple[Gathered, Sequence[Tensor], list[int]] | None] = field(default_factory=list)
 
-    def attach(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self._enter, prepend=True)
-        module.register_forward_hook(self._leave, always_call=True)
+    def __post_init__(self) -> None:
+        functools.update_wrapper(self, self.forward, updated=())
 
-    def _enter(self, module: nn.Module, args: Any) -> None:
-        self._calls.append(None)
-        if len(self._calls) > 1:
-            return  # The module calls itself, and has its parameters already.
-        if self.per_rank:
-            # Each rank's own data steers its control flow, and blocks of one size could swap weights unnoticed.
-            require_same(self.name[-100:], self.mesh, "which block to run", "All must call the same blocks in order.")
-        shards = [getattr(*slots[0]) for slots in self.slots]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        needed = [parameter for parameter in self.parameters if not parameter.in_use]
+        if not needed:
+            return self.forward(*args, **kwargs)
+        shards = [parameter.at_rest() for parameter in needed]
         gathered = Gathered(self.name, shards, self.mesh, self.per_rank)
-        wholes = gathered.gather()
-        self._calls[-1] = gathered, wholes, list(map(torch_private.version, wholes))
-        self._install(wholes)
+        with gathered.in_use() as wholes:
+            try:
+                for parameter, whole in zip(needed, wholes, strict=True):
+                    parameter.install(whole, in_use=True)
+                return self._run(gathered, wholes, args, kwargs)
+            finally:
+                for parameter, shard in zip(needed, shards, strict=True):
+                    parameter.install(shard, in_use=False)
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not self._calls or not (call := self._calls.pop()):
-            return
-        gathered, wholes, versions = call
-        self._install(gathered.shards)
-        if versions != list(map(torch_private.version, wholes)):
-            raise UnsupportedError(
-                f"{self.name} writes to a parameter in its forward, which its shards would not keep."
-            )
+    def _run(self, gathered: Gathered, wholes: Sequence[Tensor], args: Any, kwargs: Any) -> Any:
+        if not SavedParameters.can_apply():
+            return self.forward(*args, **kwargs)
+        saved = SavedParameters(self.name, gathered.shards, [piece_of(x).detach() for x in wholes], gathered.pieces)
+        with saved:
+            output = self.forward(*args, **kwargs)
         # Backward starts at the root, and a recomputation is about to use its parameters: neither gains by a release.
-        if not self.is_root and not torch_private.in_backward():
-            gathered.release(wholes, list(_tensors_in(output, set())))
-
-    def _install(self, tensors: Sequence[Tensor]) -> None:
-        for slots, tensor in zip(self.slots, tensors, strict=True):
-            for module, name in slots:
-                torch_private.set_parameter(module, name, tensor)
+        if gathered.communicates and not self.is_root and not torch_private.in_backward():
+            saved.release([tensor for _, tensor in tensors_in(output)])
+        return output
 
 
-def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """A model's repeated blocks: the outermost members of a ModuleList or Sequential that can be called."""
-    for name, child in module.named_children():
-        if isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward:
-            yield prefix + name, child
+def attach_units(model: nn.Module, sharded: dict[Tensor, Sharded], mesh: Mesh, per_rank: bool) -> None:
+    """Make every module a unit for the parameters below it, leaving those of repeated blocks to the blocks.
+
+    Usually only the model and its blocks find anything left to gather. The others do when they are called alone,
+    as by activation checkpointing.
+    """
+    blocks = dict.fromkeys(_blocks(model))
+
+    def below(module: nn.Module) -> dict[Sharded, None]:
+        found = dict.fromkeys(sharded[p] for p in module.parameters(recurse=False) if p in sharded)
+        for child in module.children():
+            found |= {} if child in blocks else below(child)
+        return found
+
+    # A parameter that is tied across blocks is the model's, so that it is gathered and reduced once.
+    uses = Counter(parameter for block in blocks for parameter in below(block))
+    tied = dict.fromkeys(parameter for parameter, count in uses.items() if count > 1)
+    for name, module in model.named_modules():
+        parameters = list(below(module) | tied if module is model else below(module))
+        for entry in torch_private.entry_points(module) if parameters and _is_callable(module) else ():
+            unit = Unit(getattr(module, entry), name or type(model).__name__, parameters, mesh, per_rank, not name)
+            setattr(module, entry, unit)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of a ModuleList or Sequential that can be called."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and _is_callable(child):
+            yield child
         else:
-            yield from find_blocks(child, f"{prefix}{name}.")
+            yield from _blocks(child)
 
 
-def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    """The tensors that a module returned, in containers or in the fields of a dataclass."""
-    if isinstance(value, Tensor):
-        yield value
-    elif id(value) not in seen:
-        seen.add(id(value))
-        if isinstance(value, Mapping):
-            items = list(value.values())
-        elif isinstance(value, list | tuple):
-            items = list(value)
-        else:
-            items = [getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", ())]
-        for item in items:
-            yield from _tensors_in(item, seen)
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward

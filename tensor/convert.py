@@ -18,6 +18,7 @@ from meshwright.reshard.messages import share_records
 from meshwright.reshard.planner import plan_for
 from meshwright.reshard.world import check_mesh, communicator
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, with_layout, wrap
+from meshwright.tensor.memory import Borrowed
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -57,7 +58,9 @@ def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None 
 
 def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
     """A plain tensor as a replicated DistTensor, without a copy."""
-    return _FromLocal.apply(tensor, spec_for(tuple(tensor.shape), None, replicated, False))
+    lifted = _FromLocal.apply(tensor, spec_for(tuple(tensor.shape), None, replicated, False))
+    lifted._memory = Borrowed(lifted._piece)
+    return lifted
 
 
 def reshard(tensor: torch.Tensor, layout: Layout) -> DistTensor:
@@ -76,6 +79,9 @@ def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool
         grad_layout = grad_layout.bind(tensor._spec.shape)
         if grad_layout.with_pending() != tensor.layout.with_pending():
             raise LayoutError(f"grad_layout is {grad_layout!r}, but must split the dims as {tensor.layout!r} does.")
+    elif tensor._spec.guarded and not tensor.layout.pending:
+        # Under fully_shard, what each rank does with a plain tensor is its own, and gradients are averaged.
+        grad_layout = tensor.layout.with_pending((axis, "avg") for axis in tensor.layout.replicated_axes)
     return _ToLocal.apply(tensor, grad_layout, own)
 
 

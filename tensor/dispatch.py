@@ -13,7 +13,7 @@ from meshwright.reshard.world import communicator
 from meshwright.tensor import torch_private
 from meshwright.tensor.call import Call, as_list
 from meshwright.tensor.decide import Decision, decide
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, wrap
 from meshwright.tensor.memory import Memory, Mirror
 from meshwright.tensor.registry import find_handler
 from meshwright.tensor.spec import Spec, spec_for
@@ -118,7 +118,7 @@ def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: l
             raise UnsupportedError(f"{op} would resize a DistTensor of shape {target._spec.shape}; leave out `out=`.")
         if way_back:
             execute([way_back], [pieces[i]], [target._piece], str(op))
-        target._memory.after_write()
+        record_write(target)
 
 
 def _view(decision: Decision, base: Any, viewed: torch.Tensor, piece: torch.Tensor, spec: Spec) -> DistTensor:

@@ -58,13 +58,12 @@ class DistTensor(torch.Tensor):
     ) -> Any:
         return dispatch.dispatch(op, args, kwargs or {})
 
-    # With these two, `model.to()` swaps whole parameters. Without them it would leave the pieces unconverted.
-    def __tensor_flatten__(self) -> tuple[list[str], Spec]:
-        return ["_piece"], self._spec
+    # If these two exist, `model.to()` swaps whole parameters; otherwise it would leave the pieces unconverted.
+    # Only tracing calls them.
+    def __tensor_flatten__(self, *args: Any) -> NoReturn:
+        raise UnsupportedError("torch.compile and torch.export cannot trace a DistTensor; run this code eagerly.")
 
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, torch.Tensor], spec: Spec, shape: Any, stride: Any) -> "DistTensor":
-        return wrap(inner["_piece"], spec)
+    __tensor_unflatten__ = __tensor_flatten__
 
     def __repr__(self) -> str:  # type: ignore[override]
         spec = self._spec
@@ -78,7 +77,9 @@ class DistTensor(torch.Tensor):
         return self.full().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.full().numpy(force=force)
+        array = self.full().numpy(force=force)
+        array.flags.writeable = False  # It is a copy, so a write would be lost.
+        return array
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistTensor":
         if not self.is_leaf:
@@ -91,13 +92,10 @@ class DistTensor(torch.Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise UnsupportedError(f"Pickling a DistTensor would keep one rank's piece only. {_USE_PLAIN}")
-
-    def data_ptr(self) -> NoReturn:
-        raise UnsupportedError(f"A DistTensor has no one block of memory to point to. {_USE_PLAIN}")
+        raise UnsupportedError(f"Pickling a DistTensor would keep one rank's piece only. {USE_PLAIN}")
 
 
-_USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the piece."
+USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the piece."
 
 
 def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistTensor:
@@ -115,6 +113,12 @@ def piece_of(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     tensor._memory.before_read()
     return tensor._piece
+
+
+def record_write(tensor: DistTensor) -> None:
+    """Tell a tensor's views, and autograd, which does not notice by itself when the operator takes lists."""
+    tensor._memory.after_write()
+    torch.autograd.graph.increment_version(tensor)
 
 
 def with_layout(spec: Spec, layout: Layout) -> Spec:

@@ -1,7 +1,7 @@
 """What happens to a torch function above autograd, before it turns into operators."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.tensor import convert, torch_private
-from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -67,6 +67,15 @@ def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
         raise UnsupportedError("`x.data = y` cannot rebind a DistTensor. Under torch.no_grad(), use x.copy_(y).")
 
 
+def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
+    raise UnsupportedError(f"{name} needs one block of memory, but a DistTensor is in pieces. {USE_PLAIN}")
+
+
+# These bypass the dispatcher, and would reach for memory that the wrapper does not have.
+for _name in ("data_ptr", "share_memory_", "apply_", "map_", "map2_", "__dlpack__"):
+    composite(getattr(torch.Tensor, _name))(partial(_refuse, _name))
+
+
 def _reconcile(
     function: Function, plain: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -74,11 +83,14 @@ def _reconcile(
     distributed = _find([*args, *kwargs.values()], True)
     target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
     writes_distributed = bool(_find([target], True))
-    if not writes_distributed and any(t._spec.guarded for t in distributed) and any(t.ndim for t in plain):
+    guarded = [t for t in distributed if t._spec.guarded]
+    # An optimizer's step count and learning rate may be plain 0-d tensors. So is a loss, but that is differentiated.
+    differs = any(t.ndim for t in plain) or (torch.is_grad_enabled() and any(t.requires_grad for t in guarded))
+    if guarded and differs and not writes_distributed:
         raise LayoutError(
             f"{getattr(function, '__name__', function)} got a parameter of fully_shard and a plain tensor, which may "
-            "differ by rank. A parameter is gathered only while its block, or the model, is being called: call that "
-            "(not its .forward), checkpoint whole blocks, or take parameter.full() on all ranks."
+            "differ by rank. A parameter is whole only in the forward of a module that holds it. Elsewhere, call "
+            ".full() on it, or on what was computed from it, on all ranks."
         )
     if not distributed or not torch.is_grad_enabled() or not any(t.requires_grad for t in (*plain, *distributed)):
         return args, kwargs

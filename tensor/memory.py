@@ -8,6 +8,7 @@ from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner import plan_for
+from meshwright.tensor import torch_private
 from meshwright.tensor.spec import Spec
 
 
@@ -51,7 +52,24 @@ class Memory:
     def after_write(self) -> None:
         self.writes += 1
         if mirror := self.mirror:
+            if mirror.seen != mirror.base_memory.writes:
+                raise UnsupportedError("One operator wrote to two views of a DistTensor; write to one at a time.")
             spec = mirror.base_spec
             execute([plan_for(spec.shape, mirror.layout, spec.layout, mirror.copy.dtype)], [mirror.copy], [mirror.base])
             mirror.base_memory.after_write()
             mirror.seen = mirror.base_memory.writes
+
+
+class Borrowed(Memory):
+    """The memory of a plain tensor that stands in as a DistTensor. Autograd cannot see writes to the original."""
+
+    __slots__ = ("original", "version")
+
+    def __init__(self, original: torch.Tensor) -> None:
+        super().__init__()
+        self.original, self.version = original, torch_private.version(original)
+
+    def before_read(self) -> None:
+        if torch_private.version(self.original) != self.version:
+            shape = tuple(self.original.shape)
+            raise RuntimeError(f"A tensor of shape {shape} was modified in place between forward and backward.")

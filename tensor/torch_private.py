@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim import optimizer as _optimizer
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _foreach_utils
 
 Operator = torch._ops.OpOverload[..., Any]
 
@@ -17,9 +17,6 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 # Comparing data pointers fails for empty tensors.
 shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-
-# The containers that torch and transformers have registered, for a model's arguments.
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 # `model.to()` asks this of a parameter and its converted copy; it reads no values.
 has_compatible_type = torch._has_compatible_shallow_copy_type
@@ -84,15 +81,20 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def release(storage: torch.UntypedStorage, message: str) -> None:
-    """Free memory that tensors still point to. Reading them raises `message`; it would otherwise crash."""
-    storage.resize_(0)
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+def innermost_pack_hook() -> Callable[[torch.Tensor], Any] | None:
+    """Of nested `saved_tensors_hooks`, only the innermost apply, and nothing public says whether there are any."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
 
 
-def reclaim(storage: torch.UntypedStorage, nbytes: int) -> None:
-    torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
-    storage.resize_(nbytes)
+def memory_id(tensor: torch.Tensor) -> int | None:
+    """Equal for tensors that share memory; None for those, such as sparse ones, that have no one block of it."""
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+
+
+def entry_points(module: torch.nn.Module) -> list[str]:
+    """The methods that may read a module's parameters first. `spectral_norm` does so in a hook before forward."""
+    return ["forward", "_call_impl"] if module._forward_pre_hooks else ["forward"]
 
 
 def set_parameter(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import tensors_in
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, wrap
 from meshwright.tensor.registry import handler_for
 from meshwright.tensor.torch_private import Operator, arguments
 
@@ -33,7 +33,7 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for parameter, value in zip(arguments(op), args, strict=False):
         for tensor in tensors_in(value) if parameter.written else ():
             if isinstance(tensor, DistTensor):
-                tensor._memory.after_write()
+                record_write(tensor)
     if result is None:
         return None
     return [wrap(out, x._spec) if isinstance(x, DistTensor) else out for x, out in zip(lists[0], result, strict=True)]

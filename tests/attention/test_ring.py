@@ -132,6 +132,16 @@ def test_no_rank_holds_all_keys_and_the_next_ones_arrive_during_compute(ranks, m
     assert all(calls.count(False) == 2 < len(calls) for calls in overlapped)
 
 
+@pytest.mark.parametrize(
+    ("which", "rows", "value"), [(1, slice(4, None), -torch.inf), (0, 2, torch.nan), (2, 5, torch.inf)]
+)
+def test_values_that_are_not_finite_come_out_as_on_one_device(which, rows, value):
+    inputs = [x.abs() for x in problem(9, dtype=torch.float32)[0]]
+    inputs[which][:, rows] = value
+    found = mw.simulate(lambda: mw.ring_attention(*on_ring(inputs)).full(), 2)[0]
+    torch.testing.assert_close(found, dense_attention(*inputs).float(), equal_nan=True)
+
+
 def test_keys_go_only_to_ranks_that_see_them():
     inputs, _ = problem(8)
 

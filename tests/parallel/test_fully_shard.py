@@ -118,14 +118,14 @@ def test_a_blocks_whole_parameters_exist_only_while_it_runs():
             resident()
 
         for block in mw.fully_shard(model, PAIR).blocks:
-            block.register_forward_pre_hook(watch)
+            block[0].register_forward_pre_hook(watch)
         loss = model(torch.ones(1, 4, requires_grad=True)).sum()
         resident()
         loss.backward()
         resident()
         return [[i for i, there in enumerate(row) if there] for row in seen]
 
-    for seen in mw.simulate(program, 2, Stack(nn.Linear(4, 4), nn.Linear(4, 4))):
+    for seen in mw.simulate(program, 2, Stack(*(nn.Sequential(nn.Linear(4, 4)) for _ in range(2)))):
         assert seen == [[0], [1], [], [], [], []]
 
 
@@ -158,35 +158,86 @@ def test_real_processes_agree_with_fsdp2_and_with_one_process():
     assert_same_training((mean_losses, first[1]), train(model, input_ids=ids, labels=ids))
 
 
-class Leaking(nn.Linear):
+class Keeping(nn.Linear):
     def forward(self, x):
-        self.kept = self.weight[0]
-        return super().forward(x)
+        out = super().forward(x)
+        self.row, self.extra = self.weight[0], (x @ self.weight).sin()
+        return out
 
 
-def read_a_leaked_parameter(model, x):
-    model(x)
-    model.blocks[0].kept.sum()
+def test_what_a_block_keeps_for_later_stays_valid():
+    compare(Stack(Keeping(4, 4), Keeping(4, 4), call=lambda block, x: block(x) + block.row + block.extra))
+    compare(Stack(Keeping(4, 4), Keeping(4, 4), call=lambda block, x: (block(x), block.extra)[1]))
+
+
+def test_a_part_of_a_block_can_be_called_or_checkpointed_alone():
+    compare(Stack(mlp(), mlp(), call=lambda block, x: block[2](checkpoint(block[0], x, use_reentrant=False))))
+
+
+def test_a_block_whose_hook_reads_its_parameters():
+    compare(Stack(torch.nn.utils.spectral_norm(nn.Linear(4, 4)).eval(), mlp()))
+
+
+def test_a_parameter_that_weighs_the_loss_outside_the_model():
+    def program(model):
+        loss = mw.fully_shard(model, PAIR)(torch.zeros(1, 4)).detach().sum() * 0 + mw.rank()
+        with pytest.raises(mw.LayoutError, match="may differ by rank"):
+            loss * model.bias[1]
+        (loss * model.bias.full().sum()).backward()
+        return model.bias.grad.tolist()
+
+    assert mw.simulate(program, 2, nn.Linear(4, 2)) == [[0.5, 0.5]] * 2
+
+
+def test_an_interrupted_forward_leaves_the_model_usable():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def wrap(model, mesh):
+        with (
+            mw.fully_shard(model, mesh).blocks[0][1].register_forward_hook(interrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            model(torch.ones(1, 4))
+        return model
+
+    compare(Stack(mlp()), wrap=wrap)
+
+
+def replace_a_parameter(model, x):
+    old, model.blocks[0].bias = model.blocks[0].bias, nn.Parameter(torch.ones(4))
+    try:
+        model(x)
+    finally:
+        model.blocks[0].bias = old
+
+
+def overwrite_a_saved_activation(model, x):
+    loss = model(x).sum()
+    x.zero_()
+    loss.backward()
 
 
 def step_between_forward_and_backward(model, x):
     loss = model(x).sum()
     with torch.no_grad():
-        model.blocks[0].weight.add_(1)
+        model.blocks[1].weight.add_(1)
     loss.backward()
 
 
 @pytest.mark.parametrize(
     ("attempt", "kind", "message"),
     [
-        (lambda model, x: model.blocks[0].forward(x), mw.LayoutError, "may differ by rank"),
+        (lambda model, x: x + model.blocks[0].bias, mw.LayoutError, "may differ by rank"),
         (lambda model, x: x @ (2 * model.blocks[0].weight.t()), mw.LayoutError, "may differ by rank"),
         (
             lambda model, x: model.blocks[mw.rank()](x),
             mw.CommunicationError,
-            r"\[0\] have blocks.0.*\[1\] have blocks.1",
+            r"\[0\] have .*blocks.0.*\[1\] have .*blocks.1",
         ),
-        (read_a_leaked_parameter, RuntimeError, "blocks.0 was used after its forward"),
+        (lambda model, x: [b(x) for b in model.blocks][mw.rank()].sum().backward(), mw.CommunicationError, "disagree"),
+        (replace_a_parameter, mw.LayoutError, '"blocks.0.bias" was replaced'),
+        (overwrite_a_saved_activation, RuntimeError, "modified by an inplace operation"),
         (step_between_forward_and_backward, RuntimeError, "modified in place"),
         (lambda model, x: mw.fully_shard(model, mw.Mesh({"fsdp": 2, "cp": 1})), mw.LayoutError, "one axis"),
     ],
@@ -197,9 +248,16 @@ def test_mistakes_are_named_on_every_rank(attempt, kind, message):
             attempt(mw.fully_shard(model, PAIR), torch.ones(1, 4))
         assert all(isinstance(p, mw.DistTensor) for p in model.parameters())
 
-    mw.simulate(program, 2, Stack(Leaking(4, 4), Leaking(4, 4)))
+    mw.simulate(program, 2, Stack(nn.Linear(4, 4), nn.Linear(4, 4)))
 
 
-def test_a_forward_that_writes_to_its_parameters_is_refused():
+class Clamping(nn.Embedding):
+    def forward(self, x):
+        self.weight.data.clamp_(-0.01, 0.01)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("wrap", [mw.fully_shard, mw.parallelize])
+def test_a_forward_that_writes_to_its_parameters_is_refused(wrap):
     with pytest.raises(mw.UnsupportedError, match="writes to a parameter"):
-        mw.simulate(lambda: mw.fully_shard(nn.Embedding(4, 4, max_norm=0.1), PAIR)(torch.tensor([1])), 2)
+        mw.simulate(lambda: wrap(Clamping(4, 4), PAIR)(torch.tensor([1])), 2)

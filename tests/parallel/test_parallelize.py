@@ -1,6 +1,8 @@
 import copy
 import gc
+from dataclasses import dataclass
 from math import prod
+from operator import attrgetter, itemgetter
 
 import pytest
 import torch
@@ -76,8 +78,9 @@ def test_padding_works_without_cp_and_is_refused_with_it():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(reentrant):
-    model, ids = tiny_llama(use_cache=False), torch.randint(101, (2, 9))
+@pytest.mark.parametrize("width", [18, 144])
+def test_activation_checkpointing(reentrant, width):
+    model, ids = tiny_llama(use_cache=False, hidden_size=width), torch.randint(101, (2, 9))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     compare(model, BOTH, input_ids=ids, labels=ids)
 
@@ -174,6 +177,50 @@ def test_an_optimizer_made_before_wrapping_still_trains_the_model():
     torch.testing.assert_close(torch.tensor(found), torch.tensor(step(model, lambda m: m)))
 
 
+@dataclass(frozen=True)
+class Batch:
+    x: torch.Tensor
+
+
+class Unpacking(nn.Linear):
+    def forward(self, batch, unpack, log):
+        log.append(super().forward(unpack(batch).mul_(2)))
+        if isinstance(batch, dict):
+            batch["seen"] = True
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda x: {"x": x}, itemgetter("x")),
+        (lambda x: transformers.BatchEncoding({"x": x}), itemgetter("x")),
+        (lambda x: [None, (x,)], lambda batch: batch[1][0]),
+        (Batch, attrgetter("x")),
+    ],
+)
+def test_the_input_is_found_in_containers_and_writes_reach_the_caller(pack, unpack):
+    def program():
+        x, log = torch.ones(4, 2), []
+        wrap(Unpacking(2, 2))(batch := pack(x), unpack, log)
+        assert unpack(batch) is x
+        assert not isinstance(batch, dict) or batch["seen"]
+        return str(log[0].layout), x.sum().item()
+
+    assert mw.simulate(program, 2) == [("fsdp", 16)] * 2
+
+
+@pytest.mark.parametrize("axis", ["dp", "fsdp"])
+def test_a_step_between_forward_and_backward_raises_as_on_one_device(axis):
+    def program(model):
+        loss = mw.parallelize(model, mw.Mesh({axis: 2}))(torch.ones(2, 2)).sum()
+        with torch.no_grad():
+            model[1].weight.add_(1)
+        loss.backward()
+
+    with pytest.raises(RuntimeError, match="modified in place"):
+        mw.simulate(program, 2, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+
+
 def test_a_wrapped_model_can_be_copied_converted_and_loaded():
     def program(model, other):
         twin = copy.deepcopy(mw.parallelize(model, mw.Mesh({"fsdp": 2}))).double()
@@ -192,6 +239,7 @@ def test_a_wrapped_model_can_be_copied_converted_and_loaded():
         (lambda: mw.parallelize(nn.Linear(2, 2), mw.Mesh({"data": 2})), mw.LayoutError, 'not know "data"'),
         (lambda: mw.parallelize(nn.Linear(2, 2), mw.Mesh(BOTH)), mw.LayoutError, "needs 4 ranks"),
         (lambda: wrap(nn.Linear(2, 2, device="meta")), mw.UnsupportedError, "meta"),
+        (lambda: wrap(nn.Identity())("text"), mw.LayoutError, "no tensor to split"),
         (lambda: wrap(wrap(nn.Linear(2, 2))), mw.LayoutError, '"weight" is sharded already'),
         (lambda: wrap(nn.Linear(2, 2 + mw.rank())), mw.CommunicationError, "disagree on the model's shapes"),
         (lambda: wrap(nn.Linear(2, 2))(torch.ones(2, 2) * mw.rank()), mw.CommunicationError, "disagree on the batch"),

@@ -97,36 +97,7 @@ def test_bad_input_is_named(make, message):
         make()
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            [
-                *[
-                    "dp",
-                    "tp",
-                    "_",
-                    ",",
-                    "*",
-                    "(",
-                    ")",
-                    "[",
-                    "]",
-                    ":",
-                    "|",
-                    "0",
-                    "2",
-                    "...",
-                    "zigzag",
-                    "ranges",
-                    "sum",
-                    "²",
-                    "é",
-                ],
-                " ",
-            ]
-        )
-    ).map("".join)
-)
+@given(st.lists(st.sampled_from([*"_,*()[]:|02²é ", "dp", "tp", "...", "zigzag", "ranges", "sum"])).map("".join))
 def test_any_text_is_a_layout_or_a_layout_error(text):
     try:
         layout = mw.Layout(MESH, text)

@@ -83,6 +83,18 @@ def test_writing_into_a_plain_tensor_gathers_and_keeps_gradients_plain(x):
 
 
 @on_two_ranks
+def test_a_write_to_what_backward_needs_is_noticed(x):
+    plain, saved = torch.ones(4, dtype=x.dtype, requires_grad=True), x.requires_grad_().exp()
+    first, second = (x * plain).sum(), saved.sum()
+    with torch.no_grad():
+        plain.add_(1)
+        torch._foreach_mul_([saved], 2)
+    for loss in (first, second):
+        with pytest.raises(RuntimeError, match="modified"):
+            loss.backward()
+
+
+@on_two_ranks
 def test_inference_mode_and_autocast(x):
     whole, weight = numbered((3, 4)).float(), torch.eye(4)
     x = x.float()
@@ -107,7 +119,10 @@ def test_what_cannot_be_right_is_refused(x):
         (lambda: x.as_strided((2,), (1,)), "addresses a tensor's memory"),
         (lambda: setattr(x, "data", x * 2), "cannot rebind"),
         (lambda: pickle.dumps(x), "one rank's piece only"),
-        (x.data_ptr, "no one block of memory"),
+        (x.data_ptr, "one block of memory"),
+        (x.share_memory_, "one block of memory"),
+        (lambda: x.apply_(abs), "one block of memory"),
+        (lambda: torch._foreach_add_([x[::2], x[1::2]], 1), "two views"),
     ]:
         with pytest.raises(mw.UnsupportedError, match=message):
             attempt()

@@ -1,0 +1,64 @@
+"""Finds and replaces the tensors in a module's arguments and results: in mappings, lists, tuples and dataclasses."""
+
+import copy
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+Path = tuple[Any, ...]
+"""The keys that lead from a value to one of its parts."""
+
+
+def tensors_in(value: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[Path, Tensor]]:
+    if isinstance(value, Tensor):
+        yield (), value
+    elif id(value) not in _around:
+        for key, part in _parts(value).items():
+            for path, tensor in tensors_in(part, (*_around, id(value))):
+                yield (key, *path), tensor
+
+
+@contextmanager
+def substituted(value: Any, path: Path, new: Tensor) -> Iterator[Any]:
+    """`value` with `new` at `path`. Containers on the path are copies; what is put in them reaches the originals."""
+    if not path:
+        yield new
+        return
+    parts = _parts(value)
+    with substituted(parts[path[0]], path[1:], new) as part:
+        given = parts | {path[0]: part}
+        if isinstance(value, tuple):
+            yield getattr(value, "_make", tuple)(given.values())
+            return
+        if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+            yield given
+            return
+        twin = copy.copy(value)
+        _assign(twin, given)
+        yield twin
+    left = _parts(twin)
+    if left.keys() != given.keys() or any(left[key] is not given[key] for key in left):
+        _assign(value, {key: parts[path[0]] if item is part else item for key, item in left.items()})
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return {name: getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", ())}
+
+
+def _assign(container: Any, parts: dict[Any, Any]) -> None:
+    if isinstance(container, list):
+        container[:] = parts.values()
+    elif isinstance(container, MutableMapping):
+        for key in container.keys() - parts.keys():
+            del container[key]
+        for key, part in parts.items():
+            container[key] = part
+    else:
+        for name, part in parts.items():
+            object.__setattr__(container, name, part)

@@ -1,0 +1,100 @@
+"""Lets a unit's whole parameters go after its forward, although autograd has saved them for backward.
+
+Autograd is given a note of where in which parameter a saved tensor lies. Nothing is freed by force, so a reference
+that the model keeps for itself costs memory but stays valid.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.tensor import torch_private
+from meshwright.tensor.dist_tensor import DistTensor, wrap
+
+
+@dataclass(eq=False)
+class _Cell:
+    """One whole parameter, which lives as long as a saved tensor refers to it."""
+
+    whole: Tensor | None
+    shard: DistTensor
+    writes: int
+
+
+class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
+    """Active during a forward. `regather` gives the whole parameters again, and needs all ranks."""
+
+    def __init__(
+        self, name: str, shards: Sequence[DistTensor], wholes: Sequence[Tensor], regather: Callable[[], list[Tensor]]
+    ) -> None:
+        super().__init__(self._pack, lambda unpack: unpack())
+        self._name, self._regather, self._released = name, regather, False
+        cells = [_Cell(whole, shard, shard._memory.writes) for whole, shard in zip(wholes, shards, strict=True)]
+        self._cells = list(map(weakref.ref, cells))
+        self._by_memory = {torch_private.memory_id(whole): cell for whole, cell in zip(wholes, cells, strict=True)}
+
+    @staticmethod
+    def can_apply() -> bool:
+        """Not inside other hooks, such as checkpointing's: those decide what is saved, and ours would hide them."""
+        hook = torch_private.innermost_pack_hook()
+        return torch.is_grad_enabled() and (
+            hook is None or isinstance(getattr(hook, "__self__", None), SavedParameters)
+        )
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._by_memory = {}
+        del self.pack_hook  # It refers back to this object, which must go with the graph.
+
+    def release(self, outputs: Sequence[Tensor]) -> None:
+        """Drop the whole parameters until backward reaches one of the outputs, or needs one sooner."""
+        self._released = True
+        for cell in self._cells:
+            if alive := cell():
+                alive.whole = None
+        # Ranks with batches of their own may have saved different parameters, but all of them get to the outputs.
+        for node in {node for x in outputs for node in (x.grad_fn, torch_private.base_of(x).grad_fn) if node}:
+            node.register_prehook(self._refill)
+
+    def _refill(self, _: Any = None) -> None:
+        if self._released:
+            self._released = False
+            for cell, whole in zip(self._cells, self._regather(), strict=True):
+                if alive := cell():
+                    alive.whole = whole
+
+    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+        spec, piece = (tensor._spec, tensor._piece) if isinstance(tensor, DistTensor) else (None, tensor)
+        cell = self._by_memory.get(torch_private.memory_id(piece))
+        if cell is None or cell.whole is None or piece.dtype != cell.whole.dtype or piece.is_conj():
+            return _checked(tensor.detach())
+        place = piece.shape, piece.stride(), piece.storage_offset()
+
+        def unpack() -> Tensor:
+            if cell.shard._memory.writes != cell.writes:
+                raise RuntimeError(f"A parameter of {self._name} was modified in place between forward and backward.")
+            self._refill()
+            assert cell.whole is not None
+            view = cell.whole.as_strided(*place)
+            return wrap(view, spec) if spec else view
+
+        return unpack
+
+
+def _checked(tensor: Tensor) -> Callable[[], Tensor]:
+    """Autograd checks for writes to a saved tensor only where no hooks are active."""
+    version = torch_private.version(tensor)
+
+    def unpack() -> Tensor:
+        if torch_private.version(tensor) != version:
+            raise RuntimeError(
+                f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} that is needed for gradient computation "
+                "has been modified by an inplace operation."
+            )
+        return tensor
+
+    return unpack
