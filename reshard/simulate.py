@@ -5,7 +5,9 @@ and a state in which no rank can go on is a deadlock that can be reported at onc
 """
 
 import copy
+import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,6 +17,7 @@ import torch
 from meshwright.placement.errors import CommunicationError
 from meshwright.placement.mesh import integer
 from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe
+from meshwright.reshard.distributed import timeout_of
 from meshwright.reshard.rank_state import RankState, blame
 from meshwright.reshard.world import this_thread
 
@@ -30,14 +33,14 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     ranks: list[_Rank] = []
     for number in range(integer(world_size, "world_size", 1)):
         ranks.append(_Rank(number, world_size, ranks, fn, copy.deepcopy(args)))
-    caller = RankState()
+    caller, patience = RankState(), timeout_of(None).total_seconds()
     try:
         while live := [rank for rank in ranks if not rank.finished]:
             ready = [rank for rank in live if rank.awaited is None or rank.awaited.done]
             if not ready:
                 raise CommunicationError(_deadlock(ranks))
             for rank in ready:
-                rank.take_turn()
+                rank.take_turn(patience)
                 if rank.error:
                     raise blame(rank.error, rank.rank)
         return [rank.result for rank in ranks]
@@ -80,15 +83,27 @@ class _Rank(Communicator):
         self._resume, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._thread = threading.Thread(target=self._main, args=(fn, args), name=f"rank {rank}", daemon=True)
 
-    def take_turn(self) -> None:
+    def take_turn(self, patience: float) -> None:
         """Let the rank run until it waits or ends."""
         self._state.restore()
         if self._thread.ident is None:
             self._thread.start()
         else:
             self._resume.release()
-        self._paused.acquire()
+        while not self._paused.acquire(timeout=patience):
+            self._check_stall(patience)
         self._state = RankState()
+
+    def _check_stall(self, patience: float) -> None:
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        frames = [frame for frame, _ in traceback.walk_stack(frame)] if frame else []
+        debugging = any(frame.f_trace or frame.f_globals.get("__name__") == "bdb" for frame in frames)
+        if frames and not debugging and any(rank.awaited for rank in self.ranks):
+            raise CommunicationError(
+                f"Rank {self.rank} has kept the others waiting for {patience:g} s (MESHWRIGHT_TIMEOUT). Ranks share "
+                "this process, so it may need a lock that a waiting rank holds. It is at:\n"
+                + "".join(traceback.format_stack(frame, limit=4))
+            )
 
     def cancel(self) -> None:
         self.cancelled = True

@@ -57,6 +57,9 @@ class Call:
         for other in (tensor.layout.mesh for tensor in distributed):
             if other != self.mesh:
                 raise LayoutError(f"{op} got tensors on {self.mesh} and on {other}. Reshard one to the other's mesh.")
+        self.meta_operands = [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for _, t in tensors
+        ]
         self.replicated = Layout.of(self.mesh)
         slots = {a.name: (i, a.written) for i, a in enumerate(a for a in arguments(op) if a.takes_tensors)}
         self.operands = [
@@ -75,9 +78,11 @@ class Call:
     def meta_result(self) -> Any:
         """The call on meta tensors of the global shapes. A wrong call fails here as it would on one device."""
 
+        operands = iter(self.meta_operands)
+
         def meta(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
-                return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+                return next(operands)
             if isinstance(value, torch.device):
                 return torch.device("meta")
             return list(map(meta, value)) if isinstance(value, list | tuple) else value

@@ -126,7 +126,9 @@ class _FromLocal(torch.autograd.Function):
     def forward(ctx: Any, local: torch.Tensor, spec: Spec) -> DistTensor:
         ctx.layout, ctx.shape = spec.layout, local.shape
         shape = spec.local_shape(communicator().rank)
-        return wrap(local.detach() if local.shape == shape else local.new_empty(shape), spec)
+        return wrap(
+            local.detach().resolve_conj().resolve_neg() if local.shape == shape else local.new_empty(shape), spec
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:

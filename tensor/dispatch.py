@@ -118,7 +118,7 @@ def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: l
             raise UnsupportedError(f"{op} would resize a DistTensor of shape {target._spec.shape}; leave out `out=`.")
         if way_back:
             execute([way_back], [pieces[i]], [target._piece], str(op))
-        record_write(target)
+        record_write(target, op)
 
 
 def _view(decision: Decision, base: Any, viewed: torch.Tensor, piece: torch.Tensor, spec: Spec) -> DistTensor:
@@ -149,6 +149,7 @@ def _outside_mesh(call: Call, decision: Decision, operands: list[Any], rank: int
         if out is not None:
             spec = _spec(decision, i, out)
             piece = torch.empty(spec.local_shape(rank), dtype=out.dtype, device=call["device"] or operands[0].device)
-            out = targets[i] if i < len(targets) else wrap(piece, spec)
+            written = [operands[j] for j in decision.written if call.meta_operands[j] is out]
+            out = written[0] if written else wrap(piece, spec)
         results.append(out)
     return type(call.meta_result)(results) if isinstance(call.meta_result, list | tuple) else results[0]

@@ -104,6 +104,8 @@ def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistT
         DistTensor, spec.shape, spec.stride, dtype=piece.dtype, device=piece.device
     )
     tensor._piece, tensor._spec, tensor._memory = piece, spec, memory or Memory()
+    if piece.is_conj() or piece.is_neg():
+        torch_private.copy_sign_bits(tensor, piece)
     return tensor
 
 
@@ -115,10 +117,11 @@ def piece_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._piece
 
 
-def record_write(tensor: DistTensor) -> None:
-    """Tell a tensor's views, and autograd, which does not notice by itself when the operator takes lists."""
+def record_write(tensor: DistTensor, op: torch_private.Operator) -> None:
+    """Tell a tensor's views of a write, and autograd too if the operator is of the kind that it overlooks."""
     tensor._memory.after_write()
-    torch.autograd.graph.increment_version(tensor)
+    if torch_private.returns_nothing(op):
+        torch.autograd.graph.increment_version(tensor)
 
 
 def with_layout(spec: Spec, layout: Layout) -> Spec:

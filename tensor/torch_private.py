@@ -33,10 +33,17 @@ class Argument:
 @cache
 def arguments(op: Operator) -> tuple[Argument, ...]:
     """An operator's parameters. Only its schema says which of them it writes to."""
+    # Batch norm updates its running statistics without declaring it.
+    undeclared = ("running_mean", "running_var") if op.name().endswith("_batch_norm") else ()
     return tuple(
-        Argument(a.name, a.default_value, "Tensor" in str(a.type), bool(a.alias_info and a.alias_info.is_write))
+        Argument(a.name, a.default_value, "Tensor" in str(a.type), a.is_write or a.name in undeclared)
         for a in op._schema.arguments
     )
+
+
+@cache
+def returns_nothing(op: Operator) -> bool:
+    return not op._schema.returns
 
 
 def returns_only_tensors(op: Operator) -> bool:
@@ -58,6 +65,12 @@ def restride(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int])
     """Change a wrapper's own shape, for `squeeze_` and its kin."""
     with torch._C._DisableTorchDispatch(), without_torch_function():
         wrapper.as_strided_(shape, stride)
+
+
+def copy_sign_bits(wrapper: torch.Tensor, piece: torch.Tensor) -> None:
+    """A lazy conjugate or negation is resolved before `__torch_dispatch__`, and ignored after it."""
+    torch._C._set_conj(wrapper, piece.is_conj())
+    torch._C._set_neg(wrapper, piece.is_neg())
 
 
 def allow_foreach(cls: type[torch.Tensor]) -> None:

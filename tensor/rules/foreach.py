@@ -33,7 +33,7 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for parameter, value in zip(arguments(op), args, strict=False):
         for tensor in tensors_in(value) if parameter.written else ():
             if isinstance(tensor, DistTensor):
-                record_write(tensor)
+                record_write(tensor, op)
     if result is None:
         return None
     return [wrap(out, x._spec) if isinstance(x, DistTensor) else out for x, out in zip(lists[0], result, strict=True)]

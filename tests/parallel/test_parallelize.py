@@ -81,7 +81,7 @@ def test_padding_works_without_cp_and_is_refused_with_it():
 @pytest.mark.parametrize("width", [18, 144])
 def test_activation_checkpointing(reentrant, width):
     model, ids = tiny_llama(use_cache=False, hidden_size=width), torch.randint(101, (2, 9))
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     compare(model, BOTH, input_ids=ids, labels=ids)
 
 

@@ -61,6 +61,17 @@ def test_a_deadlock_is_reported_at_once():
         mw.simulate(lambda: meet() if mw.rank() == 0 else None, 2)
 
 
+def test_a_lock_that_a_waiting_rank_holds_ends_at_the_timeout(monkeypatch):
+    def program():
+        with lock:
+            meet()
+
+    lock = threading.Lock()
+    monkeypatch.setenv("MESHWRIGHT_TIMEOUT", "1")
+    with pytest.raises(mw.CommunicationError, match=r"(?s)Rank 1 has kept the others waiting.*with lock"):
+        mw.simulate(program, 2)
+
+
 def test_different_calls_of_one_size_are_told_apart():
     with pytest.raises(mw.CommunicationError, match=r"not making the same call.*\(4, 3\)"):
         mw.simulate(lambda: meet([(4, 3), (2, 6)][mw.rank()]), 2)

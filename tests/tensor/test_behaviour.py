@@ -132,6 +132,12 @@ def test_what_cannot_be_right_is_refused(x):
         x + torch.ones(2, 4)
 
 
+def test_compiling_is_refused():
+    x = mw.distribute(torch.ones(2), on({"x": 1}, "x"))
+    with pytest.raises(Exception, match="cannot trace a DistTensor"):
+        torch.compile(torch.sin, backend="eager")(x)
+
+
 @on_two_ranks
 def test_a_rank_outside_the_mesh_follows_the_shapes(x):
     y = (x.reshard(on({"y": 1}, "y", [1])) @ torch.ones(4, 2, dtype=x.dtype)).add_(1).t()

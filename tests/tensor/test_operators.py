@@ -70,6 +70,7 @@ BY_FALLBACK = {
     "data_dependent_shape": (lambda a: a[a > 0], (5, 3)),
     "diagonal_view": (lambda a: (b := a * 1).diagonal().mul_(2).sum() + b, (4, 4)),
     "index_put": (lambda a, b: (a * 1).index_put_((IDS[0],), b), (5, 3), (3, 3)),
+    "conjugate": (lambda a, b: torch.fft.hfft2(z := torch.complex(a, b)).sum() + z.conj().imag * a, (4, 3), (4, 3)),
     "conv": (F.conv1d, (2, 3, 5), (4, 3, 2)),
 }
 
@@ -126,6 +127,16 @@ def test_the_fallback_warns_once():
         warnings.simplefilter("always")
         mw.simulate(program, 2)
     assert [(w.category, str(w.message).split()[0]) for w in caught] == [(mw.FallbackWarning, "aten.flip.default")]
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+def test_batch_norm_updates_split_running_statistics():
+    def program(place):
+        x, mean, var = (place(t) for t in (numbered((4, 3)), numbered((3,)), numbered((3,))))
+        F.batch_norm(x.requires_grad_(), mean, var, training=True).sum().backward()
+        return mean.tolist(), var.tolist()
+
+    assert mw.simulate(program, 2, lambda t: mw.distribute(t, on({"x": 2}, "x"))) == [program(lambda t: t)] * 2
 
 
 def test_known_traps_have_their_one_device_values():
