@@ -100,9 +100,9 @@ def attach_units(model: nn.Module, sharded: dict[Tensor, Sharded], mesh: Mesh, p
     tied = dict.fromkeys(parameter for parameter, count in uses.items() if count > 1)
     for name, module in model.named_modules():
         parameters = list(below(module) | tied if module is model else below(module))
+        label = f'{type(module).__name__} "{name}"' if name else type(module).__name__
         for entry in torch_private.entry_points(module) if parameters and _is_callable(module) else ():
-            unit = Unit(getattr(module, entry), name or type(model).__name__, parameters, mesh, per_rank, not name)
-            setattr(module, entry, unit)
+            setattr(module, entry, Unit(getattr(module, entry), label, parameters, mesh, per_rank, not name))
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -53,7 +53,11 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
     if replacement := _composites.get(function):
         return replacement(*args, **kwargs)
     if function in _TRANSPARENT:
-        return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
+        if hasattr(torch.overrides, "redispatch_function"):
+            return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
+        # torch 2.11 lacks it. Attention is then not caught in these, and is refused where it arrives as an operator.
+        with torch_private.without_torch_function():
+            return function(*args, **kwargs)
     plain = _find(args, False) + _find(kwargs.values(), False) if kwargs else _find(args, False)
     if plain and function not in _METADATA_ONLY:
         args, kwargs = _reconcile(function, plain, args, kwargs)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 
@@ -27,3 +28,8 @@ def problem(q_len, k_len=None, batch=2, heads=6, kv_heads=2, dim=8, v_dim=None, 
     generator = torch.Generator().manual_seed(0)
     *inputs, grad = (torch.randn(batch, *shape, generator=generator).to(dtype) for shape in shapes)
     return inputs, grad
+
+
+needs_redispatch = pytest.mark.skipif(
+    not hasattr(torch.overrides, "redispatch_function"), reason="this torch cannot catch attention inside its functions"
+)

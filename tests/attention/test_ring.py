@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright.attention import kernels, ring
-from tests.attention.dense import dense_attention, problem, with_gradients
+from tests.attention.dense import dense_attention, needs_redispatch, problem, with_gradients
 from tests.layouts import layouts, meshes, on
 
 
@@ -89,6 +89,7 @@ def test_bfloat16_is_within_twice_the_error_of_one_fused_call(ranks):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@needs_redispatch
 def test_checkpointing_repeats_the_ring(reentrant):
     inputs, grad = problem(9, kv_heads=6)
 

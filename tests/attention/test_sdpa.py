@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import meshwright as mw
-from tests.attention.dense import problem, with_gradients
+from tests.attention.dense import needs_redispatch, problem, with_gradients
 from tests.layouts import on
 
 sdpa = F.scaled_dot_product_attention
@@ -48,6 +48,7 @@ def test_autocast_applies():
     assert mw.simulate(program, 2) == [torch.bfloat16] * 2
 
 
+@needs_redispatch
 def test_attention_is_caught_inside_multihead_attention():
     def program(layer, x):
         x = x if mw.world_size() == 1 else mw.distribute(x, on({"x": 2}, "_, zigzag(x)"))
