@@ -86,7 +86,15 @@ def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool
 
 
 def full(tensor: DistTensor, grad_layout: Layout | None = None) -> torch.Tensor:
-    return to_local(_Reshard.apply(tensor, Layout.of(tensor.layout.mesh), True), grad_layout, own=True)
+    return to_local(_copy_in(tensor, Layout.of(tensor.layout.mesh)), grad_layout, own=True)
+
+
+def _copy_in(tensor: torch.Tensor, layout: Layout) -> DistTensor:
+    """A reshard that never shares memory with `tensor`.
+
+    Backward needs that: autograd takes a new tensor object for unshared, and would make it a leaf's `.grad`.
+    """
+    return _Reshard.apply(tensor, layout, True) if isinstance(tensor, DistTensor) else distribute(tensor, layout)
 
 
 class _Reshard(torch.autograd.Function):
@@ -101,7 +109,7 @@ class _Reshard(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        return reshard(grad, ctx.layout), None, None
+        return _copy_in(grad, ctx.layout), None, None
 
 
 class _Distribute(torch.autograd.Function):
@@ -117,7 +125,7 @@ class _Distribute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        whole = to_local(reshard(grad, ctx.everywhere))
+        whole = to_local(_copy_in(grad, ctx.everywhere), own=True)
         return whole if communicator().rank in ctx.everywhere.mesh else None, None, None
 
 
@@ -132,7 +140,7 @@ class _FromLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        local = to_local(reshard(grad, ctx.layout.with_pending()))
+        local = to_local(_copy_in(grad, ctx.layout.with_pending()), own=True)
         if communicator().rank not in ctx.layout.mesh:
             return local.new_zeros(ctx.shape), None
         terms = _averaged_terms(ctx.layout)
@@ -150,8 +158,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         spec, layout = ctx.spec, ctx.grad_layout
-        if isinstance(grad, DistTensor):
-            grad = full(grad)
+        grad = full(grad) if isinstance(grad, DistTensor) else grad.clone()  # For the reason in `_copy_in`.
         if layout is None:
             layout = spec.layout.with_pending()
             terms = _averaged_terms(spec.layout)

@@ -105,3 +105,26 @@ def test_a_relabel_neither_sends_nor_copies():
         return received, y.to_local().data_ptr() == x.to_local().data_ptr()
 
     assert mw.simulate(program, 4) == [(0, True)] * 4
+
+
+@pytest.mark.parametrize(
+    ("make", "convert"),
+    [
+        (lambda x: x, lambda x: x),
+        (lambda x: x, lambda x: mw.distribute(x, on(PAIR, "_"))),
+        (lambda x: x, lambda x: mw.from_local(x, on(PAIR, "_"))),
+        (lambda x: mw.distribute(x, on(PAIR, "_")), lambda x: x.to_local()),
+        (lambda x: mw.distribute(x, on(PAIR, "_")), lambda x: x.full()),
+        (lambda x: mw.distribute(x, on({"y": 2}, "_")), lambda x: x.reshard(on(PAIR, "_"))),
+    ],
+)
+def test_leaves_that_get_the_same_gradient_do_not_share_its_memory(make, convert):
+    def program():
+        a, b = (make(torch.ones(2)).requires_grad_() for _ in range(2))
+        for _ in range(2):
+            first, second = convert(a), convert(b)
+            start = mw.distribute(torch.ones(2), on(PAIR, "_")) if first is a else 0
+            ((start + first + second) * 3).sum().backward()
+        return a.grad.tolist(), b.grad.tolist()
+
+    assert mw.simulate(program, 2) == [([6, 6], [6, 6])] * 2
