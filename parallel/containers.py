@@ -11,12 +11,12 @@ Path = tuple[Any, ...]
 """The keys that lead from a value to one of its parts."""
 
 
-def tensors_in(value: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[Path, Tensor]]:
+def tensor_paths(value: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(value, Tensor):
         yield (), value
     elif id(value) not in _around:
         for key, part in _parts(value).items():
-            for path, tensor in tensors_in(part, (*_around, id(value))):
+            for path, tensor in tensor_paths(part, (*_around, id(value))):
                 yield (key, *path), tensor
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from meshwright.reshard.window import Window
 from meshwright.reshard.world import communicator
 from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
-from meshwright.tensor.spec import spec_for
+from meshwright.tensor.spec import Spec, spec_for
 
 
 class Gathered:
@@ -99,13 +100,17 @@ def _writes(whole: Tensor) -> int:
 
 def _still_holds(whole: Tensor, shard: DistTensor) -> bool:
     """Nothing counts the writes to a plain tensor's `.data`, so compare this rank's part with its shard."""
-    piece, spec = shard._piece, shard._spec
+    piece = shard._piece
     if isinstance(whole, DistTensor) or not piece.numel():
         return True
-    rank, everything = communicator().rank, Layout.of(spec.layout.mesh)
-    window = Window(regions(everything, spec.shape)[rank], regions(spec.layout, spec.shape)[rank])
-    part = window.read(whole.detach())
+    part = _own_window(shard._spec, communicator().rank).read(whole.detach())
     return torch.equal(part, piece) or torch.allclose(part, piece, rtol=0, atol=0, equal_nan=True)
+
+
+@lru_cache(maxsize=4096)
+def _own_window(spec: Spec, rank: int) -> Window:
+    """Where a rank's shard lies in the whole parameter."""
+    return Window(regions(Layout.of(spec.layout.mesh), spec.shape)[rank], regions(spec.layout, spec.shape)[rank])
 
 
 class _Gather(torch.autograd.Function):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from meshwright.parallel.agreement import digest, require_same
-from meshwright.parallel.containers import substituted, tensors_in
+from meshwright.parallel.containers import substituted, tensor_paths
 from meshwright.parallel.shard import check_arguments, shard_model
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
@@ -65,11 +65,11 @@ class _SplitInput:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = (args, {name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
         if not self.compared:
-            batch = digest(x for _, x in tensors_in(inputs) if not isinstance(x, DistTensor))
+            batch = digest(x for _, x in tensor_paths(inputs) if not isinstance(x, DistTensor))
             remedy = "Under parallelize every rank passes the same, whole batch. For one per rank, use fully_shard."
             require_same(batch, self.layout.mesh, "the batch", remedy)
             self.compared = True
-        path, main = next(((path, x) for path, x in tensors_in(inputs) if x.ndim), ((), None))
+        path, main = next(((path, x) for path, x in tensor_paths(inputs) if x.ndim), ((), None))
         if main is None:
             raise LayoutError(
                 "parallelize finds no tensor to split among the model's arguments. "

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from meshwright.parallel.containers import tensors_in
+from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.gather import Gathered
 from meshwright.parallel.saved import SavedParameters
 from meshwright.placement.errors import LayoutError
@@ -77,7 +77,7 @@ class Unit:
             output = self.forward(*args, **kwargs)
         # Backward starts at the root, and a recomputation is about to use its parameters: neither gains by a release.
         if gathered.communicates and not self.is_root and not torch_private.in_backward():
-            saved.release([tensor for _, tensor in tensors_in(output)])
+            saved.release([tensor for _, tensor in tensor_paths(output)])
         return output
 
 

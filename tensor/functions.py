@@ -52,15 +52,13 @@ def composite(function: Function) -> Callable[[F], F]:
 def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if replacement := _composites.get(function):
         return replacement(*args, **kwargs)
-    if function in _TRANSPARENT:
-        if hasattr(torch.overrides, "redispatch_function"):
-            return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
-        # torch 2.11 lacks it. Attention is then not caught in these, and is refused where it arrives as an operator.
-        with torch_private.without_torch_function():
-            return function(*args, **kwargs)
-    plain = _find(args, False) + _find(kwargs.values(), False) if kwargs else _find(args, False)
-    if plain and function not in _METADATA_ONLY:
-        args, kwargs = _reconcile(function, plain, args, kwargs)
+    if function not in _TRANSPARENT:
+        plain = _find(args, False) + _find(kwargs.values(), False) if kwargs else _find(args, False)
+        if plain and function not in _METADATA_ONLY:
+            args, kwargs = _reconcile(function, plain, args, kwargs)
+    # torch 2.11 lacks this. Attention is then not caught in these, and is refused where it arrives as an operator.
+    elif hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
     with torch_private.without_torch_function():
         return function(*args, **kwargs)
 
@@ -87,15 +85,8 @@ def _reconcile(
     distributed = _find([*args, *kwargs.values()], True)
     target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
     writes_distributed = bool(_find([target], True))
-    guarded = [t for t in distributed if t._spec.guarded]
-    # An optimizer's step count and learning rate may be plain 0-d tensors. So is a loss, but that is differentiated.
-    differs = any(t.ndim for t in plain) or (torch.is_grad_enabled() and any(t.requires_grad for t in guarded))
-    if guarded and differs and not writes_distributed:
-        raise LayoutError(
-            f"{getattr(function, '__name__', function)} got a parameter of fully_shard and a plain tensor, which may "
-            "differ by rank. A parameter is whole only in the forward of a module that holds it. Elsewhere, call "
-            ".full() on it, or on what was computed from it, on all ranks."
-        )
+    if not writes_distributed and (guarded := [t for t in distributed if t._spec.guarded]):
+        _check_guard(function, guarded, plain)
     if not distributed or not torch.is_grad_enabled() or not any(t.requires_grad for t in (*plain, *distributed)):
         return args, kwargs
     replicated = Layout.of(distributed[0].layout.mesh)
@@ -110,6 +101,16 @@ def _reconcile(
         return value
 
     return settle(tuple(args)), {name: settle(value) for name, value in kwargs.items()}
+
+
+def _check_guard(function: Function, guarded: list[DistTensor], plain: list[torch.Tensor]) -> None:
+    # An optimizer's step count and learning rate may be plain 0-d tensors. So is a loss, but that is differentiated.
+    if any(t.ndim for t in plain) or (torch.is_grad_enabled() and any(t.requires_grad for t in guarded)):
+        raise LayoutError(
+            f"{getattr(function, '__name__', function)} got a parameter of fully_shard and a plain tensor, which may "
+            "differ by rank. A parameter is whole only in the forward of a module that holds it. Elsewhere, call "
+            ".full() on it, or on what was computed from it, on all ranks."
+        )
 
 
 @lru_cache(maxsize=4096)

@@ -31,6 +31,8 @@ def test_one_rank_can_print_alone(x):
 @on_two_ranks
 def test_lists_arrays_and_copies(x):
     assert x.tolist() == x.numpy().tolist() == numbered((3, 4)).tolist()
+    with pytest.raises(ValueError, match="read-only"):
+        x.numpy()[0] = 0
     twin = copy.deepcopy(x)
     x.zero_()
     assert (twin.layout, twin.sum().item()) == (ROWS, 66)
