@@ -6,10 +6,11 @@ from meshwright.parallel.parallelize import parallelize
 from meshwright.placement.errors import CommunicationError, LayoutError, MeshwrightError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.placements import Partial, Replicate, Shard, Zigzag
+from meshwright.placement.placements import Partial, Replicate, Sections, Shard, Striped, Zigzag
 from meshwright.reshard.launch import launch
 from meshwright.reshard.planner import plan_reshard
 from meshwright.reshard.simulate import simulate
+from meshwright.reshard.topology import Topology
 from meshwright.reshard.world import counters, rank, world_size
 from meshwright.tensor.convert import distribute, from_local
 from meshwright.tensor.decide import FallbackWarning
@@ -25,7 +26,10 @@ __all__ = [
     "MeshwrightError",
     "Partial",
     "Replicate",
+    "Sections",
     "Shard",
+    "Striped",
+    "Topology",
     "UnsupportedError",
     "Zigzag",
     "counters",

@@ -6,10 +6,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import Mesh
+from meshwright.placement.mesh import Mesh, integers
 from meshwright.placement.notation import format_layout, format_partition, parse_layout
 from meshwright.placement.partition import WHOLE, Partition, Split
-from meshwright.placement.placements import Compound, Partial, Placement, Replicate, Shard, Zigzag
+from meshwright.placement.placements import Compound, Partial, Placement, Replicate, Sections, Shard, Striped, Zigzag
 from meshwright.placement.region import Region, extent
 
 Shape = tuple[int, ...]
@@ -62,11 +62,12 @@ class Layout:
         for dim, partition in self.dims:
             splits = partition.factors[0].splits
             in_mesh_order = partition.axes == tuple(axis for axis in self.mesh.axes if axis in partition.axes)
-            if len(partition.factors) > 1 or not in_mesh_order or any(split.kind == "ranges" for split in splits):
+            unnamed = any(split.kind == "ranges" or len(split.axes) > 1 for split in splits)
+            if len(partition.factors) > 1 or not in_mesh_order or unnamed:
                 found |= dict.fromkeys(partition.axes, Compound(dim, format_partition(partition)))
                 continue
             for split in splits:
-                found[split.axes[0]] = Zigzag(dim) if split.kind == "zigzag" else Shard(dim, split.sizes or None)
+                found[split.axes[0]] = _placement(dim, split)
         return tuple(found.get(axis, Replicate()) for axis in self.mesh.axes)
 
     def region(self, shape: Sequence[int], rank: int) -> Region | None:
@@ -75,6 +76,13 @@ class Layout:
             return None
         partitions = self.bind(shape).partitions(len(shape))
         return tuple(partition.span(size, self.mesh, rank) for partition, size in zip(partitions, shape, strict=True))
+
+    def regions(self, shape: Sequence[int]) -> dict[int, Region]:
+        """Every rank's region, in the order of the mesh's ranks."""
+        mesh, sizes = self.mesh, check_shape(shape)
+        partitions = self.bind(sizes).partitions(len(sizes))
+        dims = [(p.axes, p.spans(size, mesh)) for p, size in zip(partitions, sizes, strict=True)]
+        return {rank: tuple(spans[mesh.index(axes, rank)] for axes, spans in dims) for rank in mesh.ranks}
 
     def local_shape(self, shape: Sequence[int], rank: int) -> Shape:
         """The shape of a rank's piece. Outside the mesh it is empty."""
@@ -147,6 +155,28 @@ def check_layout(layout: object, argument: str) -> None:
         raise LayoutError(f'{argument} must be a Layout, as in Layout(mesh, "dp, _"), not {layout!r}.')
 
 
+def check_shape(shape: object) -> Shape:
+    return integers(shape, "a shape's sizes", 0)
+
+
+def _placement(dim: int, split: Split) -> Placement:
+    if split.kind == "zigzag":
+        return Zigzag(dim)
+    if split.kind == "striped":
+        return Striped(dim, split.block)
+    return Sections(dim, split.sizes) if split.kind == "sections" else Shard(dim, split.sizes or None)
+
+
+def _split(axis: str, placement: Shard | Zigzag | Striped | Sections) -> Split:
+    if isinstance(placement, Zigzag):
+        return Split("zigzag", (axis,))
+    if isinstance(placement, Striped):
+        return Split("striped", (axis,), block=placement.block)
+    if placement.sizes is None:
+        return Split("chunk", (axis,))
+    return Split("sizes" if isinstance(placement, Shard) else "sections", (axis,), sizes=tuple(placement.sizes))
+
+
 def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Partition], list[tuple[str, str]]]:
     if not isinstance(placements, Sequence) or len(placements) != len(mesh.axes):
         raise LayoutError(f"{mesh} needs a list of {len(mesh.axes)} placements, one per axis, not {placements!r}.")
@@ -154,11 +184,8 @@ def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Part
     pending = []
     for axis, placement in zip(mesh.axes, placements, strict=True):
         match placement:
-            case Shard(dim, sizes):
-                split = Split("chunk", (axis,)) if sizes is None else Split("sizes", (axis,), sizes=tuple(sizes))
-                dims[dim] = dims.get(dim, WHOLE).refined(Partition.of(split))
-            case Zigzag(dim):
-                dims[dim] = dims.get(dim, WHOLE).refined(Partition.of(Split("zigzag", (axis,))))
+            case Shard(dim) | Zigzag(dim) | Striped(dim) | Sections(dim):
+                dims[dim] = dims.get(dim, WHOLE).refined(Partition.of(_split(axis, placement)))
             case Compound(dim, notation):
                 partition = parse_layout(notation)[0].get(0, WHOLE)
                 sharing = {a for a, other in zip(mesh.axes, placements, strict=True) if other == placement}
@@ -169,7 +196,7 @@ def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Part
             case Replicate():
                 pass
             case _:
-                raise LayoutError(f'{placement!r}, for axis "{axis}", is not a Shard, Zigzag, Replicate or Partial.')
+                raise LayoutError(f'{placement!r}, for axis "{axis}", is not a Shard, Replicate or other placement.')
     return dims, pending
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -20,6 +21,12 @@ def integer(value: Any, what: str, least: int | None = None) -> int:
     if least is not None and number < least:
         raise LayoutError(f"{what} must be at least {least}, not {number}.")
     return number
+
+
+def integers(values: Any, what: str, least: int | None = None) -> tuple[int, ...]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise LayoutError(f"{what} must be a list of integers, not {values!r}.")
+    return tuple(integer(value, f"Each of {what}", least) for value in values)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -44,7 +51,7 @@ class Mesh:
                 raise LayoutError(f'{axis!r} cannot name a mesh axis; use an identifier such as "dp".')
         shape = tuple(integer(size, f'The size of mesh axis "{axis}"', 1) for axis, size in axes.items())
         size = prod(shape)
-        members = tuple(range(size)) if ranks is None else tuple(integer(rank, "A rank", 0) for rank in ranks)
+        members = tuple(range(size)) if ranks is None else integers(ranks, "the mesh's ranks", 0)
         if len(members) != size:
             raise LayoutError(f"The mesh {dict(axes)} has {size} places, but {len(members)} ranks were given.")
         if len(set(members)) != size:
@@ -58,6 +65,53 @@ class Mesh:
     def coordinate(self, rank: int) -> dict[str, int]:
         """A rank's position along each axis."""
         return {axis: self.index((axis,), rank) for axis in self.axes}
+
+    def reshape(self, axes: Mapping[str, int]) -> "Mesh":
+        """The same ranks, in the same order, under other axes. One size may be -1.
+
+        >>> Mesh({"x": 8}).reshape({"dp": -1, "tp": 4})
+        Mesh({"dp": 2, "tp": 4})
+        """
+        return Mesh(_fitted(axes, self.size, str(self)), self.ranks)
+
+    def split(self, axis: str, into: Mapping[str, int]) -> "Mesh":
+        """One axis as several, outer first. One size may be -1.
+
+        >>> Mesh({"dp": 4, "tp": 2}).split("dp", {"dp": 2, "cp": -1})
+        Mesh({"dp": 2, "cp": 2, "tp": 2})
+        """
+        self.check_axis(axis, "split")
+        parts = _fitted(into, self.count([axis]), f'axis "{axis}"')
+        sizes = [pair for a in self.axes for pair in (parts.items() if a == axis else [(a, self.count([a]))])]
+        return Mesh(_distinct(sizes), self.ranks)
+
+    def flatten(self, *axes: str, name: str | None = None) -> "Mesh":
+        """These axes, or all, as one, outer first. It stands where the first stood, and is named after them all.
+
+        >>> Mesh({"dp": 2, "cp": 2, "tp": 2}).flatten("dp", "tp")
+        Mesh({"dp_tp": 4, "cp": 2}, ranks=[0, 2, 1, 3, 4, 6, 5, 7])
+        """
+        axes = axes or self.axes
+        for axis in axes:
+            self.check_axis(axis, "flatten")
+        _distinct([(axis, 0) for axis in axes])
+        groups = [axes if axis == axes[0] else (axis,) for axis in self.axes if axis not in axes[1:]]
+        sizes = [(name if name is not None and g == axes else "_".join(g), self.count(g)) for g in groups]
+        return Mesh(_distinct(sizes), self.group([axis for group in groups for axis in group], self.ranks[0]))
+
+    def submesh(self, /, **positions: int | slice) -> "Mesh":
+        """The ranks at these positions. A slice narrows its axis; an index removes it, unless no other is left.
+
+        >>> Mesh({"dp": 2, "tp": 4}).submesh(dp=1, tp=slice(2, None))
+        Mesh({"tp": 2}, ranks=[6, 7])
+        """
+        chosen = {axis: range(size) for axis, size in zip(self.axes, self.shape, strict=True)}
+        for axis, position in positions.items():
+            self.check_axis(axis, "submesh")
+            chosen[axis] = _positions(position, chosen[axis], axis)
+        kept = [axis for axis in self.axes if isinstance(positions.get(axis, slice(None)), slice)] or self.axes[-1:]
+        offsets = product(*([i * self._grid[axis][1] for i in chosen[axis]] for axis in self.axes))
+        return Mesh({axis: len(chosen[axis]) for axis in kept}, [self.ranks[sum(parts)] for parts in offsets])
 
     def count(self, axes: Iterable[str]) -> int:
         """How many ranks these axes span together."""
@@ -84,8 +138,9 @@ class Mesh:
 
     def check_axis(self, axis: str, context: str) -> None:
         if axis not in self.axes:
-            close = get_close_matches(axis, self.axes, n=1, cutoff=0.5)
-            hint = f' Did you mean "{close[0]}"?' if close else ""
+            spellings = {name.lower(): name for name in self.axes}
+            close = get_close_matches(str(axis).lower(), spellings, n=1, cutoff=0.5)
+            hint = f' Did you mean "{spellings[close[0]]}"?' if close else ""
             raise LayoutError(f'{context} names mesh axis "{axis}", but the mesh has {", ".join(self.axes)}.{hint}')
 
     @cached_property
@@ -115,3 +170,33 @@ class Mesh:
         axes = ", ".join(f'"{axis}": {size}' for axis, size in zip(self.axes, self.shape, strict=True))
         ranks = "" if self.ranks == tuple(range(self.size)) else f", ranks={list(self.ranks)}"
         return f"Mesh({{{axes}}}{ranks})"
+
+
+def _fitted(axes: Mapping[str, int], count: int, whole: str) -> dict[str, int]:
+    """Axis sizes that multiply to `count`, with a -1 filled in."""
+    if not isinstance(axes, Mapping):
+        raise LayoutError(f'Give axis names and their sizes, as in {{"dp": 2, "tp": -1}}, not {axes!r}.')
+    sizes = {axis: integer(size, f'The size of mesh axis "{axis}"', -1) for axis, size in axes.items()}
+    unknown = [axis for axis, size in sizes.items() if size == -1]
+    if len(unknown) == 1 and 0 not in sizes.values():
+        sizes[unknown[0]] = count // -prod(sizes.values())
+    if len(unknown) > 1 or prod(sizes.values()) != count:
+        raise LayoutError(f"The sizes {dict(axes)} must multiply to the {count} ranks of {whole}, with one -1 at most.")
+    return sizes
+
+
+def _distinct(sizes: Sequence[tuple[str, int]]) -> dict[str, int]:
+    axis, uses = Counter(axis for axis, _ in sizes).most_common(1)[0]
+    if uses > 1:
+        raise LayoutError(f'Mesh axis "{axis}" would appear twice.')
+    return dict(sizes)
+
+
+def _positions(position: int | slice, available: range, axis: str) -> range:
+    try:
+        chosen = available[position if isinstance(position, slice) else integer(position, "A position")]
+    except (IndexError, TypeError, ValueError):
+        chosen = range(0)
+    if chosen == range(0):
+        raise LayoutError(f'{position!r} picks none of the {len(available)} positions of mesh axis "{axis}".')
+    return chosen if isinstance(chosen, range) else range(chosen, chosen + 1)

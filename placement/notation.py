@@ -9,6 +9,8 @@ splits   _                             not split
 split    axis                          as torch.chunk
          axis[3, 1]                    these sizes
          zigzag(axis)
+         striped(axis), striped(axis, 4)        dealt out in blocks of 1, or of 4
+         sections(axis)[8, 2, 2]                each section as torch.chunk
          ranges(axis*axis)[0:2 6:7, 2:6, ...]   each rank's indices
 """
 
@@ -60,7 +62,9 @@ def _format_split(split: Split) -> str:
     if split.kind == "ranges":
         pieces = (" ".join(f"{part.start}:{part.stop}" for part in span) or "0:0" for span in split.ranges)
         return f"ranges({axes})[{', '.join(pieces)}]"
-    return {"chunk": axes, "zigzag": f"zigzag({axes})", "sizes": f"{axes}{list(split.sizes)}"}[split.kind]
+    block = f", {split.block}" if split.block > 1 else ""
+    name = axes if split.kind in ("chunk", "sizes") else f"{split.kind}({axes}{block})"
+    return f"{name}{list(split.sizes)}" if split.sizes else name
 
 
 class _Reader:
@@ -97,12 +101,22 @@ class _Reader:
             return Split("sizes", (name,), sizes=tuple(self.enclosed("[", ",", self.number, "]")))
         if self.peek() != "(":
             return Split("chunk", (name,))
-        axes = tuple(self.enclosed("(", "*", self.name, ")"))
+        self.expect("(")
+        axes = tuple(self.separated("*", self.name))
+        block = self.number() if name == "striped" and self.accept(",") else 1
+        self.expect(")")
         if name == "ranges":
             return Split("ranges", axes, ranges=tuple(self.enclosed("[", ",", self.span, "]")))
-        if name == "zigzag" and len(axes) == 1:
-            return Split("zigzag", axes)
-        hint = 'Reductions go after a bar: "_ | sum(tp)".' if name in REDUCTIONS else "zigzag(axis) is one."
+        if name == "sections":
+            return Split("sections", axes, sizes=tuple(self.enclosed("[", ",", self.number, "]")))
+        if name in ("zigzag", "striped") and len(axes) == 1 and block:
+            return Split("zigzag", axes) if name == "zigzag" else Split("striped", axes, block=block)
+        if name in REDUCTIONS:
+            hint = 'Reductions go after a bar: "_ | sum(tp)".'
+        elif name in ("zigzag", "striped"):
+            hint = f"It takes one axis; nest two as {name}(a)*{name}(b)." if block else "A block is 1 or more."
+        else:
+            hint = "These are: zigzag(axis), striped(axis), sections(axis)[sizes] and ranges(axis)[ranges]."
         raise LayoutError(f'"{self.text}": {name}({"*".join(axes)}) is not a split. {hint}')
 
     def span(self) -> Span:

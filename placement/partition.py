@@ -18,30 +18,36 @@ from meshwright.placement.region import Span, length, select, span_of
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    """One cut. Only "ranges", which lists every piece outright, may span several axes."""
+    """One cut. "ranges", which lists every piece outright, and "sections" may span several axes."""
 
-    kind: Literal["chunk", "zigzag", "sizes", "ranges"]
+    kind: Literal["chunk", "zigzag", "striped", "sizes", "sections", "ranges"]
     axes: tuple[str, ...]
     sizes: tuple[int, ...] = ()
     ranges: tuple[Span, ...] = ()
+    block: int = 1
 
     def cut(self, size: int, count: int) -> Sequence[Span]:
         """The `count` pieces of range(size)."""
+        whole = range(size)
         if self.kind == "chunk":
-            step = -(-size // count)
-            return [span_of([range(i * step, min((i + 1) * step, size))]) for i in range(count)]
+            return [span_of([part]) for part in _chunks(whole, count)]
         if self.kind == "zigzag":
-            small, extra = divmod(size, 2 * count)
-            parts = _consecutive([small + (i < extra) for i in range(2 * count)])
+            parts = even_parts(size, 2 * count)
             return [span_of([parts[i], parts[-1 - i]]) for i in range(count)]
+        if self.kind == "striped":
+            starts = whole[:: self.block]
+            return [span_of(whole[start : start + self.block] for start in starts[i::count]) for i in range(count)]
         axes = "*".join(self.axes)
+        if self.kind != "ranges" and sum(self.sizes) != size:
+            raise LayoutError(
+                f'The {self.kind} {list(self.sizes)} on mesh axis "{axes}" add up to {sum(self.sizes)}, '
+                f"but they split a length of {size}."
+            )
         if self.kind == "sizes":
-            if sum(self.sizes) != size:
-                raise LayoutError(
-                    f'The sizes {list(self.sizes)} on mesh axis "{axes}" add up to {sum(self.sizes)}, '
-                    f"but they split a length of {size}."
-                )
             return [span_of([part]) for part in _consecutive(self.sizes)]
+        if self.kind == "sections":
+            sections = [_chunks(section, count) for section in _consecutive(self.sizes)]
+            return [span_of(parts) for parts in zip(*sections, strict=True)]
         tiles = sorted((part for span in self.ranges for part in span), key=lambda part: part.start)
         if span_of(tiles) != span_of([range(size)]):
             raise LayoutError(f'The ranges on "{axes}" must hold each index of a length of {size} exactly once.')
@@ -107,6 +113,8 @@ def partition_with(spans: Sequence[Span], axes: tuple[str, ...], mesh: Mesh) -> 
     ]
     if len(axes) == 1:
         candidates.append(Partition.of(Split("sizes", axes, sizes=sizes)))
+        if len(spans[0]) > 1:
+            candidates.append(Partition.of(Split("striped", axes, block=len(spans[0][0]))))
     for candidate in candidates:
         if candidate.spans(sum(sizes), mesh) == spans:
             return candidate
@@ -116,6 +124,17 @@ def partition_with(spans: Sequence[Span], axes: tuple[str, ...], mesh: Mesh) -> 
 def partition_of_sizes(sizes: Sequence[int], axes: tuple[str, ...], mesh: Mesh) -> Partition:
     """The partition into consecutive pieces of these sizes."""
     return partition_with([span_of([part]) for part in _consecutive(sizes)], axes, mesh)
+
+
+def even_parts(size: int, count: int) -> list[range]:
+    """range(size) as `torch.tensor_split` cuts it: lengths differ by one at most, and the longer come first."""
+    small, extra = divmod(size, count)
+    return _consecutive([small + (i < extra) for i in range(count)])
+
+
+def _chunks(whole: range, count: int) -> list[range]:
+    step = -(-len(whole) // count)
+    return [whole[i * step : (i + 1) * step] for i in range(count)]
 
 
 def _consecutive(sizes: Sequence[int]) -> list[range]:

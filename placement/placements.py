@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import integer
+from meshwright.placement.mesh import integer, integers
 
 REDUCTIONS = ("sum", "avg", "max", "min")
 
@@ -24,7 +24,7 @@ class Shard:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dim", integer(self.dim, "Shard's dim"))
         if self.sizes is not None:
-            object.__setattr__(self, "sizes", tuple(integer(size, "Each of Shard's sizes", 0) for size in self.sizes))
+            object.__setattr__(self, "sizes", _sizes(self.sizes, "Shard's"))
 
     def __repr__(self) -> str:
         return f"Shard({self.dim})" if self.sizes is None else f"Shard({self.dim}, sizes={self.sizes})"
@@ -44,6 +44,39 @@ class Zigzag:
 
     def __repr__(self) -> str:
         return f"Zigzag({self.dim})"
+
+
+@dataclass(frozen=True, slots=True)
+class Striped:
+    """`dim` dealt out in turns, `block` indices at a time: of n ranks, rank i holds blocks i, i+n, i+2n and so on."""
+
+    dim: int
+    block: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dim", integer(self.dim, "Striped's dim"))
+        object.__setattr__(self, "block", integer(self.block, "Striped's block", 1))
+
+    def __repr__(self) -> str:
+        return f"Striped({self.dim})" if self.block == 1 else f"Striped({self.dim}, block={self.block})"
+
+
+@dataclass(frozen=True, slots=True)
+class Sections:
+    """`dim` as consecutive sections of these `sizes`, each cut as `Shard` would cut it alone.
+
+    A rank's piece of a fused QKV weight is then its queries, its keys and its values, in that order.
+    """
+
+    dim: int
+    sizes: Sequence[int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dim", integer(self.dim, "Sections' dim"))
+        object.__setattr__(self, "sizes", _sizes(self.sizes, "Sections'"))
+
+    def __repr__(self) -> str:
+        return f"Sections({self.dim}, sizes={self.sizes})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,4 +101,11 @@ class Compound:
     notation: str
 
 
-Placement = Replicate | Shard | Zigzag | Partial | Compound
+Placement = Replicate | Shard | Zigzag | Striped | Sections | Partial | Compound
+
+
+def _sizes(sizes: Sequence[int], whose: str) -> tuple[int, ...]:
+    numbers = integers(sizes, f"{whose} sizes", 0)
+    if not numbers:
+        raise LayoutError(f"{whose} sizes are empty.")
+    return numbers

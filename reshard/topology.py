@@ -1,0 +1,53 @@
+"""Which ranks share a host, and how fast the links are."""
+
+import math
+import os
+from dataclasses import dataclass
+from numbers import Real
+
+from meshwright.placement.errors import LayoutError
+from meshwright.placement.mesh import integer
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    """Hosts of consecutive ranks. Each rank has a link to the others of its host, and one to the other hosts.
+
+    Bandwidths are in bytes per second, for one rank in one direction. Latencies are in seconds, for a round of
+    messages. The default bandwidths are the nominal ones of NVLink 4 and of a 400 Gb/s network card.
+    """
+
+    ranks_per_host: int
+    intra_bandwidth: float = 450e9
+    inter_bandwidth: float = 50e9
+    intra_latency: float = 0.0
+    inter_latency: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ranks_per_host", integer(self.ranks_per_host, "ranks_per_host", 1))
+        for name in ("intra_bandwidth", "inter_bandwidth", "intra_latency", "inter_latency"):
+            value = getattr(self, name)
+            least, unit = (1, "bytes per second") if name.endswith("bandwidth") else (0, "seconds")
+            if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < math.inf:
+                raise LayoutError(f"{name} must be a number of {unit}, {least} or more, not {value!r}.")
+
+    @staticmethod
+    def detect() -> "Topology | None":
+        """The hosts that torchrun started, with nominal links; None unless there are several, of one size.
+
+        It reads only what all ranks are told alike. Hosts may differ in LOCAL_WORLD_SIZE, and so would their plans.
+        """
+        ranks, hosts = (os.environ.get(name, "") for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE"))
+        if not (ranks.isdecimal() and hosts.isdecimal()) or not 1 < int(hosts) <= int(ranks) or int(ranks) % int(hosts):
+            return None
+        return nominal(int(ranks) // int(hosts))
+
+
+def nominal(ranks_per_host: int) -> Topology:
+    """The links to assume where nobody gave any. The latencies are round guesses, not measurements."""
+    return Topology(ranks_per_host, intra_latency=5e-6, inter_latency=20e-6)
+
+
+def check_topology(topology: object) -> None:
+    if topology is not None and not isinstance(topology, Topology):
+        raise LayoutError(f"topology must be a Topology, as in Topology(ranks_per_host=8), not {topology!r}.")
