@@ -14,8 +14,9 @@ from meshwright.placement.partition import WHOLE, Partition, partition_with
 from meshwright.placement.region import span_of
 from meshwright.placement.views import coarsened
 from meshwright.reshard.world import communicator
-from meshwright.tensor.convert import from_local, reshard
+from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.resharding import reshard
 
 _NEUTRAL_OPTIONS: dict[str, tuple[Any, ...]] = {
     "dropout_p": (0,),

@@ -9,9 +9,10 @@ from meshwright.attention.mask import Mask
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
-from meshwright.tensor.convert import from_local, reshard
+from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.functions import composite
+from meshwright.tensor.resharding import reshard
 
 
 @composite(F.scaled_dot_product_attention)

@@ -11,10 +11,11 @@ from meshwright.reshard.launch import launch
 from meshwright.reshard.planner import plan_reshard
 from meshwright.reshard.simulate import simulate
 from meshwright.reshard.topology import Topology
-from meshwright.reshard.world import counters, rank, world_size
+from meshwright.reshard.world import counters, rank, set_topology, world_size
 from meshwright.tensor.convert import distribute, from_local
 from meshwright.tensor.decide import FallbackWarning
 from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.resharding import reshard_all
 
 __all__ = [
     "CommunicationError",
@@ -40,7 +41,9 @@ __all__ = [
     "parallelize",
     "plan_reshard",
     "rank",
+    "reshard_all",
     "ring_attention",
+    "set_topology",
     "simulate",
     "world_size",
 ]

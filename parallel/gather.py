@@ -15,7 +15,6 @@ from meshwright.placement.mesh import Mesh
 from meshwright.reshard.executor import execute
 from meshwright.reshard.plan import Plan
 from meshwright.reshard.planner import plan_for
-from meshwright.reshard.transfer import regions
 from meshwright.reshard.window import Window
 from meshwright.reshard.world import communicator
 from meshwright.tensor import torch_private
@@ -37,7 +36,7 @@ class Gathered:
 
     @property
     def communicates(self) -> bool:
-        return any(plan.communicates for plan in self._plans)
+        return any(plan.rounds for plan in self._plans)
 
     @contextmanager
     def in_use(self) -> Iterator[Sequence[Tensor]]:
@@ -103,14 +102,15 @@ def _still_holds(whole: Tensor, shard: DistTensor) -> bool:
     piece = shard._piece
     if isinstance(whole, DistTensor) or not piece.numel():
         return True
-    part = _own_window(shard._spec, communicator().rank).read(whole.detach())
+    part = _own_window(shard._spec, communicator().rank).get(whole.detach())
     return torch.equal(part, piece) or torch.allclose(part, piece, rtol=0, atol=0, equal_nan=True)
 
 
 @lru_cache(maxsize=4096)
 def _own_window(spec: Spec, rank: int) -> Window:
     """Where a rank's shard lies in the whole parameter."""
-    return Window(regions(Layout.of(spec.layout.mesh), spec.shape)[rank], regions(spec.layout, spec.shape)[rank])
+    whole, own = (layout.region(spec.shape, rank) or () for layout in (Layout.of(spec.layout.mesh), spec.layout))
+    return Window(whole, own)
 
 
 class _Gather(torch.autograd.Function):

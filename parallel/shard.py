@@ -16,8 +16,8 @@ from meshwright.placement.partition import Partition
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner import plan_for
 from meshwright.reshard.world import check_mesh, communicator
-from meshwright.tensor.convert import reshard
 from meshwright.tensor.dist_tensor import DistTensor, wrap
+from meshwright.tensor.resharding import reshard
 from meshwright.tensor.spec import spec_for
 
 

@@ -113,6 +113,10 @@ class Mesh:
         offsets = product(*([i * self._grid[axis][1] for i in chosen[axis]] for axis in self.axes))
         return Mesh({axis: len(chosen[axis]) for axis in kept}, [self.ranks[sum(parts)] for parts in offsets])
 
+    def place(self, rank: int) -> int:
+        """A rank's position in `ranks`."""
+        return self._places[rank]
+
     def count(self, axes: Iterable[str]) -> int:
         """How many ranks these axes span together."""
         return prod(self._grid[axis][0] for axis in axes)

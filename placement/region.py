@@ -4,8 +4,10 @@ A rank's local tensor is its region's ranges joined in order: the span (range(0,
 indices 0, 1, 6, 7 at local positions 0, 1, 2, 3.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from math import prod
+from operator import attrgetter
 
 Span = tuple[range, ...]
 """Non-empty ranges that ascend and do not touch, so equal sets are equal tuples."""
@@ -75,6 +77,9 @@ def _offsets(span: Span) -> list[int]:
 def _overlaps(first: Span, second: Span) -> Iterator[tuple[int, range]]:
     """Each shared range, with the number of the range of `first` that contains it."""
     i = j = 0
+    if first and second and len(first) + len(second) > 8:
+        i = bisect_right(first, second[0].start, key=attrgetter("stop"))
+        j = bisect_right(second, first[0].start, key=attrgetter("stop"))
     while i < len(first) and j < len(second):
         a, b = first[i], second[j]
         if shared := range(max(a.start, b.start), min(a.stop, b.stop)):

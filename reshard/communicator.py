@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from meshwright.reshard.topology import Topology
+
 Message = tuple[int, torch.Tensor]
 """A peer, and the tensor that goes to it or is filled from it."""
 
@@ -46,6 +48,8 @@ class Communicator(ABC):
         self.device = device
         """Where to put a message that has no device of its own, such as a shape."""
         self.counters = Counters()
+        self.topology: Topology | None = None
+        """What reshards are planned for, unless they are given one."""
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
         """Start a batch of flat, non-empty uint8 tensors. Leave them alone until the returned wait has ended."""

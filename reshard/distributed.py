@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from meshwright.placement.errors import CommunicationError
 from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe
+from meshwright.reshard.topology import Topology
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -23,6 +24,9 @@ class TorchCommunicator(Communicator):
         device = torch.device("cpu" if "cpu" in served else served[0])
         super().__init__(dist.get_rank(), dist.get_world_size(), device)
         self.group = dist.group.WORLD
+        self.topology = Topology.detect()
+        self._open: dict[int, list[dist.Work]] = {}
+        """Gloo abandons a message whose handle is dropped, and the peer would wait for it."""
         # Without the variable, the timeout is the one that the group was given.
         self.timeout = [timeout_of(None)] if "MESHWRIGHT_TIMEOUT" in os.environ else []
 
@@ -41,10 +45,13 @@ class TorchCommunicator(Communicator):
         except RuntimeError as error:
             raise lost(error) from error
 
+        self._open[id(works)] = works
+
         def wait() -> None:
             try:
                 while works:
                     works.pop().wait(*self.timeout)
+                self._open.pop(id(works), None)
             except RuntimeError as error:
                 raise lost(error) from error
 

@@ -1,141 +1,159 @@
 """Runs plans on local tensors. It knows nothing of autograd or of DistTensor."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import groupby
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from meshwright.placement.layout import Shape
-from meshwright.placement.region import volume
-from meshwright.reshard.communicator import Message
+from meshwright.placement.errors import UnsupportedError
+from meshwright.reshard.communicator import Message, Wait
 from meshwright.reshard.messages import post
 from meshwright.reshard.plan import Plan
+from meshwright.reshard.planner import plan_for
+from meshwright.reshard.reduction import combine, neutral
+from meshwright.reshard.route import Fill, Route, routes
+from meshwright.reshard.scratch import scratch_bytes
 from meshwright.reshard.step import Step
-from meshwright.reshard.transfer import incoming, outgoing, reduced, regions
-from meshwright.reshard.window import Window
+from meshwright.reshard.window import Window, is_plain
 from meshwright.reshard.world import communicator
 
-_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
-    "sum": torch.add,
-    "avg": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
+
+class _Round(NamedTuple):
+    step: Step
+    sends: list[Message]
+    receives: list[Message]
+
+
+_Job = Iterator[_Round | None]
+"""One plan under way. For each round it yields its messages, and then None once it has to wait for them."""
 
 
 def execute(
-    plans: Sequence[Plan],
-    pieces: Sequence[torch.Tensor],
-    into: Sequence[torch.Tensor] | None = None,
-    purpose: str = "reshard",
-) -> list[torch.Tensor]:
+    plans: Sequence[Plan], pieces: Sequence[Tensor], into: Sequence[Tensor] | None = None, purpose: str = "reshard"
+) -> list[Tensor]:
     """This rank's new piece of each tensor. The plans advance together, so they share their rounds of messages.
 
     A result is new memory, or its tensor in `into`. Only an empty plan or a relabel returns the piece itself.
     """
-    rank = communicator().rank
-    pieces = list(pieces)
+    return begin(plans, pieces, into, purpose)()
+
+
+def begin(
+    plans: Sequence[Plan], pieces: Sequence[Tensor], into: Sequence[Tensor] | None = None, purpose: str = "reshard"
+) -> Callable[[], list[Tensor]]:
+    """`execute`, up to the start of the last round. The function that it returns does the rest.
+
+    That rest sends nothing. So ranks may call it at different times, and do other work with each other before.
+    """
+    here = communicator()
+    if topology := here.topology:
+        plans = [p if p.topology else plan_for(p.shape, p.src, p.dst, p.dtype, topology, p.memory_limit) for p in plans]
+    results, jobs = [], []
+    wait: Wait | None = None
     with torch.no_grad():
-        for number in range(max((len(plan.steps) for plan in plans), default=0)):
-            batch, steps = _Round(), []
-            for i, plan in enumerate(plans):
-                if number < len(plan.steps) and (step := plan.steps[number]).kind != "relabel":
-                    out = into[i] if into and number == len(plan.steps) - 1 else None
-                    pieces[i] = batch.add(_route(step, rank), pieces[i], out)
-                    steps += [step] if step.cost.messages else []
-            batch.run((purpose, *steps))
-        for piece, out in zip(pieces, into or (), strict=False):
-            if piece is not out:
-                out.copy_(piece)
-    return list(into or pieces)
+        for i, (plan, piece) in enumerate(zip(plans, pieces, strict=True)):
+            result, job = _job(plan, here.rank, piece, into[i] if into else None)
+            results.append(result)
+            jobs.append(job)
+        # Plans with fewer rounds start later, so that all end together.
+        for left in range(max((plan.rounds for plan in plans), default=0), 0, -1):
+            if wait:
+                wait()
+                wait = None
+            wait = _start_round([job for job, plan in zip(jobs, plans, strict=True) if plan.rounds >= left], purpose)
+        for job, plan in zip(jobs, plans, strict=True):
+            if not plan.rounds:
+                next(job, None)
+
+    def finish() -> list[Tensor]:
+        if wait:
+            with torch.no_grad():
+                wait()
+                for job in jobs:
+                    next(job, None)
+        return results
+
+    return finish
 
 
-@dataclass(frozen=True, slots=True)
-class _Route:
-    """One rank's part in a step, in local positions."""
-
-    shape: Shape
-    sends: tuple[tuple[int, Window], ...] = ()
-    fills: tuple[tuple[Window, tuple[int | Window, ...]], ...] = ()
-    """Each window of the result, with its terms: a peer that sends one, or the window of the rank's own."""
-    op: str = "sum"
-    divisor: int = 1
-    zeros: bool = False
-
-
-@lru_cache(maxsize=8192)
-def _route(step: Step, rank: int) -> _Route:
-    shape, src, dst = step.shape, step.src, step.dst
-    held, wanted = regions(src, shape).get(rank, ()), regions(dst, shape).get(rank, ())
-    local_shape = dst.local_shape(shape, rank)
-    if step.kind == "defer":
-        # Of the replicas that become terms of a sum, the first keeps the value. That is exact; dividing is not.
-        sums = [axis for axis, op in dst.pending if op == "sum" and axis in src.replicated_axes]
-        if rank in src.mesh and volume(held) and src.mesh.index(sums, rank) == 0:
-            return _Route(local_shape, fills=((Window(wanted, held), (Window(held, held),)),), zeros=held != wanted)
-        return _Route(local_shape, zeros=True)
-    sends = tuple((t.target, Window(held, t.region)) for t in outgoing(shape, src, dst, rank))
-    fills = tuple(
-        (Window(wanted, region), tuple(Window(held, region) if t.source == rank else t.source for t in terms))
-        for region, terms in groupby(incoming(shape, src, dst, rank), key=lambda t: t.region)
-    )
-    applied = reduced(src, dst)
-    divisor = src.mesh.count(axis for axis, op in applied if op == "avg")
-    return _Route(local_shape, sends, fills, applied[0][1] if applied else "sum", divisor)
+def _start_round(jobs: list[_Job], purpose: str) -> Wait:
+    steps, sends, receives = [], [], []
+    for job in jobs:
+        part = next(job)
+        assert part
+        steps.append(part.step)
+        sends += part.sends
+        receives += part.receives
+    wait = post(sends, receives, (purpose, *steps), fuse=len(jobs) > 1)
+    for job in jobs:
+        next(job)
+    return wait
 
 
-class _Round:
-    """The messages of several steps, and the local work to do while they travel and after."""
+def _job(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, _Job]:
+    """A plan's result, and the job that fills it."""
+    if rank not in plan.routes:
+        plan.routes[rank] = routes(plan.steps, rank, plan.tiling.first if plan.tiling else None)
+    way = plan.routes[rank]
+    if not way:
+        return piece if into is None else into.copy_(piece), iter(())
+    # A limit below what any tiling needs is met by sending straight from the piece.
+    limit = None if plan.tiling or is_plain(piece) else plan.memory_limit
+    if limit is not None and (needed := scratch_bytes(way, plan.dtype, contiguous=False)) > limit:
+        raise UnsupportedError(f"Rank {rank}'s piece is not contiguous, so it needs {needed} bytes of memory_limit.")
+    result = piece.new_empty(way[-1].shape) if into is None else into
+    if way[-1].step.kind == "defer":
+        result.fill_(neutral(way[-1].step.dst.pending[0][1], plan.dtype))
 
-    def __init__(self) -> None:
-        self.sends: list[Message] = []
-        self.receives: list[Message] = []
-        self.meanwhile: list[Callable[[], None]] = []
-        self.afterwards: list[Callable[[], None]] = []
+    def run() -> _Job:
+        for part in (routes(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [way]:
+            source = piece
+            for route in part:
+                target = result if route.final else piece.new_empty(route.shape)
+                yield from _take(route, source, target)
+                source = target
 
-    def add(self, route: _Route, piece: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        """Join one step in. Its result is returned at once, and is filled by `run`."""
-        if out is None:
-            out = piece.new_empty(route.shape)
-        if route.zeros:
-            out.zero_()
-        self.sends += [(peer, window.read(piece)) for peer, window in route.sends]
-        for window, sources in route.fills:
-            # The result itself can take in one of the first two terms, since those two commute.
-            home = window.view(out)
-            terms = []
-            for number, source in enumerate(sources):
-                if isinstance(source, Window):
-                    terms.append(source.read(piece))
-                    continue
-                if home is not None and number < 2:
-                    terms.append(home)
-                    home = None
-                else:
-                    terms.append(piece.new_empty(window.shape))
-                self.receives.append((source, terms[-1]))
-            arriving = not all(isinstance(source, Window) for source in sources)
-            (self.afterwards if arriving else self.meanwhile).append(partial(_fill, route, window, out, terms))
-        return out
-
-    def run(self, purpose: tuple[object, ...]) -> None:
-        wait = post(self.sends, self.receives, purpose)
-        for work in (*self.meanwhile, wait, *self.afterwards):
-            work()
+    return result, run()
 
 
-def _fill(route: _Route, window: Window, out: torch.Tensor, terms: list[torch.Tensor]) -> None:
-    """Reduce the terms in order, so that all replicas get the same bits, and write the result."""
-    total, home = terms[0], window.view(out)
-    if len(terms) > 1:
-        if out.is_floating_point() and out.itemsize < 4:
-            terms, home = [term.float() for term in terms], None
-        total = _COMBINE[route.op](terms[0], terms[1], out=home)
-        for term in terms[2:]:
-            _COMBINE[route.op](total, term, out=total)
-        if route.divisor != 1:
-            total.div_(route.divisor)
-    if home is None or total.data_ptr() != home.data_ptr():
-        window.write(out, total.to(out.dtype))
+def _take(route: Route, source: Tensor, target: Tensor) -> _Job:
+    """One step. `scratch_bytes` counts what is allocated here and in `_fill`."""
+    outgoing: dict[Window, Tensor] = {}
+    for _, window in route.sends:
+        if window not in outgoing:
+            dense = window.dense(source)
+            outgoing[window] = window.read(source) if dense is None else dense
+    receives: list[Message] = []
+    awaited = []
+    for fill in route.fills:
+        if (lands := fill.lands) is not None:
+            home, arriving = fill.window.dense(target), {}
+            for number, peer in enumerate(fill.terms):
+                if isinstance(peer, int):
+                    arriving[peer] = source.new_empty(fill.window.shape) if home is None or number != lands else home
+            receives += arriving.items()
+            if home is None or len(fill.terms) > 1:
+                awaited.append((fill, arriving))
+    if route.step.cost.rounds:
+        yield _Round(route.step, [(peer, outgoing[window]) for peer, window in route.sends], receives)
+    for fill in route.fills:
+        if fill.lands is None:
+            _fill(route, fill, {}, source, target)
+    if route.step.cost.rounds:
+        yield None
+    for fill, arriving in awaited:
+        _fill(route, fill, arriving, source, target)
+
+
+def _fill(route: Route, fill: Fill, arrived: dict[int, Tensor], source: Tensor, target: Tensor) -> None:
+    window, home = fill.window, fill.window.view(target)
+    only_copies = len(fill.terms) == 1 and route.divisor == 1
+    if only_copies and home is not None and isinstance(fill.terms[0], Window):
+        fill.terms[0].read(source, into=home)
+        return
+    terms = [arrived[term] if isinstance(term, int) else term.get(source) for term in fill.terms]
+    out = terms[fill.lands or 0] if home is None else home
+    total = terms[0] if only_copies else combine(route.op, route.divisor, terms, out)
+    if total is not home:
+        window.write(target, total)

@@ -9,6 +9,7 @@ import torch
 
 from meshwright.placement.errors import UnsupportedError
 from meshwright.reshard.communicator import Message, Purpose, Wait
+from meshwright.reshard.window import is_plain
 from meshwright.reshard.world import communicator
 
 FUSE_BELOW = 128 * 1024
@@ -17,16 +18,16 @@ FUSE_BELOW = 128 * 1024
 RECORD_BYTES = 256
 
 
-def post(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
+def post(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose, fuse: bool = True) -> Wait:
     """Start one batch. Two ranks must list the tensors between them in the same order."""
     outgoing = []
-    for peer, tensors in _messages(sends):
+    for peer, tensors in _messages(sends, fuse):
         data, slots = _buffer(tensors)
         for slot, tensor in slots:
             slot.copy_(tensor)
         outgoing.append((peer, data))
     incoming, unpack = [], []
-    for peer, tensors in _messages(receives):
+    for peer, tensors in _messages(receives, fuse):
         data, slots = _buffer(tensors)
         incoming.append((peer, data))
         unpack += slots
@@ -52,11 +53,11 @@ def share_records(record: Any, ranks: Sequence[int], purpose: str) -> dict[int, 
     return {peer: json.loads(bytes(others.get(peer, own).tolist())) for peer in ranks}
 
 
-def _messages(items: Sequence[Message]) -> Iterator[tuple[int, list[torch.Tensor]]]:
+def _messages(items: Sequence[Message], fuse: bool) -> Iterator[tuple[int, list[torch.Tensor]]]:
     """Group tensors by size and dtype alone, which both ends know."""
     small = defaultdict(list)
     for peer, tensor in items:
-        if tensor.nbytes >= FUSE_BELOW:
+        if tensor.nbytes >= (FUSE_BELOW if fuse else 1):
             yield peer, [tensor]
         elif tensor.nbytes:
             small[peer].append(tensor)
@@ -68,7 +69,7 @@ def _messages(items: Sequence[Message]) -> Iterator[tuple[int, list[torch.Tensor
 def _buffer(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]]:
     """A message's bytes, and the (slot, tensor) pairs to copy between. A lone dense tensor is its own message."""
     first = tensors[0]
-    if len(tensors) == 1 and first.is_contiguous() and not (first.is_conj() or first.is_neg()):
+    if len(tensors) == 1 and is_plain(first):
         return first.as_strided((first.numel(),), (1,)).view(torch.uint8), []
     sizes = [tensor.nbytes for tensor in tensors]
     data = torch.empty(sum(sizes), dtype=torch.uint8, device=first.device)

@@ -1,11 +1,18 @@
 """A plan: the steps from one layout to another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
 from meshwright.placement.layout import Layout, Shape
-from meshwright.reshard.step import Step
+from meshwright.reshard.demand import least_elements
+from meshwright.reshard.holding import holding
+from meshwright.reshard.route import Route
+from meshwright.reshard.scratch import peak_bytes
+from meshwright.reshard.step import Step, weight
+from meshwright.reshard.tiling import Tiling
+from meshwright.reshard.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -17,34 +24,79 @@ class Plan:
     src: Layout
     dst: Layout
     steps: tuple[Step, ...]
+    topology: Topology | None
+    memory_limit: int | None
+    tiling: Tiling | None = field(repr=False)
+    routes: dict[int, list[Route]] = field(default_factory=dict, compare=False, repr=False)
+    """The executor's notes for each rank that has run the plan."""
 
     @property
     def bytes_received(self) -> dict[int, int]:
         """The bytes that each rank of either mesh receives from others."""
         received = dict.fromkeys(sorted({*self.src.mesh.ranks, *self.dst.mesh.ranks}), 0)
         for step in self.steps:
-            for rank, elements in zip(step.dst.mesh.ranks, step.elements_received, strict=True):
-                received[rank] += elements * self.dtype.itemsize
+            if step.received is not None:
+                for rank, count in zip(step.dst.mesh.ranks, step.received.tolist(), strict=True):
+                    received[rank] += count
         return received
 
     @property
-    def weight(self) -> int:
-        """The cost as one number, in which the bytes to the busiest rank count most."""
-        return sum(step.cost.weight for step in self.steps) * self.dtype.itemsize
+    def lower_bound(self) -> int:
+        """Bytes that the busiest rank receives under any plan. With a reduction, no plan may reach it."""
+        return least_elements(holding(self.shape, self.src), holding(self.shape, self.dst))[0] * self.dtype.itemsize
 
     @property
-    def communicates(self) -> bool:
-        return any(step.cost.messages for step in self.steps)
+    def bytes_between_hosts(self) -> int:
+        return sum(step.crossing for step in self.steps)
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The most memory that a rank takes beyond its old piece and its new one. It lists every rank's messages."""
+        return peak_bytes(self.steps, self.dtype, self.tiling)
+
+    @property
+    def parts(self) -> int:
+        """How many parts of the tensor take the steps, one after another."""
+        return self.tiling.count if self.tiling else 1
+
+    @property
+    def seconds(self) -> float:
+        """The time that the links take: those of the topology, or nominal ones on a single host."""
+        return sum(map(self._seconds, self.steps))
+
+    @cached_property
+    def rounds(self) -> int:
+        return self.parts * sum(step.cost.rounds for step in self.steps)
+
+    @cached_property
+    def weight(self) -> int:
+        """The cost as one number, in which the bytes to the busiest rank count most."""
+        return sum(weight(*step.cost) for step in self.steps)
+
+    def _seconds(self, step: Step) -> float:
+        return step.seconds + (self.parts - 1) * step.latency
 
     def __str__(self) -> str:
-        def name(layout: Layout, before: Layout | None) -> str:
-            mesh = "" if before and before.mesh == layout.mesh else f" on {layout.mesh}"
-            return f'"{layout.notation(len(self.shape))}"{mesh}'
-
-        lines = [f"{self.shape} {str(self.dtype).removeprefix('torch.')} from {name(self.src, None)}"]
+        ndim, dtype = len(self.shape), str(self.dtype).removeprefix("torch.")
+        lines = [f'{self.shape} {dtype} from "{self.src.notation(ndim)}" on {self.src.mesh}']
         for number, step in enumerate(self.steps, 1):
-            lines.append(
-                f"  {number}. {step.kind} to {name(step.dst, step.src)}: "
-                f"{step.cost.busiest * self.dtype.itemsize:,} bytes to the busiest rank, {step.cost.messages} messages"
-            )
-        return "\n".join(lines if self.steps else [*lines, "  already there"])
+            where = "" if step.src.mesh == step.dst.mesh else f" on {step.dst.mesh}"
+            if pool := step.after.pool:
+                where += f", with dim {pool.dim} shared out inside each host"
+            cost = "no messages"
+            if step.cost.rounds:
+                cost = f"{step.cost.busiest:,} bytes to the busiest rank, {step.cost.messages:,} messages"
+                cost += self._links(step.crossing, self._seconds(step))
+            lines.append(f'  {number}. {step.kind} to "{step.dst.notation(ndim)}"{where}: {cost}')
+        if not self.steps:
+            lines.append("  already there")
+        total = f"  in all: {max(self.bytes_received.values()):,} bytes to the busiest rank"
+        lines.append(f"{total} (lower bound {self.lower_bound:,}){self._links(self.bytes_between_hosts, self.seconds)}")
+        if self.parts > 1:
+            lines.append(f"  in {self.parts:,} parts, to stay within {self.memory_limit:,} bytes of scratch memory")
+        return "\n".join(lines)
+
+    def _links(self, crossing: int, seconds: float) -> str:
+        scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+        between = f", {crossing:,} bytes between hosts" if self.topology else ""
+        return f"{between}, about {seconds * scale:.1f} {unit}"

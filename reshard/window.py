@@ -1,52 +1,113 @@
 """A region's place in a local tensor."""
 
+from collections.abc import Iterator
+from itertools import accumulate, pairwise, product
+from math import prod
+from typing import NamedTuple
+
 import torch
 
-from meshwright.placement.region import Region, extent, locate
+from meshwright.placement.region import Region, Span, extent, locate
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+class _Runs(NamedTuple):
+    """`repeats` runs of one length, evenly spaced both in the local tensor (side 0) and in the packed part (side 1)."""
+
+    length: int
+    starts: tuple[int, int]
+    repeats: int = 1
+    steps: tuple[int, int] = (0, 0)
 
 
 class Window:
-    """Reads and writes the region `part` in a tensor that holds the region `held`."""
+    """Reads and writes the non-empty region `part` in a tensor that holds the region `frame`.
 
-    def __init__(self, held: Region, part: Region) -> None:
-        spans = list(map(locate, held, part))
+    A part with gaps is copied as a few strided views, so it needs neither index tensors nor hidden memory.
+    A `staged` window offers no views, so that the memory that its users take does not depend on strides.
+    """
+
+    def __init__(self, frame: Region, part: Region, staged: bool = False) -> None:
+        spans, whole = list(map(locate, frame, part)), extent(frame)
         self.shape = extent(part)
-        self._box = tuple(slice(span[0].start, span[-1].stop) for span in spans)
-        self._gaps = [
-            (dim, torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in span]) - span[0].start)
-            for dim, span in enumerate(spans)
-            if len(span) > 1
-        ]
+        self.size = prod(self.shape)
+        self.is_box = not staged and all(len(span) == 1 for span in spans)
+        first = next((dim for dim, size in enumerate(self.shape) if size > 1), len(spans))
+        self.is_dense = self.is_box and self.shape[first + 1 :] == whole[first + 1 :]
+        """Whether the part is one run of memory in a contiguous tensor."""
+        self._runs = list(map(_progressions, spans))
+        self._is_all = self.shape == whole
+        self._corner = [span[0].start for span in spans]
 
     def view(self, local: torch.Tensor) -> torch.Tensor | None:
-        """The part as a view, if it is one block of `local`."""
-        return None if self._gaps else local[self._box]
+        """The part as a view, if it is one box of `local`."""
+        if not self.is_box:
+            return None
+        if self._is_all:
+            return local
+        strides = local.stride()
+        offset = sum(map(int.__mul__, self._corner, strides), local.storage_offset())
+        return local.as_strided(self.shape, strides, offset)
 
-    def read(self, local: torch.Tensor) -> torch.Tensor:
-        part = local[self._box]
-        for dim, index in self._gaps:
-            part = _bits(part).index_select(dim, index.to(local.device)).view(local.dtype)
+    def dense(self, local: torch.Tensor) -> torch.Tensor | None:
+        """The part as a view whose bytes can be sent or received as they are, if there is one."""
+        return self.view(local) if self.is_dense and is_plain(local) else None
+
+    def get(self, local: torch.Tensor) -> torch.Tensor:
+        """The part, as a view if it can be one."""
+        view = self.view(local)
+        return self.read(local) if view is None else view
+
+    def read(self, local: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
+        """A copy of the part."""
+        part = local.new_empty(self.shape) if into is None else into
+        for box, packed in self._boxes(local, part):
+            packed.copy_(box)
         return part
 
     def write(self, local: torch.Tensor, part: torch.Tensor) -> None:
-        if self._gaps:
-            _scatter(_bits(local[self._box]), _bits(part), self._gaps)
+        for box, packed in self._boxes(local, part):
+            box.copy_(packed)
+
+    def _boxes(self, local: torch.Tensor, part: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        if (view := self.view(local)) is not None:
+            yield view, part
         else:
-            local[self._box].copy_(part)
+            yield from ((_strided(local, box, 0), _strided(part, box, 1)) for box in product(*self._runs))
 
 
-def _scatter(box: torch.Tensor, part: torch.Tensor, gaps: list[tuple[int, torch.Tensor]]) -> None:
-    (dim, index), *rest = gaps
-    index = index.to(box.device)
-    if rest:
-        rows = box.index_select(dim, index)
-        _scatter(rows, part, rest)
-        part = rows
-    box.index_copy_(dim, index, part)
+def is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    # torch has no indexing kernels for some dtypes, such as fp8 and uint32.
-    return tensor.resolve_conj().resolve_neg().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+def _strided(tensor: torch.Tensor, box: tuple[_Runs, ...], side: int) -> torch.Tensor:
+    sizes, strides, offset = [], [], int(tensor.storage_offset())
+    for runs, stride in zip(box, tensor.stride(), strict=True):
+        offset += runs.starts[side] * stride
+        if runs.repeats > 1:
+            sizes.append(runs.repeats)
+            strides.append(runs.steps[side] * stride)
+        sizes.append(runs.length)
+        strides.append(stride)
+    return tensor.as_strided(sizes, strides, offset)
+
+
+def _progressions(span: Span) -> list[_Runs]:
+    """A span as few sets of evenly spaced runs. Merged dims repeat a pattern of several runs, so try a few periods."""
+    ends = accumulate(map(len, span))
+    runs = [_Runs(len(part), (part.start, end - len(part))) for part, end in zip(span, ends, strict=True)]
+    best = _joined(runs)
+    for period in (2, 3, 4):
+        if len(best) > 2 * period:
+            best = min(best, [joined for first in range(period) for joined in _joined(runs[first::period])], key=len)
+    return best
+
+
+def _joined(runs: list[_Runs]) -> list[_Runs]:
+    joined = runs[:1]
+    for before, run in pairwise(runs):
+        last, steps = joined[-1], (run.starts[0] - before.starts[0], run.starts[1] - before.starts[1])
+        if run.length == last.length and (last.repeats == 1 or steps == last.steps):
+            joined[-1] = _Runs(last.length, last.starts, last.repeats + 1, steps)
+        else:
+            joined.append(run)
+    return joined

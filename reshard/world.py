@@ -11,6 +11,7 @@ from meshwright.placement.errors import CommunicationError, LayoutError
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.communicator import Communicator, Counters, Message, Purpose, Wait
 from meshwright.reshard.distributed import TorchCommunicator, initialise, timeout_of
+from meshwright.reshard.topology import Topology, check_topology
 
 
 class _Alone(Communicator):
@@ -56,6 +57,15 @@ def world_size() -> int:
 def counters() -> Counters:
     """The bytes and messages that this rank has sent and received so far."""
     return Counters() if _not_yet_connected() else communicator().counters
+
+
+def set_topology(topology: Topology | None) -> None:
+    """Plan all of this rank's later reshards for `topology`, those of operators and wrappers too.
+
+    All ranks must set the same one. It replaces what was detected; None plans by bytes alone.
+    """
+    check_topology(topology)
+    communicator().topology = topology
 
 
 def check_mesh(mesh: Mesh) -> None:

@@ -1,7 +1,4 @@
-"""Between plain tensors and DistTensors, and between layouts. Each is differentiable, to any order.
-
-A gradient is the gradient of the global tensor, in whatever layout. So the backward of a reshard is a reshard.
-"""
+"""Between plain tensors and DistTensors. Each way is differentiable, to any order."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +6,7 @@ from typing import Any
 import torch
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
-from meshwright.placement.layout import Layout, Shape, check_layout
+from meshwright.placement.layout import Layout, Shape, check_layout, check_shape
 from meshwright.placement.mesh import Mesh, integer
 from meshwright.placement.partition import Partition, partition_of_sizes
 from meshwright.placement.region import length
@@ -17,7 +14,8 @@ from meshwright.reshard.executor import execute
 from meshwright.reshard.messages import share_records
 from meshwright.reshard.planner import plan_for
 from meshwright.reshard.world import check_mesh, communicator
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, with_layout, wrap
+from meshwright.tensor import resharding
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
 from meshwright.tensor.memory import Borrowed
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -47,7 +45,7 @@ def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None 
     rank = communicator().rank
     if shape is None:
         shape, layout = _infer_shape(local, layout, rank)
-    spec = spec_for(tuple(integer(size, "Each size of a shape", 0) for size in shape), None, layout, False)
+    spec = spec_for(check_shape(shape), None, layout, False)
     if local.shape != spec.local_shape(rank) and (rank in layout.mesh or local.numel()):
         raise LayoutError(
             f'from_local: under "{layout}", rank {rank} holds {spec.local_shape(rank)} of a tensor of shape '
@@ -61,15 +59,6 @@ def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
     lifted = _FromLocal.apply(tensor, spec_for(tuple(tensor.shape), None, replicated, False))
     lifted._memory = Borrowed(lifted._piece)
     return lifted
-
-
-def reshard(tensor: torch.Tensor, layout: Layout) -> DistTensor:
-    """`tensor` in `layout`. A plain tensor counts as replicated."""
-    _check_target(layout)
-    if not isinstance(tensor, DistTensor):
-        return distribute(tensor, layout)
-    layout = layout.bind(tensor._spec.shape)
-    return tensor if layout == tensor.layout else _Reshard.apply(tensor, layout)
 
 
 def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool = False) -> torch.Tensor:
@@ -86,30 +75,7 @@ def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool
 
 
 def full(tensor: DistTensor, grad_layout: Layout | None = None) -> torch.Tensor:
-    return to_local(_copy_in(tensor, Layout.of(tensor.layout.mesh)), grad_layout, own=True)
-
-
-def _copy_in(tensor: torch.Tensor, layout: Layout) -> DistTensor:
-    """A reshard that never shares memory with `tensor`.
-
-    Backward needs that: autograd takes a new tensor object for unshared, and would make it a leaf's `.grad`.
-    """
-    return _Reshard.apply(tensor, layout, True) if isinstance(tensor, DistTensor) else distribute(tensor, layout)
-
-
-class _Reshard(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: DistTensor, layout: Layout, copy: bool = False) -> DistTensor:
-        ctx.layout = tensor.layout.with_pending()
-        piece = piece_of(tensor)
-        [moved] = execute([plan_for(tensor._spec.shape, tensor.layout, layout, piece.dtype)], [piece])
-        if moved is piece and copy:
-            moved = piece.clone()
-        return wrap(moved, with_layout(tensor._spec, layout), tensor._memory if moved is piece else None)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        return _copy_in(grad, ctx.layout), None, None
+    return to_local(resharding.copy_in(tensor, Layout.of(tensor.layout.mesh)), grad_layout, own=True)
 
 
 class _Distribute(torch.autograd.Function):
@@ -125,7 +91,7 @@ class _Distribute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        whole = to_local(_copy_in(grad, ctx.everywhere), own=True)
+        whole = to_local(resharding.copy_in(grad, ctx.everywhere), own=True)
         return whole if communicator().rank in ctx.everywhere.mesh else None, None, None
 
 
@@ -134,16 +100,20 @@ class _FromLocal(torch.autograd.Function):
     def forward(ctx: Any, local: torch.Tensor, spec: Spec) -> DistTensor:
         ctx.layout, ctx.shape = spec.layout, local.shape
         shape = spec.local_shape(communicator().rank)
+        if _extreme(spec.layout):
+            ctx.save_for_backward(local)
         return wrap(
             local.detach().resolve_conj().resolve_neg() if local.shape == shape else local.new_empty(shape), spec
         )
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        local = to_local(_copy_in(grad, ctx.layout.with_pending()), own=True)
+        local = to_local(resharding.copy_in(grad, ctx.layout.with_pending()), own=True)
         if communicator().rank not in ctx.layout.mesh:
             return local.new_zeros(ctx.shape), None
-        terms = _averaged_terms(ctx.layout)
+        if _extreme(ctx.layout):
+            return local * _share_of_extreme(ctx.saved_tensors[0].detach(), ctx.layout, tuple(grad.shape)), None
+        terms = averaged_terms(ctx.layout)
         return local if terms == 1 else local / terms, None
 
 
@@ -158,20 +128,32 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         spec, layout = ctx.spec, ctx.grad_layout
-        grad = full(grad) if isinstance(grad, DistTensor) else grad.clone()  # For the reason in `_copy_in`.
+        grad = full(grad) if isinstance(grad, DistTensor) else grad.clone()  # For the reason in `copy_in`.
         if layout is None:
             layout = spec.layout.with_pending()
-            terms = _averaged_terms(spec.layout)
+            terms = averaged_terms(spec.layout)
             grad = grad if terms == 1 else grad * terms
         return _FromLocal.apply(grad, spec_for(spec.shape, None, layout, False)), None, None
 
 
-def _averaged_terms(layout: Layout) -> int:
+def averaged_terms(layout: Layout) -> int:
     """The gradient of a piece is that of the tensor, divided by this."""
-    for axis, op in layout.pending:
-        if op in ("max", "min"):
-            raise UnsupportedError(f"The pieces of a tensor with a pending {op}({axis}) have no gradient.")
+    if _extreme(layout):
+        raise UnsupportedError(f'The pieces of "{layout}" give no gradient for the tensor. Reshard it first.')
     return layout.mesh.count(axis for axis, op in layout.pending if op == "avg")
+
+
+def _extreme(layout: Layout) -> bool:
+    return any(op in ("max", "min") for _, op in layout.pending)
+
+
+def _share_of_extreme(term: torch.Tensor, layout: Layout, shape: Shape) -> torch.Tensor:
+    """How much of each element's gradient this term gets. As in `torch.amax`, those that tie share it evenly."""
+    settled, summed = layout.with_pending(), layout.with_pending((axis, "sum") for axis, _ in layout.pending)
+    [extreme] = execute([plan_for(shape, layout, settled, term.dtype)], [term])
+    wins = (term == extreme).int()
+    [winners] = execute([plan_for(shape, summed, settled, wins.dtype)], [wins])
+    return wins.to(term.dtype) / winners
 
 
 def _check_target(layout: Layout) -> None:

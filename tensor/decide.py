@@ -54,7 +54,7 @@ def decide(call: Call) -> Decision | None:
         if operand.written:
             written[i] = plan_for(operand.shape, layout, operand.layout, operand.dtype) if i in moves else None
     if answer is None:
-        if any(plan.communicates for plan in moves.values()):
+        if any(plan.rounds for plan in moves.values()):
             _warn(call.op)
         return Decision(moves, written, None, None, {}, call.replicated, call.guarded, call.op.is_view)
     outputs: list[Spec | None] = []

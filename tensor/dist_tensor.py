@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, overload
 
 import torch
 
 from meshwright.placement.errors import UnsupportedError
-from meshwright.placement.layout import Layout
+from meshwright.placement.layout import Layout, Shape
+from meshwright.reshard.topology import Topology
 from meshwright.tensor import torch_private
-from meshwright.tensor.memory import Memory
+from meshwright.tensor.memory import Memory, Mirror
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -30,9 +31,46 @@ class DistTensor(torch.Tensor):
     def layout(self) -> Layout:  # type: ignore[override]
         return self._spec.layout
 
-    def reshard(self, layout: Layout) -> "DistTensor":
-        """The same tensor in another layout. The ranks of both meshes must call it."""
-        return convert.reshard(self, layout)
+    @overload
+    def reshard(
+        self,
+        layout: Layout,
+        *,
+        topology: Topology | None = None,
+        memory_limit: int | None = None,
+        async_op: Literal[False] = False,
+    ) -> "DistTensor": ...
+    @overload
+    def reshard(
+        self,
+        layout: Layout,
+        *,
+        topology: Topology | None = None,
+        memory_limit: int | None = None,
+        async_op: Literal[True],
+    ) -> "resharding.Handle[DistTensor]": ...
+    def reshard(
+        self,
+        layout: Layout,
+        *,
+        topology: Topology | None = None,
+        memory_limit: int | None = None,
+        async_op: bool = False,
+    ) -> "DistTensor | resharding.Handle[DistTensor]":
+        """The same tensor in another layout; a view of it, if no rank's piece changes. Both meshes' ranks call it.
+
+        `topology` and `memory_limit` are those of `plan_reshard`, and hold for backward too. With `async_op` it
+        returns a handle while the last round of messages travels; do not write to this tensor before its `wait()`.
+        """
+        move = resharding.reshard_async if async_op else resharding.reshard
+        return move(self, layout, resharding.Options(topology, memory_limit))
+
+    def local_reshape(self, shape: Sequence[int], layout: Layout) -> "DistTensor":
+        """The tensor of `shape` and `layout` whose piece, on each rank, is that rank's piece of this one, reshaped.
+
+        Nothing is sent, so elements move within the global tensor. One size may be -1.
+        """
+        return local_reshape.local_reshape(self, shape, layout)
 
     def to_local(self, grad_layout: Layout | None = None) -> torch.Tensor:
         """This rank's piece, not a copy of it.
@@ -109,6 +147,27 @@ def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistT
     return tensor
 
 
+def alias(tensor: DistTensor, piece: torch.Tensor, layout: Layout, shape: Shape | None = None) -> DistTensor:
+    """A view of `tensor` in another layout, around a reshape of its piece. Only a contiguous one may change shape.
+
+    Autograd knows it for a view, but could not replay it. So it is made without grad mode, and then autograd
+    refuses the writes that it would have to follow.
+    """
+    old = tensor._spec
+    with torch.no_grad():
+        view: DistTensor = torch.ops.aten.alias.default(tensor)
+    if shape is None:
+        view._spec = spec_for(old.shape, old.stride, layout, old.guarded)
+    else:
+        view._spec = spec_for(shape, None, layout, old.guarded)
+        torch_private.restride(view, shape, view._spec.stride)
+    view._piece, view._memory = piece, tensor._memory
+    if not torch_private.shares_memory(piece, tensor._piece):  # The local strides made the reshape copy.
+        copied = piece.view(tensor._piece.shape)
+        view._memory = Memory(Mirror(copied, old.layout, tensor._piece, old, tensor._memory, tensor._memory.writes))
+    return view
+
+
 def piece_of(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank holds of a DistTensor, or all of a plain tensor, outside autograd."""
     if not isinstance(tensor, DistTensor):
@@ -131,4 +190,4 @@ def with_layout(spec: Spec, layout: Layout) -> Spec:
 
 torch_private.allow_foreach(DistTensor)
 
-from meshwright.tensor import convert, dispatch, functions  # noqa: E402
+from meshwright.tensor import convert, dispatch, functions, local_reshape, resharding  # noqa: E402

@@ -1,30 +1,27 @@
-"""Random layouts, each with an oracle for its regions that uses only torch.chunk and torch.tensor_split."""
+"""An oracle for layouts. It reads their notation, and cuts a whole tensor with numpy and torch's own splits."""
 
-from dataclasses import dataclass
+import json
+import re
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 
 import meshwright as mw
+from meshwright import strategies
+from meshwright.reshard.world import communicator
 
 
-@dataclass(frozen=True)
 class Drawn:
-    sizes: dict
-    ranks: list
-    splits: list  # for each dim, a list of (axis, "chunk" | "zigzag" | sizes)
-    pending: dict
+    def __init__(self, layout):
+        self.layout, self.ranks = layout, list(layout.mesh.ranks)
+        self.sizes = dict(zip(layout.mesh.axes, layout.mesh.shape, strict=True))
+        dims, _, pending = str(layout).partition("|")
+        self.pending = {axis: op for op, axis in re.findall(r"(\w+)\((\w+)\)", pending)}
+        split = r"(?:(\w+)\()?([a-z]+)(?:, (\d+))?\)?(\[.*?\])?"
+        self.splits = [re.findall(split, entry) for entry in re.split(r", (?=[a-z_])", dims)]
 
-    @property
-    def layout(self):
-        def word(axis, how):
-            return axis if how == "chunk" else f"zigzag({axis})" if how == "zigzag" else f"{axis}{how}"
-
-        text = ", ".join("*".join(word(*split) for split in dim) or "_" for dim in self.splits)
-        if self.pending:
-            text += " | " + ", ".join(f"{op}({axis})" for axis, op in self.pending.items())
-        return mw.Layout(mw.Mesh(self.sizes, self.ranks), text)
+    def __repr__(self):
+        return repr(self.layout)
 
     def coordinate(self, rank):
         return dict(zip(self.sizes, np.unravel_index(self.ranks.index(rank), list(self.sizes.values())), strict=True))
@@ -34,14 +31,18 @@ class Drawn:
         if rank not in self.ranks:
             return whole.flatten()[:0]
         for dim, splits in enumerate(self.splits):
-            for axis, how in splits:
-                n, i = self.sizes[axis], self.coordinate(rank)[axis]
-                if how == "zigzag":
-                    parts = whole.tensor_split(2 * n, dim)
-                    whole = torch.cat([parts[i], parts[2 * n - 1 - i]], dim)
+            for kind, axis, block, sizes in splits:
+                n, i, every = self.sizes[axis], self.coordinate(rank)[axis], np.arange(whole.shape[dim])
+                if kind == "zigzag":
+                    parts = np.array_split(every, 2 * n)
+                    chosen = [*parts[i], *parts[2 * n - 1 - i]]
+                elif kind == "striped":
+                    chosen = every[every // int(block or 1) % n == i]
                 else:
-                    parts = whole.chunk(n, dim) if how == "chunk" else whole.split(how, dim)
-                    whole = parts[i] if i < len(parts) else whole.narrow(dim, 0, 0)
+                    parts = torch.from_numpy(every).split(json.loads(sizes) if sizes else [len(every)])
+                    chunks = [chunk for part in parts for chunk in part.chunk(n)[i : i + 1]]
+                    chosen = parts[i].tolist() if sizes and not kind else [j for c in chunks for j in c.tolist()]
+                whole = whole.index_select(dim, torch.tensor(list(chosen), dtype=torch.long))
         return whole
 
     def term(self, whole, rank):
@@ -56,38 +57,26 @@ class Drawn:
     def tensor(self, whole):
         return mw.from_local(self.term(whole, mw.rank()).clone(), self.layout, whole.shape)
 
+    def elements(self, shape, rank):
+        return frozenset(self.piece(numbered(shape), rank).flatten().tolist())
 
-shapes = st.lists(st.integers(0, 7) | st.integers(1, 12), max_size=3).map(tuple)
-
-
-@st.composite
-def meshes(draw, world=None):
-    """Axis sizes and ranks. Given a `world`, the ranks are any of its, in any order."""
-    limit = world or 12
-    sizes = {}
-    for axis in "abc"[: draw(st.integers(1, 3))]:
-        sizes[axis] = draw(st.sampled_from([n for n in (2, 3, 4, 1) if n <= limit]))
-        limit //= sizes[axis]
-    count = int(np.prod(list(sizes.values())))
-    return sizes, list(range(count)) if world is None else draw(st.permutations(range(world)))[:count]
+    def check(self, tensor, whole, tolerance=0):
+        """That `tensor` has this layout and the value `whole`. Only an average taken in stages needs a tolerance."""
+        assert tensor.layout == self.layout
+        found = tensor.reshard(self.layout.with_pending()).to_local()
+        if mw.rank() not in self.ranks:
+            assert found.numel() == 0
+        else:
+            torch.testing.assert_close(found, self.piece(whole, mw.rank()), rtol=0, atol=tolerance)
 
 
-@st.composite
-def layouts(draw, mesh, shape, reductions=()):
-    sizes, ranks = mesh
-    splits, pending = [[] for _ in shape], {}
-    family = draw(st.sampled_from(reductions)) if reductions else None
-    for axis in draw(st.permutations(list(sizes))):
-        role = draw(st.sampled_from([*range(len(shape)), "replicate", *(["pending"] if family else [])]))
-        if role == "pending":
-            pending[axis] = draw(st.sampled_from(family.split()))
-        elif role != "replicate":
-            how = draw(st.sampled_from(["chunk", "zigzag"] if splits[role] else ["chunk", "zigzag", "sizes"]))
-            if how == "sizes":
-                cuts = sorted(draw(st.integers(0, shape[role])) for _ in range(sizes[axis] - 1))
-                how = np.diff([0, *cuts, shape[role]]).tolist()
-            splits[role].append((axis, how))
-    return Drawn(sizes, ranks, splits, pending)
+def layouts(mesh, shape, reductions=()):
+    return strategies.layouts(mesh, shape, reductions).map(Drawn)
+
+
+def rounding(layout):
+    """The terms of an average are whole numbers here, but their partial averages are not."""
+    return 1e-12 if "avg" in str(layout) else 0
 
 
 def numbered(shape, dtype=torch.float64):
@@ -96,6 +85,21 @@ def numbered(shape, dtype=torch.float64):
 
 def on(sizes, notation, ranks=None):
     return mw.Layout(mw.Mesh(sizes, ranks), notation)
+
+
+def messages_to(fn):
+    """What `fn` returns, and the (peer, bytes) of each message that this rank received meanwhile."""
+    here, seen = communicator(), []
+
+    def start(sends, receives, purpose):
+        seen.extend((peer, data.numel()) for peer, data in receives)
+        return type(here).start(here, sends, receives, purpose)
+
+    here.start = start
+    try:
+        return fn(), seen
+    finally:
+        del here.start
 
 
 def bytes_moved(fn):

@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright.attention import kernels, ring
+from meshwright.strategies import meshes
 from tests.attention.dense import dense_attention, needs_redispatch, problem, with_gradients
-from tests.layouts import layouts, meshes, on
+from tests.layouts import layouts, on
 
 
 def on_ring(inputs, split="zigzag(cp)"):
@@ -36,7 +37,7 @@ def test_a_ring_equals_dense_attention(ranks, split, causal, q_len, k_len, kv_he
         torch.testing.assert_close(found, expected)
 
 
-@given(st.data(), meshes(), st.booleans(), st.sampled_from([7, 10]))
+@given(st.data(), meshes(12), st.booleans(), st.sampled_from([7, 10]))
 def test_any_layouts_work_and_the_result_is_laid_out_like_q(data, mesh, causal, k_len):
     inputs, grad = problem(7, k_len)
     drawn = [data.draw(layouts(mesh, x.shape)) for x in inputs]
@@ -50,7 +51,7 @@ def test_any_layouts_work_and_the_result_is_laid_out_like_q(data, mesh, causal, 
     def program():
         return with_gradients(attention, [d.tensor(x) for d, x in zip(drawn, inputs, strict=True)], grad)
 
-    torch.testing.assert_close(mw.simulate(program, len(mesh[1]))[-1], expected)
+    torch.testing.assert_close(mw.simulate(program, mesh.size)[-1], expected)
 
 
 def causal_on_both_layouts(inputs, grad):

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import meshwright as mw
-from tests.layouts import layouts, meshes, numbered, shapes
+from meshwright.strategies import meshes, shapes
+from tests.layouts import layouts, numbered
 
 MESH = mw.Mesh({"dp": 2, "tp": 2})
 
 
-@given(st.data(), meshes(world=12), shapes)
+@given(st.data(), meshes(shuffled=True), shapes())
 def test_regions_are_what_chunk_and_tensor_split_give(data, mesh, shape):
     drawn, whole = data.draw(layouts(mesh, shape)), numbered(shape)
     for rank in drawn.ranks:
@@ -20,11 +21,12 @@ def test_regions_are_what_chunk_and_tensor_split_give(data, mesh, shape):
             piece = piece.index_select(dim, torch.tensor([i for part in span for i in part], dtype=torch.long))
         assert torch.equal(piece, drawn.piece(whole, rank))
         assert drawn.layout.local_shape(shape, rank) == piece.shape
+    assert drawn.layout.regions(shape) == {rank: drawn.layout.region(shape, rank) for rank in drawn.ranks}
 
 
-@given(st.data(), meshes(world=12), shapes)
+@given(st.data(), meshes(shuffled=True), shapes())
 def test_text_placements_and_pickle_each_give_the_layout_back(data, mesh, shape):
-    layout = data.draw(layouts(mesh, shape, ["sum avg", "max"])).layout
+    layout = data.draw(layouts(mesh, shape, ["sum", "avg", "max"])).layout
     for again in (mw.Layout(layout.mesh, str(layout)), mw.Layout(layout.mesh, layout.placements)):
         assert again == layout == pickle.loads(pickle.dumps(layout))
         assert hash(again) == hash(layout)
@@ -39,6 +41,8 @@ def test_text_placements_and_pickle_each_give_the_layout_back(data, mesh, shape)
         (" dp * tp ,_", [mw.Shard(0), mw.Shard(0)]),
         ("_, zigzag(dp) | sum(tp)", [mw.Zigzag(1), mw.Partial()]),
         ("tp[3, 0], ..., dp", [mw.Shard(-1), mw.Shard(0, sizes=[3, 0])]),
+        ("striped( dp ), striped(tp , 4)", [mw.Striped(0), mw.Striped(1, block=4)]),
+        ("sections(dp)[8, 2, 2]*tp", [mw.Sections(0, [8, 2, 2]), mw.Shard(0)]),
         ("| max(tp*dp)", [mw.Partial("max"), mw.Partial("max")]),
     ],
 )
@@ -47,7 +51,9 @@ def test_notation_and_placements_say_the_same(text, placements):
     assert list(mw.Layout(MESH, text).placements) == placements
 
 
-@pytest.mark.parametrize("text", ["tp*dp", "(4: dp, 6: tp)", "ranges(dp*tp)[0:1 3:4, 1:2, 0:0, 2:3]"])
+@pytest.mark.parametrize(
+    "text", ["tp*dp", "sections(dp*tp)[8, 4]", "(4: dp, 6: tp)", "ranges(dp*tp)[0:1 3:4, 1:2, 0:0, 2:3]"]
+)
 def test_placements_never_hide_an_order_or_a_merged_dim(text):
     layout = mw.Layout(MESH, text)
     assert not any(isinstance(placement, mw.Shard) for placement in layout.placements)
@@ -59,6 +65,11 @@ def test_a_negative_dim_is_resolved_by_the_shape():
     layout = mw.Layout(MESH, [mw.Shard(-1), mw.Shard(1)])
     assert layout.bind((2, 8)) == mw.Layout(MESH, "_, dp*tp")
     assert layout.bind((2, 8, 8)) == mw.Layout(MESH, "_, tp, dp")
+
+
+def test_each_rank_gets_its_part_of_every_section():
+    qkv = mw.Layout(MESH, [mw.Replicate(), mw.Sections(0, [8, 2, 2])])
+    assert qkv.region((12,), 1) == ((range(4, 8), range(9, 10), range(11, 12)),)
 
 
 def test_a_rank_outside_the_mesh_holds_nothing():
@@ -79,6 +90,14 @@ def test_a_rank_outside_the_mesh_holds_nothing():
         (lambda: mw.Layout(MESH, "dp, dp"), 'uses mesh axis "dp" twice.*also has "tp"'),
         (lambda: mw.Layout(MESH, "dp | sum(dp)"), "twice"),
         (lambda: mw.Layout(MESH, "tpp"), 'Did you mean "tp"'),
+        (lambda: mw.Layout(MESH, "TP"), 'Did you mean "tp"'),
+        (lambda: mw.Layout(MESH, "stripped(dp)"), r"not a split.*striped\(axis\)"),
+        (lambda: mw.Layout(MESH, "striped(dp, 0)"), "A block is 1 or more"),
+        (lambda: mw.Layout(MESH, "zigzag(dp*tp)"), "takes one axis"),
+        (lambda: mw.Layout(MESH, "sections(dp)[2, 2]").regions((5,)), r"sections \[2, 2\].*add up to 4"),
+        (lambda: mw.Striped(0, block=0), "at least 1"),
+        (lambda: mw.Sections(0, 3), "must be a list of integers"),
+        (lambda: mw.Shard(0, sizes=[]), "sizes are empty"),
         (lambda: mw.Layout(MESH, "dp tp"), "at character 4"),
         (lambda: mw.Layout(MESH, "sum(dp)"), "Reductions go after a bar"),
         (lambda: mw.Layout(MESH, "| sum(dp), max(tp)"), "order would matter"),
@@ -97,7 +116,11 @@ def test_bad_input_is_named(make, message):
         make()
 
 
-@given(st.lists(st.sampled_from([*"_,*()[]:|02²é ", "dp", "tp", "...", "zigzag", "ranges", "sum"])).map("".join))
+@given(
+    st.lists(
+        st.sampled_from([*"_,*()[]:|02²é ", "dp", "tp", "...", "zigzag", "striped", "sections", "ranges", "sum"])
+    ).map("".join)
+)
 def test_any_text_is_a_layout_or_a_layout_error(text):
     try:
         layout = mw.Layout(MESH, text)

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshwright.placement.views import reshaped
-from tests.layouts import layouts, meshes, numbered, on
+from meshwright.strategies import meshes
+from tests.layouts import layouts, numbered, on
 
 
 def held(layout, shape, rank):
@@ -13,7 +14,7 @@ def held(layout, shape, rank):
     return numbered(shape).numpy()[np.ix_(*indices)].flatten().tolist()
 
 
-@given(st.data(), meshes(), st.lists(st.integers(1, 7), min_size=2, max_size=4).map(tuple))
+@given(st.data(), meshes(12), st.lists(st.integers(1, 7), min_size=2, max_size=4).map(tuple))
 def test_any_dims_can_be_merged_and_split_again_with_no_data_moved(data, mesh, shape):
     drawn = data.draw(layouts(mesh, shape))
     start = data.draw(st.integers(0, len(shape) - 2))
@@ -32,7 +33,7 @@ def test_any_dims_can_be_merged_and_split_again_with_no_data_moved(data, mesh, s
 SHAPES_OF_24 = st.sampled_from([(24,), (2, 12), (4, 6), (6, 4), (8, 3), (2, 3, 4), (1, 24), (4, 1, 6), (12, 2, 1)])
 
 
-@given(st.data(), meshes(), SHAPES_OF_24, SHAPES_OF_24)
+@given(st.data(), meshes(12), SHAPES_OF_24, SHAPES_OF_24)
 def test_a_reshaped_layout_keeps_each_ranks_elements(data, mesh, old, new):
     drawn = data.draw(layouts(mesh, old))
     layout = reshaped(drawn.layout, old, new)

@@ -86,8 +86,12 @@ def test_plans_do_not_depend_on_the_hash_seed():
 
 def test_bad_requests_are_named():
     layout = on(GRID, "x")
-    with pytest.raises(mw.UnsupportedError, match="memory_limit"):
-        mw.plan_reshard((4,), layout, layout, memory_limit=1024)
+    with pytest.raises(mw.LayoutError, match="memory_limit, in bytes, must be an integer"):
+        mw.plan_reshard((4,), layout, layout, memory_limit="1 GiB")
+    with pytest.raises(mw.LayoutError, match="topology must be a Topology"):
+        mw.plan_reshard((4,), layout, layout, topology=8)
+    with pytest.raises(mw.UnsupportedError, match="too large to plan"):
+        mw.plan_reshard((2**31, 2**31), layout, layout)
     with pytest.raises(mw.LayoutError, match="dst must be a Layout"):
         mw.plan_reshard((4,), layout, "x")
     with pytest.raises(mw.LayoutError, match="at least 0, not -1"):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import meshwright as mw
-from tests.layouts import bytes_moved, layouts, meshes, numbered, on
+from meshwright.strategies import meshes
+from tests.layouts import bytes_moved, layouts, numbered, on
 
 IDS = torch.tensor([[0, 4, 2], [2, 2, 1]])
 TARGETS = torch.tensor([2, -100, 0, 1, -100])
@@ -76,19 +77,19 @@ BY_FALLBACK = {
 
 
 def check(data, fn, *shapes):
-    mesh = data.draw(meshes(world=4))
+    mesh = data.draw(meshes(4, shuffled=True))
     generator = torch.Generator().manual_seed(0)
     # Quarters keep the terms of a Partial exact, and distinct values keep maxima unique.
     wholes = [(torch.randperm(numbered(s).numel(), generator=generator).view(s).double() - 5.5) / 4 for s in shapes]
-    drawn = [data.draw(layouts(mesh, shapes[0], ["sum avg"]))]
-    drawn += [data.draw(layouts(mesh, shape, ["sum avg"]) | st.none()) for shape in shapes[1:]]
+    drawn = [data.draw(layouts(mesh, shapes[0], ["sum", "avg"]))]
+    drawn += [data.draw(layouts(mesh, shape, ["sum", "avg"]) | st.none()) for shape in shapes[1:]]
     leaves = [whole.clone().requires_grad_() for whole in wholes]
     expected = fn(*leaves)
     weights = torch.randn(expected.shape, dtype=expected.dtype, generator=generator)
     expected.backward(weights)
 
     def program():
-        if mw.rank() not in mesh[1]:
+        if mw.rank() not in mesh:
             return
         inputs = [(d.tensor(w) if d else w.clone()).requires_grad_() for d, w in zip(drawn, wholes, strict=True)]
         result = fn(*inputs)

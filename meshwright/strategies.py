@@ -1,0 +1,111 @@
+"""Hypothesis strategies for meshes, layouts and reshards. Importing this module needs `hypothesis`.
+
+>>> from hypothesis import given
+>>> import meshwright as mw
+>>> @given(reshard_problems(max_ranks=8))
+... def test_no_plan_beats_the_bound(problem):
+...     plan = mw.plan_reshard(problem.shape, problem.src, problem.dst)
+...     assert max(plan.bytes_received.values()) >= plan.lower_bound
+>>> test_no_plan_beats_the_bound()
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+from meshwright.placement.errors import LayoutError
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.mesh import Mesh, integer
+from meshwright.placement.placements import Partial
+
+__all__ = ["ReshardProblem", "layouts", "meshes", "reshard_problems", "shapes"]
+
+_SPLITS = ("chunk", "zigzag", "striped", "sizes", "sections")
+
+
+class ReshardProblem(NamedTuple):
+    shape: Shape
+    src: Layout
+    dst: Layout
+
+    @property
+    def world_size(self) -> int:
+        """The fewest ranks that can run it."""
+        return max(*self.src.mesh.ranks, *self.dst.mesh.ranks) + 1
+
+
+def shapes(max_dims: int = 3, max_size: int = 12) -> st.SearchStrategy[Shape]:
+    """Shapes with 0-d and empty ones among them."""
+    sizes = st.integers(0, min(7, max_size)) | st.integers(min(1, max_size), max_size)
+    return st.lists(sizes, max_size=max_dims).map(tuple)
+
+
+@st.composite
+def meshes(draw: st.DrawFn, max_ranks: int = 64, max_axes: int = 4, shuffled: bool = False) -> Mesh:
+    """Meshes with the axes a, b and so on. A `shuffled` one has any of the first `max_ranks` ranks, in any order."""
+    room, sizes = integer(max_ranks, "max_ranks", 1), {}
+    for axis in "abcdefgh"[: draw(st.integers(1, integer(max_axes, "max_axes", 1)))]:
+        sizes[axis] = draw(st.sampled_from([size for size in (2, 3, 4, 1, 8, 5) if size <= room]))
+        room //= sizes[axis]
+    return Mesh(sizes, draw(st.permutations(range(max_ranks)))[: prod(sizes.values())] if shuffled else None)
+
+
+@st.composite
+def layouts(
+    draw: st.DrawFn, mesh: Mesh, shape: Sequence[int], reductions: Sequence[str] = (), splits: Sequence[str] = _SPLITS
+) -> Layout:
+    """Layouts on `mesh` that fit `shape`.
+
+    `reductions` are those that may be pending, of "sum", "avg", "max" and "min". `splits` are the ways to cut a dim,
+    of "chunk", "zigzag", "striped", "sizes" and "sections". Several axes may cut one dim, in any order.
+    """
+    if unknown := set(splits) - set(_SPLITS):
+        raise LayoutError(f"splits takes {', '.join(_SPLITS)}, not {sorted(unknown)}.")
+    ops = [Partial(op).op for op in reductions]
+    if ops:
+        # Only sums and averages may be pending together.
+        first = draw(st.sampled_from(ops))
+        ops = [op for op in ops if op == first or {op, first} == {"sum", "avg"}]
+    entries: list[list[str]] = [[] for _ in shape]
+    pending = []
+    for axis in draw(st.permutations(mesh.axes)):
+        role = draw(st.sampled_from([*range(len(shape)), "replicate", *(["pending"] if ops else [])]))
+        if role == "pending":
+            pending.append(f"{draw(st.sampled_from(ops))}({axis})")
+        # Sizes and sections name a length, which an outer split would make differ by rank.
+        elif isinstance(role, int) and (kinds := [k for k in splits if not entries[role] or k in _SPLITS[:3]]):
+            entries[role].append(_split(draw, draw(st.sampled_from(kinds)), axis, mesh.count([axis]), shape[role]))
+    text = ", ".join("*".join(entry) or "_" for entry in entries)
+    return Layout(mesh, f"{text} | {', '.join(pending)}" if pending else text)
+
+
+@st.composite
+def reshard_problems(
+    draw: st.DrawFn,
+    max_ranks: int = 64,
+    reductions: Sequence[str] = ("sum", "avg", "max", "min"),
+    shapes: st.SearchStrategy[Shape] = shapes(),  # noqa: B008
+) -> ReshardProblem:
+    """A shape and two layouts: on one mesh, on two meshes over the same ranks, or on any two."""
+    shape, mesh = draw(shapes), draw(meshes(max_ranks, shuffled=draw(st.booleans())))
+    other = draw(st.just(mesh) | _regrouped(mesh) | st.just(mesh) | meshes(max_ranks, shuffled=True))
+    return ReshardProblem(shape, draw(layouts(mesh, shape, reductions)), draw(layouts(other, shape, reductions)))
+
+
+@st.composite
+def _regrouped(draw: st.DrawFn, mesh: Mesh) -> Mesh:
+    outer = draw(st.sampled_from([size for size in range(1, mesh.size + 1) if mesh.size % size == 0]))
+    return Mesh({"a": outer, "b": mesh.size // outer}, draw(st.just(mesh.ranks) | st.permutations(mesh.ranks)))
+
+
+def _split(draw: st.DrawFn, kind: str, axis: str, count: int, size: int) -> str:
+    if kind in ("chunk", "zigzag"):
+        return axis if kind == "chunk" else f"zigzag({axis})"
+    if kind == "striped":
+        return f"striped({axis}, {draw(st.integers(1, 3))})"
+    cuts = [draw(st.integers(0, size)) for _ in range(count - 1 if kind == "sizes" else draw(st.integers(1, 2)))]
+    sizes = [stop - start for start, stop in pairwise([0, *sorted(cuts), size])]
+    return f"{axis}{sizes}" if kind == "sizes" else f"sections({axis}){sizes}"

@@ -1,0 +1,209 @@
+"""The nodes of the planner's graph: who holds what, as arrays over a mesh's ranks.
+
+Ranks differ along a dim in only a few ways, so each dim keeps its distinct spans once, and an index into them for
+every rank. Questions about all ranks are then answered per distinct span, and spread with numpy.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.partition import Partition, even_parts
+from meshwright.placement.region import Region, Span, length, select, span_of
+
+Numbers = NDArray[np.int64]
+"""One for each rank of a mesh, in its order, unless said otherwise."""
+
+Team = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """The ranks of a host that differ only along `axes` form a team. Each member keeps a share of `dim`.
+
+    A team acts as one rank would: as one term where the axes are pending, and as one replica where they are not.
+    """
+
+    axes: tuple[str, ...]
+    dim: int
+    ranks_per_host: int
+    blocks: int = 1
+    """The dim is shared out in this many blocks. With one block per host, every member has an equal part in each."""
+
+    def shares(self, span: Span, members: int) -> list[Span]:
+        blocks = even_parts(length(span), self.blocks)
+        dealt = [[block[part.start : part.stop] for part in even_parts(len(block), members)] for block in blocks]
+        return [select(span, span_of(parts)) for parts in zip(*dealt, strict=True)]
+
+    def teams(self, group: Sequence[int]) -> list[Team]:
+        by_host: dict[int, list[int]] = {}
+        for rank in group:
+            by_host.setdefault(rank // self.ranks_per_host, []).append(rank)
+        return list(map(tuple, by_host.values()))
+
+
+class Cut:
+    """One dim of a holding. The rank at place i of the mesh holds `spans[index[i]]`."""
+
+    def __init__(self, spans: Sequence[Span], index: Numbers, mesh: Mesh) -> None:
+        self.spans, self.index, self.mesh = spans, index, mesh
+        self.lengths: Numbers = np.array(list(map(length, spans)))[index]
+
+    @cached_property
+    def distinct(self) -> frozenset[Span]:
+        return frozenset(self.spans)
+
+    @cached_property
+    def _runs(self) -> tuple[list[int], list[list[int]]]:
+        """The indices at which the holders change, and the spans that hold the run that starts at each."""
+        edges = sorted({edge for span in self.spans for part in span for edge in (part.start, part.stop)})
+        owners: list[list[int]] = [[] for _ in edges]
+        for number, span in enumerate(self.spans):
+            for part in span:
+                for run in range(bisect_left(edges, part.start), bisect_left(edges, part.stop)):
+                    owners[run].append(number)
+        return edges, owners
+
+    def touching(self, span: Span) -> set[int]:
+        """The numbers of the spans that share an index with `span`."""
+        edges, owners = self._runs
+        found: set[int] = set()
+        for part in span:
+            found.update(*owners[bisect_right(edges, part.start) - 1 : bisect_left(edges, part.stop)])
+        return found
+
+    @property
+    def edges(self) -> list[int]:
+        return self._runs[0]
+
+    def owners(self, index: int) -> tuple[int, ...]:
+        """The numbers of the spans that hold one index."""
+        edges, owners = self._runs
+        return tuple(owners[bisect_right(edges, index) - 1])
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A tensor in a bound layout, which may be pooled inside hosts. Get one from `holding`, which reuses them."""
+
+    shape: Shape
+    layout: Layout
+    pool: Pool | None
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.layout.mesh
+
+    @cached_property
+    def cuts(self) -> list[Cut]:
+        partitions = self.layout.partitions(len(self.shape))
+        cuts = [_cut(partition, size, self.mesh) for partition, size in zip(partitions, self.shape, strict=True)]
+        if self.pool:
+            cuts[self.pool.dim] = _shared_out(cuts[self.pool.dim], self.pool, self.teams)
+        return cuts
+
+    @cached_property
+    def volumes(self) -> Numbers:
+        return prod((cut.lengths for cut in self.cuts), start=np.ones(self.mesh.size, np.int64))
+
+    @cached_property
+    def terms(self) -> int:
+        return self.mesh.count(axis for axis, _ in self.layout.pending)
+
+    @cached_property
+    def copies(self) -> int:
+        return self.mesh.count(self.layout.replicated_axes)
+
+    @property
+    def teams(self) -> "Teams":
+        assert self.pool
+        return _teams(self.mesh, Pool(self.pool.axes, 0, self.pool.ranks_per_host))
+
+    @property
+    def pools_terms(self) -> bool:
+        return self.pool is not None and self.pool.axes[0] in dict(self.layout.pending)
+
+    def region(self, rank: int) -> Region | None:
+        if rank not in self.mesh:
+            return None
+        place = self.mesh.place(rank)
+        return tuple(cut.spans[cut.index[place]] for cut in self.cuts)
+
+    def touching(self, region: Region) -> Numbers:
+        """The places of the ranks that hold some of `region`."""
+        found = np.ones(self.mesh.size, np.bool_)
+        for cut, span in zip(self.cuts, region, strict=True):
+            touches = np.zeros(len(cut.spans), np.bool_)
+            touches[list(cut.touching(span))] = True
+            found &= touches[cut.index]
+        return found.nonzero()[0]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.layout, self.pool))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@lru_cache(maxsize=2048)
+def holding(shape: Shape, layout: Layout, pool: Pool | None = None) -> Holding:
+    return Holding(shape, layout, pool)
+
+
+class Teams:
+    """A pool's teams on a mesh. They are `regular` if hosts cut every group alike, and into equal parts."""
+
+    def __init__(self, mesh: Mesh, pool: Pool) -> None:
+        self.of: dict[int, Team] = {}
+        patterns = set()
+        for group in grouped(mesh, pool.axes).tolist():
+            teams = pool.teams(group)
+            self.of.update((rank, team) for team in teams for rank in team)
+            patterns.add(tuple(group.index(self.of[rank][0]) for rank in group))
+        self.sizes = {len(team) for team in self.of.values()}
+        self.most = max(len(set(pattern)) for pattern in patterns)
+        """The most teams in one group."""
+        self.regular = len(patterns) == 1 == len(self.sizes)
+
+
+_teams = lru_cache(maxsize=256)(Teams)
+
+
+@lru_cache(maxsize=1024)
+def indices(mesh: Mesh, axes: tuple[str, ...]) -> Numbers:
+    """`mesh.index(axes, rank)` for every rank."""
+    places, index = np.arange(mesh.size), np.zeros(mesh.size, np.int64)
+    for axis in axes:
+        number = mesh.axes.index(axis)
+        index = index * mesh.shape[number] + places // prod(mesh.shape[number + 1 :]) % mesh.shape[number]
+    return index
+
+
+def grouped(mesh: Mesh, axes: Sequence[str], values: Numbers | None = None) -> Numbers:
+    """The ranks, or their `values`, with one row for each group of those that differ only along `axes`."""
+    inner = [mesh.axes.index(axis) for axis in axes]
+    order = [number for number in range(len(mesh.axes)) if number not in inner] + inner
+    values = np.array(mesh.ranks) if values is None else values
+    return values.reshape(mesh.shape).transpose(order).reshape(-1, mesh.count(axes))
+
+
+@lru_cache(maxsize=2048)
+def _cut(partition: Partition, size: int, mesh: Mesh) -> Cut:
+    return Cut(partition.spans(size, mesh), indices(mesh, partition.axes), mesh)
+
+
+def _shared_out(cut: Cut, pool: Pool, teams: Teams) -> Cut:
+    members = [(teams.of[rank], rank) for rank in cut.mesh.ranks]
+    shares = [(number, len(team), team.index(rank)) for number, (team, rank) in zip(cut.index, members, strict=True)]
+    numbers = {share: number for number, share in enumerate(dict.fromkeys(shares))}
+    dealt = {(i, n): pool.shares(cut.spans[i], n) for i, n in {share[:2] for share in numbers}}
+    spans = [dealt[i, n][j] for i, n, j in numbers]
+    return Cut(spans, np.array([numbers[share] for share in shares]), cut.mesh)
