@@ -23,6 +23,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.reshard
+	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.ring_attention
 	$(BIN)/python -m benchmarks.training_step
 

@@ -20,9 +20,10 @@ PLACEMENTS = {
 SETTLED = list(product(["R", "S0", "S1"], repeat=2))
 PENDING = [names for names in product(PLACEMENTS, repeat=2) if "P" in names]
 CASES = [
-    ("16 MiB, Shard and Replicate", 2048, SETTLED, 5),
-    ("16 MiB, from Partial", 2048, PENDING, 3),
-    ("4 KiB, Shard and Replicate", 32, SETTLED, 21),
+    ("16 MiB, Shard and Replicate", 2048, SETTLED, 7),
+    ("16 MiB, from Partial", 2048, PENDING, 7),
+    ("4 KiB, Shard and Replicate", 32, SETTLED, 41),
+    ("4 KiB, from Partial", 32, PENDING, 41),
 ]
 
 
@@ -60,5 +61,6 @@ if __name__ == "__main__":
         worst = min(ratios, key=ratios.get)
         print(
             f"  {name}: {geometric_mean(ratios.values()):.2f}x geometric mean of {len(ratios)} pairs; "
-            f"worst {ratios[worst]:.2f}x ({worst}), best {max(ratios.values()):.2f}x"
+            f"worst {ratios[worst]:.2f}x ({worst}), best {max(ratios.values()):.2f}x, "
+            f"{sum(ratio < 1 for ratio in ratios.values())} below 1"
         )

@@ -9,6 +9,7 @@ from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh, integers
 from meshwright.placement.notation import format_layout, format_partition, parse_layout
 from meshwright.placement.partition import WHOLE, Partition, Split
+from meshwright.placement.picture import Picture, example_shape, picture_of
 from meshwright.placement.placements import Compound, Partial, Placement, Replicate, Sections, Shard, Striped, Zigzag
 from meshwright.placement.region import Region, extent
 
@@ -88,6 +89,17 @@ class Layout:
         """The shape of a rank's piece. Outside the mesh it is empty."""
         region = self.region(shape, rank)
         return (0,) * max(len(shape), 1) if region is None else extent(region)
+
+    def picture(self, shape: Sequence[int] | None = None) -> Picture:
+        """Who holds what of a tensor of `shape`; by default of a small one that shows the pattern."""
+        sizes = example_shape(self) if shape is None else check_shape(shape)
+        return picture_of(self, sizes, self.regions(sizes), f'{sizes} as "{self.notation(len(sizes))}" on {self.mesh}')
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return self.picture().svg()
+        except LayoutError:  # No small shape fits, so a notebook shows the text.
+            return None
 
     def resolve(self, ndim: int) -> "Layout":
         """This layout with no negative dims."""

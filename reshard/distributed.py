@@ -38,10 +38,8 @@ class TorchCommunicator(Communicator):
                 f"That rank has stopped, or did not make the same call in time. ({error})"
             )
 
-        ops = [dist.P2POp(dist.irecv, data, peer) for peer, data in receives]
-        ops += [dist.P2POp(dist.isend, data, peer) for peer, data in sends]
         try:
-            works = dist.batch_isend_irecv(ops)
+            works = self._post(sends, receives)
         except RuntimeError as error:
             raise lost(error) from error
 
@@ -56,6 +54,16 @@ class TorchCommunicator(Communicator):
                 raise lost(error) from error
 
         return wait
+
+    def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
+        """Receives go first: gloo announces each to the peer, and that must not queue behind a large send."""
+        group = self.group
+        if group and (sends or receives)[0][1].is_cpu:
+            # On the CPU a batch is only a loop, whose checks take longer than a small message does.
+            works = [group.recv([data], peer, 0) for peer, data in receives]
+            return works + [group.send([data], peer, 0) for peer, data in sends]
+        ops = [dist.P2POp(dist.irecv, data, peer) for peer, data in receives]
+        return dist.batch_isend_irecv(ops + [dist.P2POp(dist.isend, data, peer) for peer, data in sends])
 
 
 def timeout_of(seconds: float | None) -> timedelta:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from meshwright.placement.errors import UnsupportedError
+from meshwright.reshard.allocation import fresh
 from meshwright.reshard.communicator import Message, Wait
 from meshwright.reshard.messages import post
 from meshwright.reshard.plan import Plan
 from meshwright.reshard.planner import plan_for
-from meshwright.reshard.reduction import combine, neutral
+from meshwright.reshard.reduction import combine, pad
 from meshwright.reshard.route import Fill, Route, routes
 from meshwright.reshard.scratch import scratch_bytes
 from meshwright.reshard.step import Step
@@ -102,15 +103,15 @@ def _job(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Ten
     limit = None if plan.tiling or is_plain(piece) else plan.memory_limit
     if limit is not None and (needed := scratch_bytes(way, plan.dtype, contiguous=False)) > limit:
         raise UnsupportedError(f"Rank {rank}'s piece is not contiguous, so it needs {needed} bytes of memory_limit.")
-    result = piece.new_empty(way[-1].shape) if into is None else into
+    result = fresh(piece, way[-1].shape) if into is None else into
     if way[-1].step.kind == "defer":
-        result.fill_(neutral(way[-1].step.dst.pending[0][1], plan.dtype))
+        pad(result, way[-1].step.dst.pending[0][1])
 
     def run() -> _Job:
         for part in (routes(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [way]:
             source = piece
             for route in part:
-                target = result if route.final else piece.new_empty(route.shape)
+                target = result if route.final else fresh(piece, route.shape)
                 yield from _take(route, source, target)
                 source = target
 
@@ -131,7 +132,7 @@ def _take(route: Route, source: Tensor, target: Tensor) -> _Job:
             home, arriving = fill.window.dense(target), {}
             for number, peer in enumerate(fill.terms):
                 if isinstance(peer, int):
-                    arriving[peer] = source.new_empty(fill.window.shape) if home is None or number != lands else home
+                    arriving[peer] = fresh(source, fill.window.shape) if home is None or number != lands else home
             receives += arriving.items()
             if home is None or len(fill.terms) > 1:
                 awaited.append((fill, arriving))

@@ -5,7 +5,9 @@ from functools import cached_property
 
 import torch
 
+from meshwright.placement import drawing
 from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.picture import Picture, picture_of
 from meshwright.reshard.demand import least_elements
 from meshwright.reshard.holding import holding
 from meshwright.reshard.route import Route
@@ -72,6 +74,21 @@ class Plan:
     def weight(self) -> int:
         """The cost as one number, in which the bytes to the busiest rank count most."""
         return sum(weight(*step.cost) for step in self.steps)
+
+    def pictures(self) -> list[Picture]:
+        """Who holds what at the start, and after each step."""
+        stops = [("", holding(self.shape, self.src)), *((f"{n}. ", s.after) for n, s in enumerate(self.steps, 1))]
+        found = []
+        for number, stop in stops:
+            title = f'{number}"{stop.layout.notation(len(self.shape))}"' + ", shared out in hosts" * bool(stop.pool)
+            regions = {rank: stop.region(rank) or () for rank in stop.mesh.ranks}
+            found.append(picture_of(stop.layout, self.shape, regions, title))
+        return found
+
+    def svg(self) -> str:
+        return drawing.svg(self.pictures(), str(self).splitlines())
+
+    _repr_svg_ = svg
 
     def _seconds(self, step: Step) -> float:
         return step.seconds + (self.parts - 1) * step.latency

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
 
@@ -32,17 +31,17 @@ def check_reduction(dtype: torch.dtype, axis: str, op: str) -> None:
         raise LayoutError(f"A {dtype} tensor cannot hold the pending reduction {op}({axis}).")
 
 
-@cache
-def neutral(op: str, dtype: torch.dtype) -> float:
-    """The term that leaves a result as it is."""
+def pad(term: torch.Tensor, op: str) -> torch.Tensor:
+    """Fill a term with the value that leaves a result as it is."""
+    dtype = term.dtype
     if op in ("sum", "avg"):
-        return 0
+        return term.zero_()
     if dtype == torch.bool:
-        return op == "min"
+        return term.fill_(op == "min")
     if dtype.is_floating_point and "fn" not in str(dtype):  # "fn" marks the formats that have no infinity.
-        return -math.inf if op == "max" else math.inf
+        return term.fill_(-math.inf if op == "max" else math.inf)
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    return limits.min if op == "max" else limits.max
+    return term.fill_(limits.min if op == "max" else limits.max)
 
 
 def accumulator(dtype: torch.dtype, terms: int, divisor: int) -> torch.dtype | None:

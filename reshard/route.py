@@ -17,11 +17,8 @@ class Fill(NamedTuple):
 
     window: Window
     terms: tuple[int | Window, ...]
-
-    @property
-    def lands(self) -> int | None:
-        """The term that is received where it is reduced. It can be one of the first two, since those commute."""
-        return next((number for number, term in enumerate(self.terms[:2]) if isinstance(term, int)), None)
+    lands: int | None
+    """The term that is received where it is reduced. It can be one of the first two, since those commute."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,11 +79,12 @@ def _moves(
         return windows.get(part) or windows.setdefault(part, Window(source, part, staged))
 
     sends = [(peer, own(part)) for peer, region in outgoing if volume(part := _clipped(region, tile))]
-    fills = [
-        Fill(Window(target, part, staged), tuple(own(part) if peer == rank else peer for peer in peers))
-        for region, peers in incoming
-        if volume(part := _clipped(region, tile))
-    ]
+    fills = []
+    for region, peers in incoming:
+        if volume(part := _clipped(region, tile)):
+            terms = tuple(own(part) if peer == rank else peer for peer in peers)
+            lands = next((number for number, term in enumerate(terms[:2]) if isinstance(term, int)), None)
+            fills.append(Fill(Window(target, part, staged), terms, lands))
     return tuple(sends), tuple(fills)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from meshwright.placement.region import Region, Span, extent, locate
+from meshwright.reshard.allocation import fresh
 
 
 class _Runs(NamedTuple):
@@ -59,7 +60,7 @@ class Window:
 
     def read(self, local: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
         """A copy of the part."""
-        part = local.new_empty(self.shape) if into is None else into
+        part = fresh(local, self.shape) if into is None else into
         for box, packed in self._boxes(local, part):
             packed.copy_(box)
         return part

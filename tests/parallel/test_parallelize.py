@@ -28,7 +28,7 @@ def compare(model, sizes, **batch):
     [
         (BOTH, (2, 13)),
         (BOTH, (1, 9)),
-        (BOTH, (3, 2)),
+        (BOTH, (3, 3)),
         ({"dp": 2}, (3, 5)),
         ({"fsdp": 3}, (2, 5)),
         ({"cp": 3}, (2, 11)),
@@ -41,6 +41,17 @@ def compare(model, sizes, **batch):
 def test_llama_on_any_mesh_and_size(sizes, shape):
     ids = torch.randint(101, shape)
     compare(tiny_llama(), sizes, input_ids=ids, labels=ids)
+
+
+def test_llama_where_a_rank_has_no_target():
+    model, ids = tiny_llama(), torch.randint(101, (3, 2))
+    results = mw.simulate(lambda m: train(mw.parallelize(m, mw.Mesh(BOTH)), input_ids=ids, labels=ids), 4, model)
+    expected = train(model, input_ids=ids, labels=ids)
+    # The one target's query sees one key, so these gradients are zero but for rounding, on one device too.
+    for name in [name for name in expected[1] if "q_proj" in name or "k_proj" in name]:
+        assert all(gradients.pop(name).abs().max() < 1e-8 for _, gradients in (expected, *results))
+    for found in results:
+        assert_same_training(found, expected)
 
 
 def test_a_plain_torch_model():

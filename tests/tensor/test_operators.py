@@ -159,7 +159,8 @@ def test_a_linear_layer_and_a_shifted_loss_move_only_scalars():
         F.cross_entropy(F.linear(x, weight)[:, :-1].flatten(0, 1), torch.randint(5, (24,))).backward()
         return mw.counters().bytes_received, x.grad.layout == x.layout, str(weight.grad.layout)
 
-    assert mw.simulate(program, 4) == [(3 * 2 * 4, True, "_ | sum(dp), sum(cp)")] * 4
+    # The loss and the number of targets, each from one peer along either axis.
+    assert mw.simulate(program, 4) == [(2 * 2 * 4, True, "_ | sum(dp), sum(cp)")] * 4
 
 
 def test_flattening_with_an_empty_shard_moves_nothing():

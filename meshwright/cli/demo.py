@@ -1,0 +1,30 @@
+"""`meshwright demo`."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+
+from meshwright.cli import values
+from meshwright.demo.report import run_demo
+from meshwright.placement.mesh import Mesh
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="NAME_OR_FOLDER", help="a causal LM of transformers (default: a built-in one)")
+    add("--text", metavar="FILE", type=Path, help="the text to train on (default: a built-in one)")
+    add("--mesh", type=_mesh, default="fsdp=2,cp=2", help="sizes of dp, fsdp and cp (default: %(default)s)")
+    add("--seq-len", type=values.positive, default=127, help="tokens per sequence (default: %(default)s)")
+    add("--steps", type=values.positive, help="AdamW steps (default: 10, or 3 with --model)")
+    parser.set_defaults(run=_run)
+
+
+def _run(options: Namespace) -> int:
+    steps = options.steps or (3 if options.model else 10)
+    return 0 if run_demo(options.model, options.text, options.mesh, options.seq_len, steps) else 1
+
+
+def _mesh(text: str) -> Mesh:
+    sizes = values.axes(text)
+    if not sizes.keys() <= {"dp", "fsdp", "cp"}:
+        raise ArgumentTypeError(f"{text!r} must give dp, fsdp or cp, once each, as in fsdp=2,cp=2")
+    return Mesh(sizes)

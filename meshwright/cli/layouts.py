@@ -1,0 +1,87 @@
+"""`meshwright show` and `meshwright plan`. Neither starts a process."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from meshwright.cli import values
+from meshwright.placement import drawing
+from meshwright.placement.errors import LayoutError, MeshwrightError
+from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.picture import Picture
+from meshwright.reshard.planner import plan_reshard
+from meshwright.reshard.topology import Topology
+
+_LINKS = ("intra_bandwidth", "inter_bandwidth", "intra_latency", "inter_latency")
+
+
+def configure_show(parser: ArgumentParser) -> None:
+    parser.add_argument("layout", help='one entry per tensor dim, as in "dp, zigzag(cp)"')
+    parser.add_argument("--shape", type=values.shape, help="as in 8x16 (default: a small one that fits)")
+    _add_common(parser)
+    parser.set_defaults(run=_show)
+
+
+def configure_plan(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("src", help='the layout to start from, as in "dp, _ | sum(tp)"')
+    add("dst", help="the layout to reach")
+    add("--shape", type=values.shape, required=True, help="as in 8x16")
+    _add_common(parser)
+    add("--to-mesh", type=values.axes, help="the mesh of dst, if it is another")
+    add("--to-ranks", type=values.ranks, help="the ranks of that mesh")
+    add("--dtype", type=values.dtype, default="float32", help="(default: %(default)s)")
+    add("--memory-limit", type=values.size, metavar="BYTES", help="for each rank's scratch memory, as in 64MiB")
+    add("--ranks-per-host", type=values.positive, metavar="N", help="plan for hosts of this size")
+    for link, where in (("intra", "inside a host"), ("inter", "between hosts")):
+        add(f"--{link}-bandwidth", type=values.size, metavar="BYTES", help=f"per second and rank, {where}, as in 50GB")
+        add(f"--{link}-latency", type=float, metavar="SECONDS", help=f"of a round of messages {where}")
+    parser.set_defaults(run=_plan)
+
+
+def _add_common(parser: ArgumentParser) -> None:
+    parser.add_argument("--mesh", type=values.axes, required=True, help="axes and sizes, as in dp=2,tp=4")
+    parser.add_argument("--ranks", type=values.ranks, help="the mesh's ranks, as in 0,2,4-9 (default: from 0)")
+    parser.add_argument("--svg", type=Path, metavar="FILE", help="also write the picture to this file")
+
+
+def _show(options: Namespace) -> int:
+    picture = Layout(Mesh(options.mesh, options.ranks), options.layout).picture(options.shape)
+    _draw([picture])
+    return _save(options.svg, picture.svg())
+
+
+def _plan(options: Namespace) -> int:
+    mesh = Mesh(options.mesh, options.ranks)
+    other = Mesh(options.to_mesh or options.mesh, options.to_ranks) if options.to_mesh or options.to_ranks else mesh
+    links = {name: value for name in _LINKS if (value := getattr(options, name)) is not None}
+    if links and not options.ranks_per_host:
+        raise LayoutError("Bandwidths and latencies need --ranks-per-host.")
+    topology = Topology(options.ranks_per_host, **links) if options.ranks_per_host else None
+    src, dst = Layout(mesh, options.src), Layout(other, options.dst)
+    plan = plan_reshard(options.shape, src, dst, options.dtype, topology, options.memory_limit)
+    _draw(plan.pictures())
+    print(plan)
+    # The peak takes a listing of all messages.
+    if mesh.size * other.size <= 128**2:
+        print(f"  scratch memory: {plan.peak_bytes:,} bytes on the fullest rank")
+    return _save(options.svg, plan.svg())
+
+
+def _draw(pictures: Sequence[Picture]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    for picture in pictures:
+        drawing.show(picture, console)
+        console.print()
+
+
+def _save(path: Path | None, svg: str) -> int:
+    try:
+        if path:
+            path.write_text(svg, encoding="utf-8")
+    except OSError as error:
+        raise MeshwrightError(f"Cannot write {path}: {error.strerror}.") from None
+    return 0

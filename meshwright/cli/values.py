@@ -1,0 +1,67 @@
+"""Arguments as people type them."""
+
+import re
+from argparse import ArgumentTypeError
+from decimal import Decimal
+from math import prod
+
+import torch
+
+MOST_RANKS = 2**20
+
+_SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def axes(text: str) -> dict[str, int]:
+    sizes = {}
+    for part in text.split(","):
+        axis, equals, size = (word.strip() for word in part.partition("="))
+        if not equals or axis in sizes:
+            raise ArgumentTypeError(f"{text!r} must give each axis and its size once, as in fsdp=2,cp=2")
+        sizes[axis] = positive(size)
+    if prod(sizes.values()) > MOST_RANKS:
+        raise ArgumentTypeError(f"{text!r} has more than {MOST_RANKS:,} ranks")
+    return sizes
+
+
+def shape(text: str) -> tuple[int, ...]:
+    """8x16, 8,16 or (8, 16); () is a 0-d tensor."""
+    inner = text.strip().strip("()[]").strip().removesuffix(",")
+    sizes = re.split(r"\s*[,xX]\s*|\s+", inner) if inner else []
+    if not all(size.isdecimal() for size in sizes):
+        raise ArgumentTypeError(f"{text!r} is not a shape such as 8x16")
+    return tuple(map(int, sizes))
+
+
+def ranks(text: str) -> list[int]:
+    """4,5 or 4-7, both ends included."""
+    found: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < MOST_RANKS:
+            raise ArgumentTypeError(f"{text!r} is not a list of ranks such as 0,2,4-7")
+        found += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return found
+
+
+def dtype(text: str) -> torch.dtype:
+    name = text.strip().lower().removeprefix("torch.")
+    found = vars(torch).get(_SHORT_DTYPES.get(name, name))
+    if not isinstance(found, torch.dtype):
+        raise ArgumentTypeError(f"{text!r} is not a dtype such as float32 or bf16")
+    return found
+
+
+def size(text: str) -> int:
+    """Bytes, as 4096, 50e9, 64MB or 64 MiB. A bandwidth may end in /s. Bits, as in 400Gb, are refused."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:[eE]\d\d?)?)\s*(?:([kKmMgGtT])([iI])?)?B?(?:/s)?\s*", text)
+    if not match:
+        raise ArgumentTypeError(f"{text!r} is not a number of bytes such as 4096, 64MB or 64MiB")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)

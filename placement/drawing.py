@@ -1,0 +1,114 @@
+"""Pictures for the terminal and as SVG."""
+
+import colorsys
+import io
+from collections.abc import Sequence
+from html import escape
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from meshwright.placement.picture import Band, Picture
+
+_CHARACTER, _LINE, _MARGIN, _SIDE = 7.3, 20, 16, 160
+"""In pixels: a character's width, a line's height, the space around a picture, and the side of a grid."""
+
+
+def show(picture: "Picture", console: "Console") -> None:
+    """Print a picture. Columns that do not fit the console go on in another table."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    console.print(Text(picture.title, "bold"), soft_wrap=True)
+    first = max(len(label) for label in (picture.corner, *(row.label for row in picture.rows)))
+    width = _widest(picture)
+    each = max(1, (console.width - first - 4) // (width + 3))
+    for start in range(0, len(picture.columns), each):
+        table = Table(picture.corner, box=box.SQUARE, header_style="none")
+        for column in picture.columns[start : start + each]:
+            table.add_column(f"{column.label:^{width}}", width=width, overflow="fold")
+        for row, cells in zip(picture.rows, picture.cells, strict=True):
+            texts = (Text(f"{c.label:^{width}}", f"black on {_colour(c.colour)}") for c in cells[start : start + each])
+            table.add_row(row.label, *texts)
+        console.print(table)
+    for note in picture.notes:
+        console.print(Text(note), soft_wrap=True)
+
+
+def text(picture: "Picture") -> str:
+    from rich.console import Console
+
+    out = io.StringIO()
+    show(picture, Console(file=out, width=120, color_system=None, force_jupyter=False, legacy_windows=False))
+    return out.getvalue().rstrip()
+
+
+def svg(pictures: Sequence["Picture"], footer: Sequence[str] = ()) -> str:
+    """The pictures from left to right, with arrows between them and lines of text below."""
+    parts, left, bottom = [], float(_MARGIN), 0.0
+    for number, picture in enumerate(pictures):
+        if number:
+            parts.append(_text(left + _MARGIN / 2, 3 * _LINE + _SIDE / 2, "→", 'text-anchor="middle" font-size="24"'))
+            left += 2 * _MARGIN
+        drawn, width, height = _grid(picture)
+        parts.append(f'<g transform="translate({left:g},0)">\n{drawn}\n</g>')
+        left, bottom = left + width + _MARGIN, max(bottom, height)
+    parts += (_text(_MARGIN, bottom + _LINE * i, line) for i, line in enumerate(footer, 1))
+    width = round(max([left, *(_CHARACTER * len(line) + 2 * _MARGIN for line in footer)]))
+    height = round(bottom + _LINE * len(footer) + _MARGIN)
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+            'font-family="DejaVu Sans Mono, Menlo, Consolas, monospace" font-size="12" fill="#222">',
+            '<rect width="100%" height="100%" fill="#fff"/>',
+            *parts,
+            "</svg>\n",
+        ]
+    )
+
+
+def _grid(picture: "Picture") -> tuple[str, float, float]:
+    """One picture's elements, width and height."""
+    left = _CHARACTER * (max((len(row.label) for row in picture.rows), default=0) + 1)
+    xs = _edges(picture.columns, left, _CHARACTER * (_widest(picture) + 2))
+    ys = _edges(picture.rows, 3 * _LINE, _LINE if any(row.label for row in picture.rows) else 2 * _LINE)
+    parts = [_text(0, _LINE, picture.title, 'font-weight="bold"'), _text(0, 1.8 * _LINE, picture.corner, 'fill="#666"')]
+    for j, column in enumerate(picture.columns):
+        parts.append(_text((xs[j] + xs[j + 1]) / 2, ys[0] - 8, column.label, 'text-anchor="middle" fill="#666"'))
+    for i, row in enumerate(picture.rows):
+        middle = (ys[i] + ys[i + 1]) / 2
+        parts.append(_text(left - 4, middle, row.label, 'text-anchor="end" fill="#666"'))
+        for j, cell in enumerate(picture.cells[i]):
+            size = f'x="{xs[j]:g}" y="{ys[i]:g}" width="{xs[j + 1] - xs[j]:g}" height="{ys[i + 1] - ys[i]:g}"'
+            parts.append(f'<rect {size} fill="{_colour(cell.colour)}" stroke="#fff" stroke-width="2"/>')
+            parts.append(_text((xs[j] + xs[j + 1]) / 2, middle, cell.label, 'text-anchor="middle"'))
+    parts += (_text(0, ys[-1] + _LINE * i, note, 'fill="#666"') for i, note in enumerate(picture.notes, 1))
+    longest = max(len(line) for line in (picture.title, picture.corner, *picture.notes))
+    return "\n".join(parts), max(xs[-1], _CHARACTER * longest), ys[-1] + _LINE * (len(picture.notes) + 0.5)
+
+
+def _edges(bands: Sequence["Band"], start: float, least: float) -> list[float]:
+    """Bands are to scale, but none is too small for its label."""
+    total = sum(band.size for band in bands) or 1
+    side = _SIDE if any(band.label for band in bands) else 0
+    return list(accumulate((max(least, side * band.size / total) for band in bands), initial=start))
+
+
+def _widest(picture: "Picture") -> int:
+    labels = [column.label for column in picture.columns] + [cell.label for row in picture.cells for cell in row]
+    return max(map(len, labels), default=0)
+
+
+def _text(x: float, y: float, content: str, style: str = "") -> str:
+    return f'<text x="{x:g}" y="{y + 4:g}" {style}>{escape(content, quote=False)}</text>'
+
+
+def _colour(number: int | None) -> str:
+    """Light colours whose hues step by the golden ratio, so that neighbours differ."""
+    if number is None:
+        return "#eeeeee"
+    channels = colorsys.hls_to_rgb((0.58 + number * 0.618) % 1, 0.8, 0.65)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

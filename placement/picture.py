@@ -1,0 +1,119 @@
+"""Who holds what, as a grid of cells. `drawing` turns it into text and SVG."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise, product
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
+
+from meshwright.placement import drawing
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.partition import Factor
+from meshwright.placement.region import Region, intersect, volume
+
+if TYPE_CHECKING:
+    from meshwright.placement.layout import Layout, Shape
+
+MOST_BANDS = 16
+"""Rows or columns beyond these are left out, and a last one says so."""
+
+
+class Band(NamedTuple):
+    """A row or a column: indices that the same ranks hold."""
+
+    label: str
+    size: int
+    ranks: frozenset[int]
+
+
+class Cell(NamedTuple):
+    label: str
+    colour: int | None
+    """Cells with the same holders have the same number. None marks those that are left out."""
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """Print it, show it in a notebook, or save its `svg()`."""
+
+    title: str
+    corner: str
+    """The dims of the rows and of the columns."""
+    rows: Sequence[Band]
+    columns: Sequence[Band]
+    cells: Sequence[Sequence[Cell]]
+    notes: Sequence[str]
+
+    def svg(self) -> str:
+        return drawing.svg([self])
+
+    _repr_svg_ = svg
+
+    def __repr__(self) -> str:
+        return drawing.text(self)
+
+
+def picture_of(layout: "Layout", shape: "Shape", regions: Mapping[int, Region], title: str) -> Picture:
+    """A matrix is drawn as it lies. Of more dims, the last that is split makes the columns, and the others the rows."""
+    holders = {rank: region for rank, region in regions.items() if volume(region)}
+    dims = list(range(len(shape)))
+    if len(shape) > 2:
+        dims = [dim for dim in dims if len({region[dim] for region in holders.values()}) > 1] or dims[-1:]
+    rows, columns = _bands(dims[:-1], holders), _bands(dims[-1:], holders)
+    colours: dict[frozenset[int], int] = {}
+
+    def cell(ranks: frozenset[int]) -> Cell:
+        return Cell(_holders(ranks, layout), colours.setdefault(ranks, len(colours))) if ranks else Cell("...", None)
+
+    notes = []
+    if layout.pending:
+        notes.append("+ joins a reduction's terms.")
+    if idle := sorted(regions.keys() - holders.keys()):
+        notes.append(f"Empty on rank{'s' * (len(idle) > 1)} {_listed(idle, ',')}.")
+    corner = " \\ ".join(f"dim {', '.join(map(str, part))}" for part in (dims[:-1], dims[-1:]) if part)
+    return Picture(title, corner, rows, columns, [[cell(r.ranks & c.ranks) for c in columns] for r in rows], notes)
+
+
+def example_shape(layout: "Layout") -> "Shape":
+    """A small shape that shows a layout's pattern."""
+    dims = dict(layout.dims)
+    ndim = max(2, max([*dims, -1]) + 1 - min([*dims, 0]))
+    sizes = {dim % ndim: prod(_example_size(f, layout.mesh) for f in dims[dim].factors) for dim in dims}
+    return tuple(sizes.get(dim, 1) for dim in range(ndim))
+
+
+def _example_size(factor: Factor, mesh: Mesh) -> int:
+    size = 1
+    for split in reversed(factor.splits):
+        stated = sum(split.sizes) + sum(len(part) for span in split.ranges for part in span)
+        pieces = mesh.count(split.axes) * (1 if split.kind == "chunk" else 2) * split.block
+        size = stated if split.sizes or split.ranges else size * pieces
+    return size if factor.size is None else factor.size
+
+
+def _bands(dims: Sequence[int], holders: Mapping[int, Region]) -> list[Band]:
+    runs = []
+    for dim in dims:
+        spans = {region[dim] for region in holders.values()}
+        edges = sorted({edge for span in spans for part in span for edge in (part.start, part.stop)})
+        runs.append([range(*pair) for pair in pairwise(edges[: MOST_BANDS + 2])])
+    bands = []
+    for parts in islice(product(*runs), MOST_BANDS + 1) if holders else ():
+        inside = (r for r in holders if all(intersect(holders[r][d], (p,)) for d, p in zip(dims, parts, strict=True)))
+        label = ", ".join(f"{part.start}:{part.stop}" for part in parts)
+        bands.append(Band(label, prod(map(len, parts)), frozenset(inside)))
+    return bands if len(bands) <= MOST_BANDS else [*bands[:MOST_BANDS], Band("...", 0, frozenset())]
+
+
+def _holders(ranks: frozenset[int], layout: "Layout") -> str:
+    if not layout.pending:
+        return _listed(sorted(ranks), ",")
+    copies: dict[int, list[int]] = {}
+    for rank in sorted(ranks):
+        copies.setdefault(layout.mesh.index(layout.replicated_axes, rank), []).append(rank)
+    return _listed([_listed(terms, "+") for terms in copies.values()], ", ", most=2)
+
+
+def _listed(items: Sequence[object], separator: str, most: int = 4) -> str:
+    shown = items if len(items) <= most else [*items[: most // 2], "..", items[-1]]
+    return separator.join(map(str, shown))
