@@ -1,8 +1,11 @@
+from contextlib import closing
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from meshwright.tensor import decide, dispatch
+from tests.processes import Processes
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=150, derandomize=True, **common)
@@ -18,6 +21,12 @@ def _fresh_start():
     torch.manual_seed(0)
     decide.warned.clear()
     dispatch._decisions.clear()
+
+
+@pytest.fixture(scope="session")
+def four_processes():
+    with closing(Processes()) as processes:
+        yield processes
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def test_a_model_folder_and_the_users_text(tiny_model_folder, tmp_path, capsys):
 
 @pytest.mark.parametrize(("last", "agree"), [(2.0001, True), (2.001, False), (math.nan, False)])
 def test_any_ranks_different_loss_fails_the_demo(last, agree, monkeypatch):
-    monkeypatch.setattr(cli, "run_demo", lambda *_: show_losses(Console(), [3.0, 2.0], [[3.0, 2.0], [3.0, last]]))
+    monkeypatch.setattr(cli.demo, "run_demo", lambda *_: show_losses(Console(), [3.0, 2.0], [[3.0, 2.0], [3.0, last]]))
     assert cli.main(["demo"]) == (0 if agree else 1)
 
 

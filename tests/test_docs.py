@@ -6,7 +6,10 @@ import pkgutil
 import re
 from pathlib import Path
 
+import pytest
+
 import meshwright as mw
+from meshwright import strategies
 
 ROOT = Path(__file__).parents[1]
 
@@ -18,8 +21,9 @@ def test_docstrings():
     assert sum(result.failed for result in results) == 0
 
 
-def test_the_manual():
-    result = doctest.testfile(str(ROOT / "docs" / "tensors.md"), module_relative=False)
+@pytest.mark.parametrize("page", [page.name for page in sorted(ROOT.glob("docs/*.md")) if ">>>" in page.read_text()])
+def test_the_manual(page):
+    result = doctest.testfile(str(ROOT / "docs" / page), module_relative=False, optionflags=doctest.ELLIPSIS)
     assert result.attempted > 0
     assert result.failed == 0
 
@@ -36,4 +40,4 @@ def test_the_readme(tiny_model_folder):
 
 def test_every_public_name_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [name for name in mw.__all__ if name not in manual] == []
+    assert [name for name in (*mw.__all__, *strategies.__all__) if name not in manual] == []

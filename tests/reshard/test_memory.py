@@ -133,7 +133,7 @@ def by_the_allocator():
     return found
 
 
-def test_peak_bytes_is_what_torchs_allocator_sees_on_real_processes():
-    for case in zip(*mw.launch(by_the_allocator, 4), strict=True):
+def test_peak_bytes_is_what_torchs_allocator_sees_on_real_processes(four_processes):
+    for case in zip(*four_processes(by_the_allocator), strict=True):
         # A Python number that divides a tensor becomes a tensor of a few bytes.
         assert max(seen for seen, _ in case) == pytest.approx(case[0][1], abs=16)

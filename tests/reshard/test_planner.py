@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import meshwright as mw
+from meshwright.reshard.planner import plan_for
 from tests.layouts import on
 
 GRID = {"x": 2, "y": 4}
@@ -74,7 +75,9 @@ def test_plans_do_not_depend_on_the_hash_seed():
     code = (
         "import meshwright as mw; m = mw.Mesh({'a': 2, 'b': 2, 'c': 3})\n"
         "for d in ('_', 'c, a', 'b | sum(c)'):\n"
-        "    print(mw.plan_reshard((12, 12), mw.Layout(m, '| sum(a*b)'), mw.Layout(m, d)))"
+        "  for shape, hosts in [((12, 12), None), ((5, 7), None), ((60, 60), mw.Topology(5))]:\n"
+        "    src, dst = mw.Layout(m, '| sum(a*b)'), mw.Layout(m, d)\n"
+        "    print(mw.plan_reshard(shape, src, dst, topology=hosts, memory_limit=9000).svg())"
     )
     first, second = (
         subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONHASHSEED": seed})
@@ -82,6 +85,23 @@ def test_plans_do_not_depend_on_the_hash_seed():
     )
     assert first == second
     assert b"reduce-scatter" in first
+
+
+def test_every_cache_is_bounded():
+    for size in range(plan_for.cache_info().maxsize + 10):
+        mw.plan_reshard((size,), on(GRID, "x"), on(GRID, "x"))
+    assert plan_for.cache_info().currsize == plan_for.cache_info().maxsize
+    modules = [m for name, m in sys.modules.items() if name.startswith(("meshwright.placement", "meshwright.reshard"))]
+    caches = {value for module in modules for value in vars(module).values() if type(value) is type(plan_for)}
+    assert len(caches) > 10
+    assert all(cache.cache_info().maxsize for cache in caches)
+
+
+def test_a_mesh_of_4096_ranks_is_planned_at_the_lower_bound():
+    sizes = {"a": 8, "b": 8, "c": 8, "d": 8}
+    plan = mw.plan_reshard((4096, 4096), on(sizes, "| sum(a*b*c*d)"), on(sizes, "_"), torch.int8, mw.Topology(8))
+    assert set(plan.bytes_received.values()) == {2 * 4095 * 4096} == {plan.lower_bound}
+    assert plan.bytes_between_hosts == 2 * 511 * 4096**2
 
 
 def test_bad_requests_are_named():

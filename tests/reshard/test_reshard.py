@@ -111,7 +111,7 @@ DTYPES = sorted(
 )
 
 
-@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.filterwarnings("ignore:.*support is experimental")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_dtype_and_strides_move_bit_for_bit(dtype):
     bits = torch.randint(2 if dtype == torch.bool else 256, (9, 7 * dtype.itemsize), dtype=torch.uint8)
@@ -123,7 +123,7 @@ def test_any_dtype_and_strides_move_bit_for_bit(dtype):
     assert all(torch.equal(result.view(torch.uint8), bits) for result in mw.simulate(program, 4))
 
 
-@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.filterwarnings("ignore:.*support is experimental")
 @pytest.mark.parametrize("op", ["sum", "avg", "max", "min"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_dtype_is_reduced_or_refused(dtype, op):
@@ -216,5 +216,5 @@ def against_dtensor():
     return mw.counters().bytes_received
 
 
-def test_pieces_on_real_processes_equal_dtensors():
-    assert all(mw.launch(against_dtensor, 4))
+def test_pieces_on_real_processes_equal_dtensors(four_processes):
+    assert all(four_processes(against_dtensor))

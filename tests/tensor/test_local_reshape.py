@@ -69,8 +69,8 @@ def route_tokens():
     return torch.equal(by_expert.reshard(on(LINE, "_, x")).local_reshape((-1, 5), x.layout).full(), x.full())
 
 
-def test_tokens_reach_their_experts_on_real_processes():
-    assert all(mw.launch(route_tokens, 4))
+def test_tokens_reach_their_experts_on_real_processes(four_processes):
+    assert all(four_processes(route_tokens))
 
 
 def test_a_write_goes_through_whatever_each_ranks_strides():

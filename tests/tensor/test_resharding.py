@@ -125,9 +125,8 @@ def in_any_order():
     return True
 
 
-@pytest.mark.parametrize("run", [mw.simulate, mw.launch])
-def test_ranks_may_wait_in_any_order_with_other_traffic_between(run):
-    assert all(run(in_any_order, 4))
+def test_ranks_may_wait_in_any_order_with_other_traffic_between(four_processes):
+    assert all(mw.simulate(in_any_order, 4) + four_processes(in_any_order))
 
 
 def test_the_call_returns_before_the_peer_has_sent():
