@@ -16,7 +16,7 @@ from meshwright.placement.views import coarsened
 from meshwright.reshard.world import communicator
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.resharding import reshard
+from meshwright.tensor.resharding import reshard_for
 
 _NEUTRAL_OPTIONS: dict[str, tuple[Any, ...]] = {
     "dropout_p": (0,),
@@ -72,7 +72,11 @@ def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float |
         queries, keys = span_of([range(q.shape[1])]), span_of([range(k.shape[1])])
         return attend(Ring((), schedule_for(mask, (queries,), (keys,), 0), scale), q, k, v)
     q_layout, kv_layout = ring_layouts(q, k, v)
-    pieces = [reshard(q, q_layout).to_local(), reshard(k, kv_layout).to_local(), reshard(v, kv_layout).to_local()]
+    pieces = [
+        reshard_for("attention", q, q_layout).to_local(),
+        reshard_for("attention", k, kv_layout).to_local(),
+        reshard_for("attention", v, kv_layout).to_local(),
+    ]
     mesh, rank = q_layout.mesh, communicator().rank
     ranks: tuple[int, ...] = ()
     schedule = schedule_for(mask, ((),), ((),), 0)
@@ -86,7 +90,7 @@ def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float |
     if not isinstance(q, DistTensor):
         return out
     like_q = q.layout.with_pending()
-    return out.reshard(like_q if v.shape[3] == q.shape[3] else like_q.with_partition(3))
+    return reshard_for("attention", out, like_q if v.shape[3] == q.shape[3] else like_q.with_partition(3))
 
 
 def ring_layouts(q: Tensor, k: Tensor, v: Tensor) -> tuple[Layout, Layout]:

@@ -1,5 +1,7 @@
 """`F.scaled_dot_product_attention` on DistTensors."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,7 +14,7 @@ from meshwright.placement.partition import WHOLE
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.functions import composite
-from meshwright.tensor.resharding import reshard
+from meshwright.tensor.resharding import reshard_for
 
 
 @composite(F.scaled_dot_product_attention)
@@ -27,19 +29,23 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """A ring where the sequence is split, and torch's own attention on each piece where it is not."""
-    if dropout_p:
-        raise UnsupportedError("Attention dropout is not supported on DistTensors. Set it to 0, or call model.eval().")
     if query.ndim == key.ndim == value.ndim == 3:
         lifted = (x.unsqueeze(1) for x in (query, key, value))
         mask = attn_mask.unsqueeze(1) if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
-        return _attention(*lifted, mask, 0.0, is_causal, scale).squeeze(1)  # type: ignore[arg-type, call-arg]
+        return _attention(*lifted, mask, dropout_p, is_causal, scale).squeeze(1)  # type: ignore[arg-type, call-arg]
     if isinstance(attn_mask, DistTensor) and not any(isinstance(x, DistTensor) for x in (query, key, value)):
-        query = reshard(query, Layout.of(attn_mask.layout.mesh))
+        query = reshard_for("attention", query, Layout.of(attn_mask.layout.mesh))
     q, k, v = checked(*(x.transpose(1, 2) if x.ndim == 4 else x for x in (query, key, value)))
     if not enable_gqa and k.shape[2] not in (1, q.shape[2]):
         raise LayoutError(f"{q.shape[2]} query heads and {k.shape[2]} KV heads need enable_gqa=True.")
     q_layout, kv_layout = ring_layouts(q, k, v)
     seq = q_layout.partitions(4)[1]
+    if dropout_p:
+        if q_layout.mesh.count(seq.axes) > 1:
+            raise UnsupportedError("Attention over a split sequence has no dropout. Set it to 0, or call model.eval().")
+        inputs = [(q, q_layout), (k, kv_layout), (v, kv_layout)]
+        q, k, v = (reshard_for("attention", x, layout).transpose(1, 2) for x, layout in inputs)
+        return _written_out(q, k, v, attn_mask, dropout_p, is_causal, scale)
     if q_layout.mesh.count(seq.axes) == 1:
         return _on_pieces(q, k, v, attn_mask, is_causal, scale, q_layout, kv_layout).transpose(1, 2)
     if attn_mask is not None:
@@ -49,6 +55,23 @@ def _attention(
             "model, pad on the right, leave out attention_mask, and set the padding's labels to -100."
         )
     return attend_with_mask(q, k, v, Mask(bool(is_causal)), scale).transpose(1, 2)
+
+
+def _written_out(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+) -> Tensor:
+    """A fused kernel would drop other weights in each layout. This holds all the scores of a rank's heads."""
+    if q.shape[1] != k.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT
+    if causal:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    blind = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return F.dropout(weights.to(v.dtype), dropout) @ v
 
 
 def _on_pieces(
@@ -62,7 +85,7 @@ def _on_pieces(
     kv_layout: Layout,
 ) -> Tensor:
     inputs = [(q, q_layout), (k, kv_layout), (v, kv_layout)]
-    pieces = [reshard(x, layout).to_local().transpose(1, 2) for x, layout in inputs]
+    pieces = [reshard_for("attention", x, layout).to_local().transpose(1, 2) for x, layout in inputs]
     if mask is not None:
         batch, _, heads, _ = q_layout.partitions(4)
         mask = mask[(None,) * (4 - mask.ndim)]
@@ -71,7 +94,7 @@ def _on_pieces(
         layout = Layout.of(q_layout.mesh, kept)
         # Ranks that share a broadcast mask each hold a term of its gradient.
         shared = [(axis, "sum") for axis in (*batch.axes, *heads.axes) if axis not in layout.split_axes]
-        pieces.append(reshard(mask, layout).to_local(layout.with_pending(shared)))
+        pieces.append(reshard_for("attention", mask, layout).to_local(layout.with_pending(shared)))
     if all(piece.numel() for piece in pieces):
         grouped = q.shape[2] != k.shape[2]
         out = F.scaled_dot_product_attention(*pieces, is_causal=causal, scale=scale, enable_gqa=grouped)  # type: ignore[arg-type, misc]

@@ -13,9 +13,14 @@ from meshwright.reshard.simulate import simulate
 from meshwright.reshard.topology import Topology
 from meshwright.reshard.world import counters, rank, set_topology, world_size
 from meshwright.tensor.convert import distribute, from_local
-from meshwright.tensor.decide import FallbackWarning
+from meshwright.tensor.creation import empty, full, ones, rand, randint, randn, zeros
 from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.interop import from_device_mesh, from_dtensor, to_device_mesh, to_dtensor
+from meshwright.tensor.local_map import local_map
+from meshwright.tensor.registry import register_rule
 from meshwright.tensor.resharding import reshard_all
+from meshwright.tensor.torch_private import keep_from_compiler as _keep_from_compiler
+from meshwright.tensor.watching import FallbackWarning, strict, trace
 
 __all__ = [
     "CommunicationError",
@@ -35,15 +40,33 @@ __all__ = [
     "Zigzag",
     "counters",
     "distribute",
+    "empty",
+    "from_device_mesh",
+    "from_dtensor",
     "from_local",
+    "full",
     "fully_shard",
     "launch",
+    "local_map",
+    "ones",
     "parallelize",
     "plan_reshard",
+    "rand",
+    "randint",
+    "randn",
     "rank",
+    "register_rule",
     "reshard_all",
     "ring_attention",
     "set_topology",
     "simulate",
+    "strict",
+    "to_device_mesh",
+    "to_dtensor",
+    "trace",
     "world_size",
+    "zeros",
 ]
+
+for _name in __all__:
+    _keep_from_compiler(globals()[_name])

@@ -64,7 +64,7 @@ def layouts(
     """
     if unknown := set(splits) - set(_SPLITS):
         raise LayoutError(f"splits takes {', '.join(_SPLITS)}, not {sorted(unknown)}.")
-    ops = [Partial(op).op for op in reductions]
+    ops = [Partial(op).op for op in ([reductions] if isinstance(reductions, str) else reductions)]
     if ops:
         # Only sums and averages may be pending together.
         first = draw(st.sampled_from(ops))

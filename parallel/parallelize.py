@@ -16,6 +16,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.convert import distribute
 from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.torch_private import keep_from_compiler
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -85,3 +86,6 @@ class _SplitInput:
         if split._memory.writes:
             main.copy_(split)
         return output
+
+
+keep_from_compiler(_SplitInput.__call__)

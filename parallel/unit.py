@@ -81,6 +81,9 @@ class Unit:
         return output
 
 
+torch_private.keep_from_compiler(Unit.__call__)
+
+
 def attach_units(model: nn.Module, sharded: dict[Tensor, Sharded], mesh: Mesh, per_rank: bool) -> None:
     """Make every module a unit for the parameters below it, leaving those of repeated blocks to the blocks.
 

@@ -197,8 +197,10 @@ def _distinct(sizes: Sequence[tuple[str, int]]) -> dict[str, int]:
 
 
 def _positions(position: int | slice, available: range, axis: str) -> range:
+    if not isinstance(position, slice):
+        position = integer(position, f'A position on mesh axis "{axis}" that is no slice')
     try:
-        chosen = available[position if isinstance(position, slice) else integer(position, "A position")]
+        chosen = available[position]
     except (IndexError, TypeError, ValueError):
         chosen = range(0)
     if chosen == range(0):

@@ -111,9 +111,14 @@ def _holders(ranks: frozenset[int], layout: "Layout") -> str:
     copies: dict[int, list[int]] = {}
     for rank in sorted(ranks):
         copies.setdefault(layout.mesh.index(layout.replicated_axes, rank), []).append(rank)
-    return _listed([_listed(terms, "+") for terms in copies.values()], ", ", most=2)
+    first, *others = (_listed(terms, "+") for terms in copies.values())
+    return ", ".join([first, *others]) if len(others) < 2 else f"{first} and {len(others)} copies"
 
 
-def _listed(items: Sequence[object], separator: str, most: int = 4) -> str:
-    shown = items if len(items) <= most else [*items[: most // 2], "..", items[-1]]
-    return separator.join(map(str, shown))
+def _listed(ranks: Sequence[int], separator: str) -> str:
+    """Dots stand only for ranks that go on at the same distance."""
+    if len(ranks) <= 4:
+        return separator.join(map(str, ranks))
+    if len({b - a for a, b in pairwise(ranks)}) == 1:
+        return separator.join(map(str, [*ranks[:2], "..", ranks[-1]]))
+    return separator.join([*map(str, ranks[:3]), f"({len(ranks) - 3} more)"])

@@ -3,10 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
 from meshwright.reshard.topology import Topology
+
+if TYPE_CHECKING:
+    from meshwright.reshard.plan import Plan
 
 Message = tuple[int, torch.Tensor]
 """A peer, and the tensor that goes to it or is filled from it."""
@@ -35,6 +39,16 @@ class Counters:
         )
 
 
+class Watcher:
+    """Is told of a rank's communication before it starts, and may refuse it."""
+
+    def reshards(self, purpose: str, plans: Sequence["Plan"]) -> None:
+        """Plans that need messages, though maybe none of this rank."""
+
+    def messages(self, purpose: str, bytes_received: int) -> None:
+        """A batch that belongs to no plan."""
+
+
 class Communicator(ABC):
     """One rank's connection to the others.
 
@@ -48,6 +62,7 @@ class Communicator(ABC):
         self.device = device
         """Where to put a message that has no device of its own, such as a shape."""
         self.counters = Counters()
+        self.watchers: tuple[Watcher, ...] = ()
         self.topology: Topology | None = None
         """What reshards are planned for, unless they are given one."""
 

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,8 @@ class TorchCommunicator(Communicator):
         super().__init__(dist.get_rank(), dist.get_world_size(), device)
         self.group = dist.group.WORLD
         self.topology = Topology.detect()
+        self.device_meshes: dict[Any, Any] = {}
+        """Those that were converted to or from. Each owns process groups, and must not outlive this one."""
         self._open: dict[int, list[dist.Work]] = {}
         """Gloo abandons a message whose handle is dropped, and the peer would wait for it."""
         # Without the variable, the timeout is the one that the group was given.

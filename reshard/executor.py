@@ -9,7 +9,7 @@ from torch import Tensor
 from meshwright.placement.errors import UnsupportedError
 from meshwright.reshard.allocation import fresh
 from meshwright.reshard.communicator import Message, Wait
-from meshwright.reshard.messages import post
+from meshwright.reshard.messages import post_round
 from meshwright.reshard.plan import Plan
 from meshwright.reshard.planner import plan_for
 from meshwright.reshard.reduction import combine, pad
@@ -50,6 +50,9 @@ def begin(
     here = communicator()
     if topology := here.topology:
         plans = [p if p.topology else plan_for(p.shape, p.src, p.dst, p.dtype, topology, p.memory_limit) for p in plans]
+    if here.watchers and (talking := [plan for plan in plans if plan.rounds]):
+        for watcher in here.watchers:
+            watcher.reshards(purpose, talking)
     results, jobs = [], []
     wait: Wait | None = None
     with torch.no_grad():
@@ -86,7 +89,7 @@ def _start_round(jobs: list[_Job], purpose: str) -> Wait:
         steps.append(part.step)
         sends += part.sends
         receives += part.receives
-    wait = post(sends, receives, (purpose, *steps), fuse=len(jobs) > 1)
+    wait = post_round(sends, receives, (purpose, *steps), fuse=len(jobs) > 1)
     for job in jobs:
         next(job)
     return wait
@@ -101,8 +104,11 @@ def _job(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Ten
         return piece if into is None else into.copy_(piece), iter(())
     # A limit below what any tiling needs is met by sending straight from the piece.
     limit = None if plan.tiling or is_plain(piece) else plan.memory_limit
-    if limit is not None and (needed := scratch_bytes(way, plan.dtype, contiguous=False)) > limit:
-        raise UnsupportedError(f"Rank {rank}'s piece is not contiguous, so it needs {needed} bytes of memory_limit.")
+    if limit is not None and scratch_bytes(way, plan.dtype, contiguous=False) > limit:
+        raise UnsupportedError(
+            f"memory_limit={limit} leaves no room to stage anything, and rank {rank}'s piece is not contiguous. "
+            "Give a larger limit."
+        )
     result = fresh(piece, way[-1].shape) if into is None else into
     if way[-1].step.kind == "defer":
         pad(result, way[-1].step.dst.pending[0][1])

@@ -18,8 +18,15 @@ FUSE_BELOW = 128 * 1024
 RECORD_BYTES = 256
 
 
-def post(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose, fuse: bool = True) -> Wait:
+def post(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
     """Start one batch. Two ranks must list the tensors between them in the same order."""
+    for watcher in communicator().watchers if sends or receives else ():
+        watcher.messages(str(purpose[0]), sum(tensor.nbytes for _, tensor in receives))
+    return post_round(sends, receives, purpose, fuse=True)
+
+
+def post_round(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose, *, fuse: bool) -> Wait:
+    """`post` for a round of plans, of which watchers have heard already."""
     outgoing = []
     for peer, tensors in _messages(sends, fuse):
         data, slots = _buffer(tensors)

@@ -5,11 +5,13 @@ and a state in which no rank can go on is a deadlock that can be reported at onc
 """
 
 import copy
+import functools
 import sys
 import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +36,7 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     for number in range(integer(world_size, "world_size", 1)):
         ranks.append(_Rank(number, world_size, ranks, fn, copy.deepcopy(args)))
     caller, patience = RankState(), timeout_of(None).total_seconds()
+    unlocked = _unlock_cached_properties()
     try:
         while live := [rank for rank in ranks if not rank.finished]:
             ready = [rank for rank in live if rank.awaited is None or rank.awaited.done]
@@ -48,6 +51,17 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
         for rank in ranks:
             rank.cancel()
         caller.restore()
+        if unlocked:
+            delattr(functools.cached_property, "lock")
+
+
+def _unlock_cached_properties() -> bool:
+    """Before Python 3.12, all instances share a lock. A rank that waits inside such a property would stop the others."""
+    if sys.version_info >= (3, 12) or hasattr(functools.cached_property, "lock"):
+        return False
+    lock = property(lambda _: nullcontext(), lambda self, value: vars(self).update(lock=value))
+    setattr(functools.cached_property, "lock", lock)  # noqa: B010
+    return True
 
 
 class _Cancelled(BaseException):

@@ -1,6 +1,5 @@
 """Which ranks share a host, and how fast the links are."""
 
-import math
 import os
 from dataclasses import dataclass
 from numbers import Real
@@ -25,11 +24,13 @@ class Topology:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ranks_per_host", integer(self.ranks_per_host, "ranks_per_host", 1))
+        if self.ranks_per_host >= 2**31:
+            raise LayoutError(f"ranks_per_host is {self.ranks_per_host}, more than there can be ranks.")
         for name in ("intra_bandwidth", "inter_bandwidth", "intra_latency", "inter_latency"):
             value = getattr(self, name)
             least, unit = (1, "bytes per second") if name.endswith("bandwidth") else (0, "seconds")
-            if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < math.inf:
-                raise LayoutError(f"{name} must be a number of {unit}, {least} or more, not {value!r}.")
+            if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < 1e30:
+                raise LayoutError(f"{name} must be a number of {unit}, from {least} to 1e30, not {value!r}.")
 
     @staticmethod
     def detect() -> "Topology | None":

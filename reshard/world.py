@@ -35,6 +35,7 @@ def communicator() -> Communicator:
     if _connected and _connected.group is dist.group.WORLD:
         return _connected
     if not dist.is_initialized():
+        _connected = None
         if not _under_torchrun():
             return _alone
         local_rank = int(os.environ.get("LOCAL_RANK", rank()))
@@ -42,6 +43,11 @@ def communicator() -> Communicator:
         initialise(rank(), world_size(), local_rank, local_size, timeout_of(None))
     _connected = TorchCommunicator()
     return _connected
+
+
+def known_rank() -> int:
+    """The rank, quickly, for code that works on a DistTensor: making that has connected this process."""
+    return (this_thread.simulated or _connected or communicator()).rank
 
 
 def rank() -> int:

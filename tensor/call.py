@@ -108,6 +108,15 @@ def argument(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], name: st
     return None
 
 
+def splits(x: torch.Tensor, *dims: int) -> bool:
+    """Whether ranks differ in what they hold of any of these dims, which may be negative; with none, of any dim."""
+    if not isinstance(x, DistTensor):
+        return False
+    layout, ndim = x._spec.layout, len(x._spec.shape)
+    chosen = (partition for dim, partition in layout.dims if not dims or dim in dims or dim - ndim in dims)
+    return any(layout.mesh.count(partition.axes) > 1 for partition in chosen)
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value

@@ -1,24 +1,19 @@
 """From a call to a decision: the reshards to run before it, the kernel, and the specs of its results."""
 
-import warnings
 from dataclasses import dataclass
 
 import torch
 
-from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.reshard.plan import Plan
 from meshwright.reshard.planner import plan_for
 from meshwright.tensor.call import Call, Kernel, Strategy
 from meshwright.tensor.propagate import propagate
 from meshwright.tensor.registry import find_rule
+from meshwright.tensor.sampling import seeded_kernel
 from meshwright.tensor.signature import Signature
 from meshwright.tensor.spec import Spec, spec_for
-from meshwright.tensor.torch_private import Operator, is_composite, returns_only_tensors
-
-
-class FallbackWarning(UserWarning):
-    """An operator has no rule, so every rank gathers its inputs and computes all of it. The result is right."""
+from meshwright.tensor.torch_private import is_composite, returns_only_tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,21 +25,22 @@ class Decision:
     kernel: Kernel | None
     outputs: list[Spec | None] | None
     """None in the fallback: results are replicated, and their shapes may depend on the values."""
-    reduce_now: dict[int, Layout]
-    """The results whose pending reductions are applied at once, each with the layout in which it is computed."""
+    reduce_now: dict[int, Plan]
+    """For the results whose pending reductions are applied at once."""
     replicated: Layout
     guarded: bool
     is_view: bool
-
-
-warned: set[Operator] = set()
+    gathers: bool = False
+    """It is a fallback that needs messages, which users want to hear of."""
+    simple: Spec | None = None
+    """The one result's spec, if the operator just runs on the pieces as they are."""
 
 
 def decide(call: Call) -> Decision | None:
     """How to run a call; None if it should be decomposed into other operators."""
-    rule = find_rule(call.op)
+    op, rule = call.op, find_rule(call.op)
     answer = rule(call) if rule else None
-    if answer is None and is_composite(call.op):
+    if answer is None and is_composite(op):
         return None
     strategy = propagate(call, answer) if isinstance(answer, Signature) else answer or _fallback(call)
     moves, written = {}, {}
@@ -53,34 +49,26 @@ def decide(call: Call) -> Decision | None:
             moves[i] = plan_for(operand.shape, operand.layout, layout, operand.dtype)
         if operand.written:
             written[i] = plan_for(operand.shape, layout, operand.layout, operand.dtype) if i in moves else None
+    common = call.replicated, call.guarded, op.is_view
     if answer is None:
-        if any(plan.rounds for plan in moves.values()):
-            _warn(call.op)
-        return Decision(moves, written, None, None, {}, call.replicated, call.guarded, call.op.is_view)
+        # `item` and `equal` need the whole tensor by nature.
+        gathers = any(plan.rounds for plan in moves.values()) and returns_only_tensors(op)
+        return Decision(moves, written, strategy.kernel, None, {}, *common, gathers)
     outputs: list[Spec | None] = []
     reduce_now = {}
     for i, (out, layout) in enumerate(zip(call.outputs, strategy.outputs, strict=True)):
         # A scalar must be ready to read: `if rank == 0: print(loss.item())` cannot wait for other ranks.
-        if out is not None and layout.pending and out.ndim == 0 and not written and not call.op.is_view:
-            reduce_now[i], layout = layout, call.replicated
+        # And no operator passes a pending max or min on, so each use would apply it again.
+        urgent = out is not None and any(out.ndim == 0 or kind in ("max", "min") for _, kind in layout.pending)
+        if out is not None and urgent and not written and not op.is_view:
+            reduce_now[i] = plan_for(tuple(out.shape), layout, layout.with_pending(), out.dtype)
+            layout = layout.with_pending()
         outputs.append(None if out is None else spec_for(tuple(out.shape), out.stride(), layout, call.guarded))
-    return Decision(
-        moves, written, strategy.kernel, outputs, reduce_now, call.replicated, call.guarded, call.op.is_view
-    )
+    plain = isinstance(call.meta_result, torch.Tensor) and not (moves or written or reduce_now or op.is_view)
+    simple = outputs[0] if plain and not strategy.kernel else None
+    return Decision(moves, written, strategy.kernel, outputs, reduce_now, *common, simple=simple)
 
 
 def _fallback(call: Call) -> Strategy:
-    if torch.Tag.nondeterministic_seeded in call.op.tags:
-        raise UnsupportedError(
-            f"{call.op} draws random numbers, which is not supported on a DistTensor: ranks would not agree on one "
-            "tensor. Set dropout to 0 or call model.eval(); draw other values on a plain tensor and distribute it."
-        )
-    return Strategy([call.replicated] * len(call.operands))
-
-
-def _warn(op: Operator) -> None:
-    # `item` and `equal` need the whole tensor by nature.
-    if op not in warned and returns_only_tensors(op):
-        message = f"{op} has no rule for these layouts, so every rank gathers its inputs and computes all of it."
-        warnings.warn(message, FallbackWarning, stacklevel=2)
-        warned.add(op)
+    kernel = seeded_kernel(call.op, call.replicated) if torch.Tag.nondeterministic_seeded in call.op.tags else None
+    return Strategy([call.replicated] * len(call.operands), (), kernel)

@@ -1,34 +1,51 @@
 """Runs an operator on DistTensors, below autograd. This is the hot path: all choices are made once, in `decide`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.reshard.executor import execute
-from meshwright.reshard.planner import plan_for
-from meshwright.reshard.world import communicator
-from meshwright.tensor import torch_private
+from meshwright.reshard.world import known_rank
+from meshwright.tensor import registry, torch_private
 from meshwright.tensor.call import Call, as_list
 from meshwright.tensor.decide import Decision, decide
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, wrap
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, rebind, record_write, wrap
 from meshwright.tensor.memory import Memory, Mirror
-from meshwright.tensor.registry import find_handler
 from meshwright.tensor.spec import Spec, spec_for
 from meshwright.tensor.torch_private import Operator
+from meshwright.tensor.watching import Implicit, report_fallback
+
+
+class _Traits(NamedTuple):
+    op: Operator
+    """Kept alive, so that its id stays its own. An operator's hash is computed in Python, and slow."""
+    handler: registry.Handler | None
+    numbers_matter: bool
+    """An optimizer passes new floats at every step; they must not make each call look new."""
+
 
 _CACHE_SIZE = 16384
+_traits: dict[int, _Traits] = {}
 _decisions: dict[Any, Decision | None] = {}
+registry.derived += [_traits, _decisions]
 
 
 def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if (handler := find_handler(op)) and (result := handler(op, args, kwargs)) is not NotImplemented:
+    number = id(op)
+    if number not in _traits:
+        _traits[number] = _Traits(op, registry.find_handler(op), torch.Tag.pointwise not in op.tags)
+    _, handler, exact = _traits[number]
+    if handler and (result := handler(op, args, kwargs)) is not NotImplemented:
         return result
+    parts: list[Any] = [number]
     operands: list[Any] = []
-    exact = _numbers_matter(op)
-    key = (op, _key(args, operands, exact), *kwargs, _key(kwargs.values(), operands, exact) if kwargs else None)
+    local_args = _describe(args, parts, operands, exact)
+    if kwargs:
+        parts += kwargs
+        local_kwargs = dict(zip(kwargs, _describe(kwargs.values(), parts, operands, exact), strict=True))
+    key = tuple(parts)
     decision = _decisions.get(key)
     if decision is None and key not in _decisions:
         if len(_decisions) >= _CACHE_SIZE:
@@ -36,13 +53,22 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         decision = _decisions[key] = decide(Call(op, args, kwargs))
     if decision is None:
         return torch_private.decompose(op, args, kwargs)
-    rank = communicator().rank
+    rank = known_rank()
     if rank not in decision.replicated.mesh:
         return _outside_mesh(Call(op, args, kwargs), decision, operands, rank)
+    if decision.simple:
+        return wrap(op(*local_args, **local_kwargs) if kwargs else op(*local_args), decision.simple)
+    return _run(op, args, kwargs, decision, operands, rank)
 
+
+def _run(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], decision: Decision, operands: list[Any], rank: int
+) -> Any:
     pieces = list(map(piece_of, operands))
     if decision.moves:
-        moved = execute(list(decision.moves.values()), [pieces[i] for i in decision.moves], purpose=str(op))
+        if decision.gathers:
+            report_fallback(op)
+        moved = execute(list(decision.moves.values()), [pieces[i] for i in decision.moves], purpose=Implicit(op))
         for i, piece in zip(decision.moves, moved, strict=True):
             pieces[i] = piece
     supply = iter(pieces)
@@ -54,8 +80,8 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _write_back(op, decision, operands, pieces)
     results = as_list(result)
     if decision.reduce_now:
-        plans = [plan_for((), src, decision.replicated, results[i].dtype) for i, src in decision.reduce_now.items()]
-        reduced = execute(plans, [results[i] for i in decision.reduce_now], purpose=str(op))
+        terms = [results[i] for i in decision.reduce_now]
+        reduced = execute(list(decision.reduce_now.values()), terms, purpose=Implicit(op))
         for i, piece in zip(decision.reduce_now, reduced, strict=True):
             results[i] = piece
     for i, piece in enumerate(results):
@@ -70,28 +96,28 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return type(result)(results) if isinstance(result, list | tuple) else results[0]
 
 
-@cache
-def _numbers_matter(op: Operator) -> bool:
-    """An optimizer passes new floats at every step; they must not make each call look new."""
-    return torch.Tag.pointwise not in op.tags
-
-
-def _key(values: Iterable[Any], operands: list[Any], exact: bool) -> tuple[Any, ...]:
-    """All that a decision may depend on. It also collects the tensors, in order."""
-    key: list[Any] = []
+def _describe(values: Iterable[Any], key: list[Any], operands: list[Any], exact: bool) -> list[Any]:
+    """The values with pieces for DistTensors. It adds all that a decision may depend on to `key`, and the tensors."""
+    local = []
     for value in values:
         kind = type(value)
         if kind is DistTensor:
             operands.append(value)
-            key += (value._spec, value._piece.dtype)
+            if value._memory.watched:
+                value._memory.before_read()
+            key.append(value._spec)
+            value = value._piece
+            key.append(value.dtype)
         elif kind is list or kind is tuple:
-            key.append(_key(value, operands, exact))
+            key += (list, len(value))
+            value = _describe(value, key, operands, exact)
         elif isinstance(value, torch.Tensor):
             operands.append(value)
             key += (value.shape, value.stride(), value.dtype)
         else:
-            key += (kind, value if exact or kind not in (int, float) else None)
-    return tuple(key)
+            key += (kind, value if (exact or kind not in (int, float)) and kind is not torch.Generator else None)
+        local.append(value)
+    return local
 
 
 def _substitute(values: Iterable[Any], pieces: Iterator[torch.Tensor]) -> list[Any]:
@@ -115,9 +141,11 @@ def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: l
         if not isinstance(target := operands[i], DistTensor):
             continue
         if decision.outputs is None and pieces[i].shape != target._spec.shape:
-            raise UnsupportedError(f"{op} would resize a DistTensor of shape {target._spec.shape}; leave out `out=`.")
-        if way_back:
-            execute([way_back], [pieces[i]], [target._piece], str(op))
+            if 0 not in target._spec.shape:
+                raise UnsupportedError(f"{op} would resize a DistTensor of shape {target._spec.shape}, given as `out`.")
+            rebind(target, wrap(pieces[i], _spec(decision, i, pieces[i])))
+        elif way_back:
+            execute([way_back], [pieces[i]], [target._piece], Implicit(op))
         record_write(target, op)
 
 

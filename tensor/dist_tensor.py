@@ -1,12 +1,12 @@
 """The DistTensor class. Its operators are in `dispatch` and `functions`, its conversions in `convert`."""
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, Literal, overload
 
 import torch
 
-from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout, Shape
 from meshwright.reshard.topology import Topology
 from meshwright.tensor import torch_private
@@ -29,6 +29,9 @@ class DistTensor(torch.Tensor):
 
     @property
     def layout(self) -> Layout:  # type: ignore[override]
+        """This tensor's Layout. torch's own Python code means something else by the name, and gets `torch.strided`."""
+        if str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] == "torch":
+            return torch.strided  # type: ignore[return-value]
         return self._spec.layout
 
     @overload
@@ -38,6 +41,7 @@ class DistTensor(torch.Tensor):
         *,
         topology: Topology | None = None,
         memory_limit: int | None = None,
+        copy: bool = False,
         async_op: Literal[False] = False,
     ) -> "DistTensor": ...
     @overload
@@ -47,6 +51,7 @@ class DistTensor(torch.Tensor):
         *,
         topology: Topology | None = None,
         memory_limit: int | None = None,
+        copy: bool = False,
         async_op: Literal[True],
     ) -> "resharding.Handle[DistTensor]": ...
     def reshard(
@@ -55,15 +60,17 @@ class DistTensor(torch.Tensor):
         *,
         topology: Topology | None = None,
         memory_limit: int | None = None,
+        copy: bool = False,
         async_op: bool = False,
     ) -> "DistTensor | resharding.Handle[DistTensor]":
-        """The same tensor in another layout; a view of it, if no rank's piece changes. Both meshes' ranks call it.
+        """The same tensor in another layout; the ranks of both meshes call it.
 
+        If no rank's piece changes, the result shares this tensor's memory, unless `copy` is set.
         `topology` and `memory_limit` are those of `plan_reshard`, and hold for backward too. With `async_op` it
         returns a handle while the last round of messages travels; do not write to this tensor before its `wait()`.
         """
         move = resharding.reshard_async if async_op else resharding.reshard
-        return move(self, layout, resharding.Options(topology, memory_limit))
+        return move(self, layout, resharding.Options(topology, memory_limit, copy))
 
     def local_reshape(self, shape: Sequence[int], layout: Layout) -> "DistTensor":
         """The tensor of `shape` and `layout` whose piece, on each rank, is that rank's piece of this one, reshaped.
@@ -96,16 +103,10 @@ class DistTensor(torch.Tensor):
     ) -> Any:
         return dispatch.dispatch(op, args, kwargs or {})
 
-    # If these two exist, `model.to()` swaps whole parameters; otherwise it would leave the pieces unconverted.
-    # Only tracing calls them.
-    def __tensor_flatten__(self, *args: Any) -> NoReturn:
-        raise UnsupportedError("torch.compile and torch.export cannot trace a DistTensor; run this code eagerly.")
-
-    __tensor_unflatten__ = __tensor_flatten__
-
     def __repr__(self) -> str:  # type: ignore[override]
         spec = self._spec
         layout = spec.layout.notation(len(spec.shape))
+        layout = layout if len(layout) < 200 else f"{layout[:150]} ... {layout[-40:]}"
         return f'DistTensor(shape={spec.shape}, layout="{layout}", mesh={spec.layout.mesh}, local={self._piece!r})'
 
     def __format__(self, format_spec: str) -> str:
@@ -129,8 +130,8 @@ class DistTensor(torch.Tensor):
         twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k not in twin.__dict__}, memo))
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise UnsupportedError(f"Pickling a DistTensor would keep one rank's piece only. {USE_PLAIN}")
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return pickling.reduced(self)
 
 
 USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the piece."
@@ -147,25 +148,33 @@ def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistT
     return tensor
 
 
-def alias(tensor: DistTensor, piece: torch.Tensor, layout: Layout, shape: Shape | None = None) -> DistTensor:
+def alias(
+    tensor: DistTensor, piece: torch.Tensor, layout: Layout, shape: Shape | None = None, *, tracked: bool
+) -> DistTensor:
     """A view of `tensor` in another layout, around a reshape of its piece. Only a contiguous one may change shape.
 
-    Autograd knows it for a view, but could not replay it. So it is made without grad mode, and then autograd
-    refuses the writes that it would have to follow.
+    A `tracked` one is the result of an autograd function. Autograd knows it for a view that it cannot replay, and
+    refuses the writes that it would have to follow. Any other is detached.
     """
     old = tensor._spec
-    with torch.no_grad():
-        view: DistTensor = torch.ops.aten.alias.default(tensor)
+    view: DistTensor = torch.ops.aten.alias.default(tensor) if tracked else torch.ops.aten.detach.default(tensor)
     if shape is None:
         view._spec = spec_for(old.shape, old.stride, layout, old.guarded)
     else:
         view._spec = spec_for(shape, None, layout, old.guarded)
-        torch_private.restride(view, shape, view._spec.stride)
+        with torch_private.not_a_write(view):
+            torch_private.restride(view, shape, view._spec.stride)
     view._piece, view._memory = piece, tensor._memory
     if not torch_private.shares_memory(piece, tensor._piece):  # The local strides made the reshape copy.
         copied = piece.view(tensor._piece.shape)
         view._memory = Memory(Mirror(copied, old.layout, tensor._piece, old, tensor._memory, tensor._memory.writes))
     return view
+
+
+def rebind(tensor: DistTensor, source: DistTensor) -> None:
+    """Give `tensor` the shape and the memory of `source`, in place and outside autograd."""
+    torch_private.restride(tensor, source._spec.shape, source._spec.stride)
+    tensor._piece, tensor._spec, tensor._memory = source._piece, source._spec, source._memory
 
 
 def piece_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -189,5 +198,7 @@ def with_layout(spec: Spec, layout: Layout) -> Spec:
 
 
 torch_private.allow_foreach(DistTensor)
+for _member in vars(DistTensor).values():
+    torch_private.keep_from_compiler(_member)
 
-from meshwright.tensor import convert, dispatch, functions, local_reshape, resharding  # noqa: E402
+from meshwright.tensor import convert, dispatch, functions, local_reshape, pickling, resharding  # noqa: E402

@@ -10,6 +10,8 @@ from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.tensor import convert, torch_private
 from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor
+from meshwright.tensor.resharding import reshard_for
+from meshwright.tensor.spec import spec_for
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -40,7 +42,7 @@ _WRITERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)}
 
 
 def composite(function: Function) -> Callable[[F], F]:
-    """Register what runs in place of a torch function when it meets a DistTensor."""
+    """Register what runs in place of a torch function when it meets a DistTensor. It may return NotImplemented."""
 
     def register(replacement: F) -> F:
         _composites[function] = replacement
@@ -50,8 +52,8 @@ def composite(function: Function) -> Callable[[F], F]:
 
 
 def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if replacement := _composites.get(function):
-        return replacement(*args, **kwargs)
+    if function in _composites and (result := _composites[function](*args, **kwargs)) is not NotImplemented:
+        return result
     if function not in _TRANSPARENT:
         plain = _find(args, False) + _find(kwargs.values(), False) if kwargs else _find(args, False)
         if plain and function not in _METADATA_ONLY:
@@ -65,8 +67,18 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
 
 @composite(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    if value is not tensor:
-        raise UnsupportedError("`x.data = y` cannot rebind a DistTensor. Under torch.no_grad(), use x.copy_(y).")
+    """As any write, it keeps the layout, unless the shape changes."""
+    if not isinstance(tensor, DistTensor) or not (isinstance(value, DistTensor) or value.shape == tensor.shape):
+        raise UnsupportedError("`x.data = y` cannot turn a plain tensor into a DistTensor, or the other way round.")
+    if value is tensor:
+        return
+    value = value.detach()
+    value = reshard_for("x.data = y", value, tensor.layout) if value.shape == tensor.shape else value
+    assert isinstance(value, DistTensor)
+    spec = spec_for(value._spec.shape, value._spec.stride, value.layout, tensor._spec.guarded)
+    with torch_private.without_torch_function():
+        tensor.data = value
+    tensor._piece, tensor._spec, tensor._memory = value._piece, spec, value._memory
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
@@ -95,7 +107,7 @@ def _reconcile(
         if type(value) in (list, tuple):
             return type(value)(map(settle, value))
         if target is not None and not writes_distributed:
-            return value.full() if isinstance(value, DistTensor) else value
+            return reshard_for(function.__name__, value, replicated).full() if isinstance(value, DistTensor) else value
         if isinstance(value, torch.Tensor) and not isinstance(value, DistTensor) and value.requires_grad:
             return convert.lift(value, replicated)
         return value

@@ -23,7 +23,7 @@ def local_reshape(tensor: DistTensor, shape: Sequence[int], layout: Layout) -> D
     check_layout(layout, "layout")
     check_mesh(layout.mesh)
     spec, same_replicas = _fitted(tensor._spec, integers(shape, "a shape's sizes", -1), layout)
-    return _LocalReshape.apply(tensor, spec, same_replicas)
+    return _LocalReshape.apply(tensor, spec, same_replicas, torch.is_grad_enabled() and tensor.requires_grad)
 
 
 @lru_cache(maxsize=1024)
@@ -66,13 +66,13 @@ def _first_replicas(layout: Layout) -> dict[int, int]:
 
 class _LocalReshape(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: DistTensor, spec: Spec, same_replicas: bool) -> DistTensor:
+    def forward(ctx: Any, tensor: DistTensor, spec: Spec, same_replicas: bool, tracked: bool) -> DistTensor:
         old, piece = tensor._spec, piece_of(tensor)
         ctx.old, ctx.new, ctx.same_replicas = old, spec, same_replicas
         shape = spec.local_shape(communicator().rank)
         # A write through the result must reach all old replicas alike, or else none.
         if same_replicas and tensor.is_contiguous() and prod(old.shape) == prod(spec.shape):
-            return alias(tensor, piece.reshape(shape), spec.layout, spec.shape)
+            return alias(tensor, piece.reshape(shape), spec.layout, spec.shape, tracked=tracked)
         return wrap(piece.clone(memory_format=torch.contiguous_format).view(shape), spec)
 
     @staticmethod
@@ -80,11 +80,11 @@ class _LocalReshape(torch.autograd.Function):
         old, new, rank = ctx.old.layout, ctx.new.layout, communicator().rank
         local = to_local(copy_in(grad, new.with_pending()), own=True).reshape(ctx.old.local_shape(rank))
         if old.mesh.count(dict(old.pending)) > 1:
-            return from_local(local, old.with_pending(), ctx.old.shape), None, None
+            return from_local(local, old.with_pending(), ctx.old.shape), None, None, None
         # Replicas that went on to play different parts have different gradients, which add up.
         layout, scale = old.with_pending(), 1 / averaged_terms(new)
         if not ctx.same_replicas:
             layout = old.with_pending((axis, "sum") for axis in old.replicated_axes)
             counts = rank in new.mesh and new.mesh.index(new.replicated_axes, rank) == 0
             local = local.masked_fill(torch.tensor(not counts, device=local.device), 0)
-        return from_local(local if scale == 1 else local * scale, layout, ctx.old.shape), None, None
+        return from_local(local if scale == 1 else local * scale, layout, ctx.old.shape), None, None, None

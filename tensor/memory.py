@@ -10,6 +10,7 @@ from meshwright.reshard.executor import execute
 from meshwright.reshard.planner import plan_for
 from meshwright.tensor import torch_private
 from meshwright.tensor.spec import Spec
+from meshwright.tensor.watching import Implicit
 
 
 @dataclass(slots=True)
@@ -27,10 +28,12 @@ class Mirror:
 class Memory:
     """Shared by a DistTensor and its true views."""
 
-    __slots__ = ("mirror", "writes")
+    __slots__ = ("mirror", "watched", "writes")
 
     def __init__(self, mirror: Mirror | None = None) -> None:
         self.mirror = mirror
+        self.watched = mirror is not None
+        """Whether `before_read` has anything to do."""
         self.writes = 0
 
     def before_read(self) -> None:
@@ -55,7 +58,8 @@ class Memory:
             if mirror.seen != mirror.base_memory.writes:
                 raise UnsupportedError("One operator wrote to two views of a DistTensor; write to one at a time.")
             spec = mirror.base_spec
-            execute([plan_for(spec.shape, mirror.layout, spec.layout, mirror.copy.dtype)], [mirror.copy], [mirror.base])
+            way_back = plan_for(spec.shape, mirror.layout, spec.layout, mirror.copy.dtype)
+            execute([way_back], [mirror.copy], [mirror.base], Implicit("a write through a view"))
             mirror.base_memory.after_write()
             mirror.seen = mirror.base_memory.writes
 
@@ -67,6 +71,7 @@ class Borrowed(Memory):
 
     def __init__(self, original: torch.Tensor) -> None:
         super().__init__()
+        self.watched = True
         self.original, self.version = original, torch_private.version(original)
 
     def before_read(self) -> None:

@@ -1,6 +1,6 @@
 """The one algorithm that reads every signature: choose the layouts in which an operator runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,10 @@ import torch
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.reshard.planner import plan_for
-from meshwright.tensor.call import Call, Kernel, Operand, Strategy
+from meshwright.reshard.reduction import pad
+from meshwright.tensor.call import Call, Kernel, Operand, Strategy, tensors_in
 from meshwright.tensor.signature import Labels, Signature
+from meshwright.tensor.spec import spec_for
 
 _Splits = dict[str | int, Partition]
 
@@ -21,20 +23,50 @@ def propagate(call: Call, signature: Signature) -> Strategy:
     current = [operand.layout for operand in call.operands]
     candidates = list(_candidates(call, signature))
     best = next((c for c in candidates if c.inputs == current), None) or min(candidates, key=lambda c: _cost(call, c))
-    if signature.size_argument is None:
-        return best
-    return replace(best, kernel=sized_kernel(call, best.outputs[0], signature.size_argument))
+    kernel = signature.kernel(call, best) if signature.kernel else None
+    return replace(best, kernel=_unless_idle(call, best, kernel, signature.reduction))
 
 
-def sized_kernel(call: Call, layout: Layout, position: int) -> Kernel:
-    """The operator, with the result's local shape in place of the argument at `position`."""
-    op, shape = call.op, call.shape
+def sized(position: int) -> Callable[[Call, Strategy], Kernel]:
+    """The kernel of an operator that is told its result's shape, at `position`: it is told the local one."""
 
-    def kernel(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
-        args[position] = layout.local_shape(shape, rank)
-        return op(*args, **kwargs)
+    def kernel_for(call: Call, strategy: Strategy) -> Kernel:
+        op, spec = call.op, spec_for(call.shape, None, strategy.outputs[0], False)
 
-    return kernel
+        def kernel(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
+            args[position] = spec.local_shape(rank)
+            return op(*args, **kwargs)
+
+        return kernel
+
+    return kernel_for
+
+
+def _unless_idle(call: Call, strategy: Strategy, kernel: Kernel | None, reduction: str) -> Kernel | None:
+    """Many operators refuse empty tensors. A rank that has none of some split dim has no work, only neutral terms."""
+    if call.op.is_view or any(operand.written for operand in call.operands):
+        return kernel
+    mesh, idle = call.mesh, set()
+    for operand, layout in zip(call.operands, strategy.inputs, strict=True):
+        for dim, partition in layout.dims:
+            if not all(spans := partition.spans(operand.shape[dim], mesh)):
+                idle |= {rank for rank in mesh.ranks if not spans[mesh.index(partition.axes, rank)]}
+    if not idle:
+        return kernel
+    op, meta, device = call.op, call.meta_result, call["device"]
+    outputs = list(zip(call.outputs, strategy.outputs, strict=True))
+
+    def guarded(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
+        if rank not in idle:
+            return kernel(args, kwargs, rank) if kernel else op(*args, **kwargs)
+        results = []
+        for out, layout in outputs:
+            if out is not None:
+                out = out.new_empty(layout.local_shape(out.shape, rank), device=device or next(tensors_in(args)).device)
+            results.append(pad(out, reduction) if out is not None and out.numel() else out)
+        return type(meta)(results) if isinstance(meta, list | tuple) else results[0]
+
+    return guarded
 
 
 def _without_broadcasts(call: Call, signature: Signature) -> Signature:

@@ -1,11 +1,13 @@
 """Where rules are kept. An operator with neither a rule nor a handler runs on replicated inputs."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from meshwright.placement.errors import LayoutError
+from meshwright.tensor import torch_private
 from meshwright.tensor.call import Call, Strategy
-from meshwright.tensor.signature import Linear, Signature, read_signature
+from meshwright.tensor.signature import Linear, Signature, parse_signature, read_signature
 from meshwright.tensor.torch_private import Operator
 
 Rule = Callable[[Call], Signature | Strategy | None]
@@ -19,12 +21,14 @@ Operators = Operator | Callable[[Operator], bool]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+derived: list[dict[Any, Any]] = []
+"""Caches of what follows from the rules. A new rule empties them."""
+
 
 class _Table:
     def __init__(self) -> None:
         self._named: dict[Operator, Any] = {}
         self._families: list[tuple[Callable[[Operator], bool], Any]] = []
-        self.find = cache(self._find)
 
     def register(self, *operators: Operators) -> Callable[[F], F]:
         def add(entry: F) -> F:
@@ -33,12 +37,13 @@ class _Table:
                     self._named[op] = entry  # type: ignore[index]
                 else:
                     self._families.append((op, entry))
-            self.find.cache_clear()
+            for cache in derived:
+                cache.clear()
             return entry
 
         return add
 
-    def _find(self, op: Operator) -> Any:
+    def find(self, op: Operator) -> Any:
         return self._named.get(op) or next((entry for is_member, entry in self._families if is_member(op)), None)
 
 
@@ -48,6 +53,37 @@ find_rule: Callable[[Operator], Rule | None] = _rules.find
 find_handler: Callable[[Operator], Handler | None] = _handlers.find
 
 
-def rule(op: Operator, notation: str, linear_in: Linear = ()) -> None:
-    """Register a rule in the notation of `signature`."""
-    rule_for(op)(lambda call: read_signature(notation, call, linear_in))
+def rule(op: Operator, notation: str, linear_in: Linear = (), **details: Any) -> None:
+    """Register a rule in the notation of `signature`. The `details` are further fields of its Signature."""
+    rule_for(op)(lambda call: replace(read_signature(notation, call, linear_in), **details))
+
+
+def register_rule(op: Any, notation: str, linear_in: Linear = ()) -> None:
+    """Say how the dims of an operator's tensors relate, so that it runs on pieces and not on gathered inputs.
+
+    `op` is one of `torch.ops`, or comes from `torch.library.custom_op`, and has a fake or meta kernel. `notation` has
+    one entry per tensor parameter and per result, as in "m k, k n -> m n". Dims with one name are split alike, `_` is
+    a dim that a rank needs whole, and `...` is any number of dims. A result is summed over the names that it lacks.
+    `linear_in` numbers the tensor parameters through which a pending sum may pass; a tuple means all of them at once.
+    """
+    overload = torch_private.overload_of(op)
+    if overload is None:
+        raise LayoutError(f"register_rule takes an operator of torch.ops, not {op!r}. For a function, use local_map.")
+    inputs, _ = parse_signature(notation)
+    count = sum(parameter.takes_tensors for parameter in torch_private.arguments(overload))
+    if len(inputs) != count:
+        raise LayoutError(f'{overload} has {count} tensor parameters, but the rule "{notation}" has {len(inputs)}.')
+    if any(slot not in range(count) for entry in linear_in for slot in (entry if type(entry) is tuple else [entry])):
+        raise LayoutError(f"linear_in is {linear_in}, but the tensor parameters of {overload} are 0 to {count - 1}.")
+
+    def checked(call: Call) -> Signature:
+        signature = read_signature(notation, call, linear_in)
+        shapes = [*(x.shape for x in call.operands), *(() if out is None else out.shape for out in call.outputs)]
+        sizes: dict[object, int] = {}
+        for shape, labels in zip(shapes, [*signature.inputs, *signature.outputs], strict=True):
+            for size, label in zip(shape, labels, strict=True):
+                if label is not None and size != 1 and sizes.setdefault(label, size) != size:
+                    raise LayoutError(f'The rule "{notation}" does not fit {call.op} on {list(map(tuple, shapes))}.')
+        return signature
+
+    rule_for(overload)(checked)

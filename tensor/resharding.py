@@ -4,6 +4,7 @@ A gradient is the gradient of the global tensor, in whatever layout. So the back
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
 
 import torch
@@ -17,6 +18,7 @@ from meshwright.reshard.topology import Topology
 from meshwright.reshard.world import check_mesh, communicator
 from meshwright.tensor import convert, torch_private
 from meshwright.tensor.dist_tensor import DistTensor, alias, piece_of, with_layout, wrap
+from meshwright.tensor.watching import Implicit
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -28,6 +30,8 @@ BUCKET_BYTES = 256 * 2**20
 class Options(NamedTuple):
     topology: Topology | None = None
     memory_limit: int | None = None
+    copy: bool = False
+    purpose: str = "reshard"
 
 
 _PLAIN = Options()
@@ -55,9 +59,14 @@ def reshard(tensor: torch.Tensor, layout: Layout, options: Options = _PLAIN) -> 
     return _begin([tensor], [layout], options)()[0]
 
 
+def reshard_for(operator: object, tensor: torch.Tensor, layout: Layout) -> DistTensor:
+    """A reshard that an operator needs, and the user did not ask for."""
+    return reshard(tensor, layout, Options(purpose=Implicit(operator)))
+
+
 def reshard_async(tensor: DistTensor, layout: Layout, options: Options) -> Handle[DistTensor]:
     _check(layout, options)
-    finish = _unless_written([tensor], _begin([tensor], [layout], options))
+    finish = _unless_written([tensor], _begin([tensor], [layout], options, background=True))
     return Handle(lambda: finish()[0])
 
 
@@ -66,7 +75,7 @@ def copy_in(tensor: torch.Tensor, layout: Layout) -> DistTensor:
 
     Backward needs that: autograd takes a new tensor object for unshared, and would make it a leaf's `.grad`.
     """
-    return _begin([tensor], [layout], _PLAIN, copy=True)()[0]
+    return _begin([tensor], [layout], Options(copy=True))()[0]
 
 
 @overload
@@ -76,6 +85,7 @@ def reshard_all(
     *,
     topology: Topology | None = None,
     memory_limit: int | None = None,
+    copy: bool = False,
     async_op: Literal[False] = False,
 ) -> dict[K, DistTensor]: ...
 @overload
@@ -85,6 +95,7 @@ def reshard_all(
     *,
     topology: Topology | None = None,
     memory_limit: int | None = None,
+    copy: bool = False,
     async_op: Literal[True],
 ) -> Handle[dict[K, DistTensor]]: ...
 def reshard_all(
@@ -93,6 +104,7 @@ def reshard_all(
     *,
     topology: Topology | None = None,
     memory_limit: int | None = None,
+    copy: bool = False,
     async_op: bool = False,
 ) -> dict[K, DistTensor] | Handle[dict[K, DistTensor]]:
     """Each tensor in the layout under its key. They share rounds, and small pieces for one peer share a message.
@@ -104,12 +116,9 @@ def reshard_all(
         raise LayoutError("reshard_all takes two dicts with the same keys: one of tensors, and one of layouts.")
     if odd := [key for key in (*tensors, *layouts) if key not in tensors or key not in layouts]:
         raise LayoutError(f"reshard_all needs a tensor and a layout for each key, but {odd} have only one.")
-    given, options = list(tensors), Options(topology, memory_limit)
-    try:
-        # Ranks may have filled their dicts in different orders, and messages match by order.
-        keys = sorted(given)  # type: ignore[type-var]
-    except TypeError:
-        keys = given
+    given, options = list(tensors), Options(topology, memory_limit, copy)
+    # Ranks may have filled their dicts in different orders, and messages match by order.
+    keys = sorted(given, key=_order)
     for key in keys:
         try:
             _check(layouts[key], options)
@@ -119,7 +128,7 @@ def reshard_all(
         except LayoutError as error:
             raise LayoutError(f"reshard_all, at key {key!r}: {error}") from None
     ordered = [tensors[key] for key in keys]
-    finish = _begin(ordered, [layouts[key] for key in keys], options, keys, at_once=async_op)
+    finish = _begin(ordered, [layouts[key] for key in keys], options, keys, background=async_op)
     finish = _unless_written(ordered, finish) if async_op else finish
 
     def by_key() -> dict[K, DistTensor]:
@@ -129,8 +138,15 @@ def reshard_all(
     return Handle(by_key) if async_op else by_key()
 
 
+def _order(key: object) -> str:
+    """Strings, integers and tuples of them read the same on every rank. Other keys stay in their dict's order."""
+    if isinstance(key, tuple):
+        return f"({','.join(map(_order, key))})"
+    return repr(key) if isinstance(key, str | int) else ""
+
+
 def _check(layout: Layout, options: Options) -> None:
-    check_options(*options)
+    check_options(options.topology, options.memory_limit)
     check_layout(layout, "layout")
     check_mesh(layout.mesh)
 
@@ -141,11 +157,10 @@ def _begin(
     options: Options,
     names: Sequence[object] | None = None,
     *,
-    copy: bool = False,
-    at_once: bool = False,
+    background: bool = False,
 ) -> Callable[[], list[DistTensor]]:
     """Start the messages now, outside autograd. The returned function waits, and joins the results to the graph."""
-    topology, limit = options.topology or communicator().topology, options.memory_limit
+    topology, limit, copy = options.topology or communicator().topology, options.memory_limit, options.copy
     results: list[Any] = list(tensors)
     numbers, moving, plans, pieces = [], [], [], []
     for i, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True)):
@@ -158,24 +173,30 @@ def _begin(
             moving.append(tensor)
             plans.append(plan)
             pieces.append(piece_of(tensor))
+    # Nothing counts the writes to an inference tensor. So it travels as a copy, or at once if memory is limited.
+    unguarded = background and any(piece.is_inference() for piece in pieces)
+    if unguarded and limit is None:
+        pieces = [x.clone() if plan.rounds and x.is_inference() else x for plan, x in zip(plans, pieces, strict=True)]
     if names is None:
-        arrive = begin(plans, pieces)
+        arrive = begin(plans, pieces, purpose=options.purpose)
     else:
         names = [names[i] for i in numbers]
-        arrive = begin_in_buckets(plans, pieces, names, BUCKET_BYTES if limit is None and not at_once else limit)
+        arrive = begin_in_buckets(plans, pieces, names, BUCKET_BYTES if limit is None and not background else limit)
+    if unguarded and limit is not None:
+        arrive = partial(list, arrive())
+    with torch_private.without_torch_function():
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in moving)
 
     def wrapped() -> list[DistTensor]:
         found = []
         for tensor, plan, old, new in zip(moving, plans, pieces, arrive(), strict=True):
             if new is old and not copy:
-                found.append(alias(tensor, new, plan.dst))
+                found.append(alias(tensor, new, plan.dst, tracked=tracked))
             else:
                 found.append(wrap(new.clone() if new is old else new, with_layout(tensor._spec, plan.dst)))
         return found
 
     def finish() -> list[DistTensor]:
-        with torch_private.without_torch_function():
-            tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in moving)
         moved = _Reshard.apply(wrapped, options, names, *moving) if tracked else wrapped()
         for i, tensor in zip(numbers, moved, strict=True):
             results[i] = tensor
@@ -216,5 +237,6 @@ class _Reshard(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
         used = {i: grad for i, grad in enumerate(grads) if grad is not None}
         layouts, names = [ctx.layouts[i] for i in used], ctx.names and [ctx.names[i] for i in used]
-        moved = dict(zip(used, _begin(list(used.values()), layouts, ctx.options, names, copy=True)(), strict=True))
+        finish = _begin(list(used.values()), layouts, ctx.options._replace(copy=True), names)
+        moved = dict(zip(used, finish(), strict=True))
         return None, None, None, *map(moved.get, range(len(grads)))

@@ -1,8 +1,10 @@
 """Every use of a private name of torch, each with its reason."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -41,6 +43,14 @@ def arguments(op: Operator) -> tuple[Argument, ...]:
     )
 
 
+def overload_of(op: object) -> Operator | None:
+    """The operator behind one of `torch.ops`, or behind what `torch.library.custom_op` returns."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return getattr(op, "default", None)
+    op = getattr(op, "_opoverload", op)
+    return op if isinstance(op, torch._ops.OpOverload) else None
+
+
 @cache
 def returns_nothing(op: Operator) -> bool:
     return not op._schema.returns
@@ -62,9 +72,18 @@ def decompose(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def restride(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> None:
-    """Change a wrapper's own shape, for `squeeze_` and its kin."""
-    with torch._C._DisableTorchDispatch(), without_torch_function():
+    """Change a wrapper's own shape, for `squeeze_` and its kin. Its storage has a size but no memory."""
+    with torch._C._DisableTorchDispatch(), without_torch_function(), torch.no_grad():
+        needed = wrapper.itemsize * (1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)))
+        if wrapper.untyped_storage().nbytes() < needed:
+            with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
+                wrapper.resize_(needed // wrapper.itemsize)
         wrapper.as_strided_(shape, stride)
+
+
+def not_a_write(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """`restride` counts as a write to all tensors that share a version with its own."""
+    return nullcontext() if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined]
 
 
 def copy_sign_bits(wrapper: torch.Tensor, piece: torch.Tensor) -> None:
@@ -77,6 +96,20 @@ def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Optimizers and gradient clipping use foreach operators only on the classes in these two lists."""
     _optimizer._foreach_supported_types.append(cls)
     _foreach_utils._foreach_supported_types.append(cls)
+
+
+def keep_from_compiler(member: object) -> None:
+    """Make torch.compile break its graph at a function, method or property, and leave all that it calls alone.
+
+    `torch.compiler.disable` does that with a wrapper, which would import the compiler and slow every operator.
+    """
+    function = getattr(member, "__func__", None) or getattr(member, "fget", member)
+    # A decorator from elsewhere, such as `contextmanager`, shares its wrapper's code with other functions.
+    if isinstance(function, FunctionType) and function.__globals__["__name__"].startswith("meshwright."):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="Meshwright runs eagerly")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -92,6 +125,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def in_backward() -> bool:
     """True in a forward pass too, if activation checkpointing is repeating it."""
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_node() -> str | None:
+    """The name of the autograd node that is running, such as MmBackward0."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node.name()
 
 
 def innermost_pack_hook() -> Callable[[torch.Tensor], Any] | None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from meshwright.tensor import decide, dispatch
+from meshwright.tensor import watching
 from tests.processes import Processes
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -19,8 +19,7 @@ torch.set_num_threads(1)
 def _fresh_start():
     """Each test is seeded, and sees every fallback: pyproject.toml makes an unexpected one an error."""
     torch.manual_seed(0)
-    decide.warned.clear()
-    dispatch._decisions.clear()
+    watching.warned.clear()
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,7 @@ def test_show_prints_and_saves_the_picture(capsys, tmp_path):
 def test_plan_passes_every_option_on(capsys):
     line = "plan '| sum(x)' _ --shape 512,512 --mesh x=4 --to-mesh y=2 --to-ranks 6,7 --dtype bf16 --memory-limit 64KiB"
     code, output = run(capsys, line + " --ranks-per-host 2 --inter-bandwidth 12.5GB/s --intra-latency 1e-6")
-    topology = mw.Topology(2, inter_bandwidth=12.5e9, intra_latency=1e-6)
+    topology = mw.Topology(2, inter_bandwidth=12.5e9, intra_latency=1e-6, inter_latency=2e-5)
     src, dst = on({"x": 4}, "| sum(x)"), on({"y": 2}, "_", [6, 7])
     plan = mw.plan_reshard((512, 512), src, dst, torch.bfloat16, topology, 65536)
     assert code == 0
@@ -51,6 +51,8 @@ def test_the_readmes_picture_is_what_its_command_draws(capsys, tmp_path):
         ("show --mesh dp=99999999 dp", "more than 1,048,576 ranks"),
         ("show --mesh dp=2 --ranks 1,1 dp", "Rank 1 appears twice"),
         ("show --mesh dp=2 --ranks 3-1 dp", "not a list of ranks"),
+        ("show --mesh dp=2 --shape 99999999999999999999 dp", "not a shape"),
+        ("plan --mesh dp=2 --shape 4 dp _ --ranks-per-host 1 --inter-latency 1e300", "inter_latency must be"),
         ("show --mesh dp=2 --shape 4xx dp", "not a shape"),
         ("show --mesh dp=2 --shape 4 _,dp", "splits dim 1"),
         ("show --mesh dp=2 dp --svg .", "Cannot write ."),

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -13,7 +14,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.picture import Picture
 from meshwright.reshard.planner import plan_reshard
-from meshwright.reshard.topology import Topology
+from meshwright.reshard.topology import nominal
 
 _LINKS = ("intra_bandwidth", "inter_bandwidth", "intra_latency", "inter_latency")
 
@@ -35,7 +36,12 @@ def configure_plan(parser: ArgumentParser) -> None:
     add("--to-ranks", type=values.ranks, help="the ranks of that mesh")
     add("--dtype", type=values.dtype, default="float32", help="(default: %(default)s)")
     add("--memory-limit", type=values.size, metavar="BYTES", help="for each rank's scratch memory, as in 64MiB")
-    add("--ranks-per-host", type=values.positive, metavar="N", help="plan for hosts of this size")
+    add(
+        "--ranks-per-host",
+        type=values.positive,
+        metavar="N",
+        help="plan for hosts of this size, with the links assumed under torchrun",
+    )
     for link, where in (("intra", "inside a host"), ("inter", "between hosts")):
         add(f"--{link}-bandwidth", type=values.size, metavar="BYTES", help=f"per second and rank, {where}, as in 50GB")
         add(f"--{link}-latency", type=float, metavar="SECONDS", help=f"of a round of messages {where}")
@@ -60,7 +66,7 @@ def _plan(options: Namespace) -> int:
     links = {name: value for name in _LINKS if (value := getattr(options, name)) is not None}
     if links and not options.ranks_per_host:
         raise LayoutError("Bandwidths and latencies need --ranks-per-host.")
-    topology = Topology(options.ranks_per_host, **links) if options.ranks_per_host else None
+    topology = replace(nominal(options.ranks_per_host), **links) if options.ranks_per_host else None
     src, dst = Layout(mesh, options.src), Layout(other, options.dst)
     plan = plan_reshard(options.shape, src, dst, options.dtype, topology, options.memory_limit)
     _draw(plan.pictures())

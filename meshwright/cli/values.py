@@ -34,7 +34,7 @@ def shape(text: str) -> tuple[int, ...]:
     """8x16, 8,16 or (8, 16); () is a 0-d tensor."""
     inner = text.strip().strip("()[]").strip().removesuffix(",")
     sizes = re.split(r"\s*[,xX]\s*|\s+", inner) if inner else []
-    if not all(size.isdecimal() for size in sizes):
+    if not all(size.isdecimal() and len(size) < 19 for size in sizes):
         raise ArgumentTypeError(f"{text!r} is not a shape such as 8x16")
     return tuple(map(int, sizes))
 

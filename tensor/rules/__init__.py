@@ -1,3 +1,17 @@
 """The operator rules, by family. Importing a module registers its rules."""
 
-from meshwright.tensor.rules import factories, foreach, layers, pointwise, reductions, views  # noqa: F401
+from meshwright.tensor.rules import (  # noqa: F401
+    along,
+    factories,
+    foreach,
+    indexing,
+    joins,
+    losses,
+    normalisation,
+    pointwise,
+    products,
+    random,
+    reductions,
+    statistics,
+    views,
+)

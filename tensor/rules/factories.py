@@ -2,8 +2,10 @@
 
 import torch
 
+from meshwright.placement.layout import Layout
+from meshwright.placement.partition import WHOLE
 from meshwright.tensor.call import Call, Strategy
-from meshwright.tensor.propagate import sized_kernel
+from meshwright.tensor.propagate import sized
 from meshwright.tensor.registry import rule_for
 
 aten = torch.ops.aten
@@ -23,11 +25,12 @@ def _like(call: Call) -> Strategy:
     aten.new_empty_strided.default,
 )
 def _new(call: Call) -> Strategy:
-    """A tensor of the same shape is laid out alike, as autograd needs for gradients. Any other is replicated."""
-    [x] = call.operands
-    layout, shape = x.layout.with_pending() if call.shape == x.shape else call.replicated, call.shape
+    """With as many dims, those that keep their size keep their splits. Autograd makes its zeros this way."""
+    [x], shape = call.operands, call.shape
+    dims = zip(x.partitions, x.shape, shape, strict=True) if x.ndim == len(shape) else ()
+    layout = Layout.of(call.mesh, [partition if old == new else WHOLE for partition, old, new in dims])
     if call.op is not aten.new_empty_strided.default:
-        return Strategy([x.layout], [layout], sized_kernel(call, layout, 1))
+        return Strategy([x.layout], [layout], sized(1)(call, Strategy([x.layout], [layout])))
     return Strategy(
         [x.layout],
         [layout],

@@ -10,21 +10,37 @@ from meshwright.reshard.world import communicator
 from meshwright.tensor.call import tensors_in
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, wrap
 from meshwright.tensor.registry import handler_for
+from meshwright.tensor.resharding import reshard_for
+from meshwright.tensor.rules.pointwise import is_pointwise
 from meshwright.tensor.torch_private import Operator, arguments
 
-_ELEMENTWISE = re.compile(
-    r"aten::(_foreach_(abs|add|addcdiv|addcmul|clamp_max|clamp_min|copy|div|lerp|maximum|minimum|mul|neg|pow"
-    r"|reciprocal|sign|sqrt|sub|zero)_?|_fused_(adam|adamw|adagrad|sgd)_)(\.\w+)?(?<!out)"
-)
+_OPTIMIZERS = re.compile(r"_fused_(adam|adamw|adagrad|sgd)_")
 
 
-@handler_for(lambda op: bool(_ELEMENTWISE.fullmatch(op.name())))
+def _is_elementwise(op: Operator) -> bool:
+    """The foreach form of a pointwise operator, or a fused optimizer."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or op.name().endswith("out"):
+        return False
+    if not name.startswith("_foreach_"):
+        return bool(_OPTIMIZERS.fullmatch(name))
+    name = name.removeprefix("_foreach_").removesuffix("_")
+    single = getattr(torch.ops.aten, name, None)
+    # `max` has a pointwise overload, but its foreach form is the reduction.
+    overloads = [getattr(single, overload) for overload in single.overloads()] if single and name != "max" else []
+    return name == "zero" or any(map(is_pointwise, overloads))
+
+
+@handler_for(_is_elementwise)
 def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run on the pieces if each tensor is laid out like its partners in the other lists."""
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
     singles = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
-    if not all(map(_is_scalar, singles)) or not all(_line_up(*row) for row in zip(*lists, strict=True)):
+    # A plain 1-D tensor holds one factor per entry of the lists.
+    if not all(_is_scalar(x) or not isinstance(x, DistTensor) for x in singles):
         return NotImplemented
+    if not all(_line_up(*row) for row in zip(*lists, strict=True)):
+        return _realigned(op, args, kwargs, lists)
 
     def local(value: Any) -> Any:
         return list(map(piece_of, value)) if isinstance(value, list) else piece_of(value)
@@ -37,6 +53,29 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if result is None:
         return None
     return [wrap(out, x._spec) if isinstance(x, DistTensor) else out for x, out in zip(lists[0], result, strict=True)]
+
+
+def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]]) -> Any:
+    """Run on copies that are laid out like the first list, such as parameters whose gradients are still pending."""
+    leaders = lists[0]
+    for first, *others in zip(*lists, strict=True):
+        meshes = {x.layout.mesh for x in (first, *others) if isinstance(x, DistTensor)}
+        fit = all(other.shape == first.shape or _is_scalar(other) for other in others)
+        if not (isinstance(first, DistTensor) and fit and len(meshes) == 1):
+            return NotImplemented
+
+    def aligned(tensors: list[Any]) -> list[Any]:
+        pairs = zip(tensors, leaders, strict=True)
+        return [x if _is_scalar(x) else reshard_for(op, x, first.layout.with_pending()) for x, first in pairs]
+
+    moved = [aligned(arg) if any(arg is tensors for tensors in lists) else arg for arg in args]
+    result = _foreach(op, moved, kwargs)
+    for parameter, given, used in zip(arguments(op), args, moved, strict=False):
+        for x, copy in zip(given, used, strict=True) if parameter.written and isinstance(given, list) else ():
+            if x is not copy:
+                x.copy_(copy)
+                torch.autograd.graph.increment_version(x)
+    return result
 
 
 def _line_up(first: torch.Tensor, *others: torch.Tensor) -> bool:

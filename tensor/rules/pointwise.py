@@ -1,4 +1,4 @@
-"""Operators that work element by element, or along one dim."""
+"""Operators that work element by element."""
 
 import torch
 
@@ -18,33 +18,27 @@ _LINEAR: dict[Operator, Linear] = {
     aten.copy_.default: ((0, 1),),
 }
 
-_UNTAGGED = {aten.fill_, aten.masked_fill, aten.masked_fill_, aten.floor_divide, aten.leaky_relu_backward}
+# These work element by element too, but lack torch's tag for that. Their in-place forms are included.
+_UNTAGGED = """
+    _conj_physical _prelu_kernel _prelu_kernel_backward celu complex conj_physical copy elu elu_backward fill floor_divide
+    gelu hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
+    hardtanh_backward heaviside leaky_relu leaky_relu_backward masked_fill mish mish_backward native_dropout_backward
+    polar rsub softplus softplus_backward softshrink softshrink_backward threshold
+""".split()  # noqa: SIM905
 
 
-def _is_pointwise(op: Operator) -> bool:
+def is_pointwise(op: Operator) -> bool:
     tagged = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
     # `equal` carries the tag too, but gives one bool for the whole tensor.
-    return (tagged or op.overloadpacket in _UNTAGGED) and returns_only_tensors(op) and not is_composite(op)
+    listed = op.namespace == "aten" and op.overloadpacket.__name__.removesuffix("_") in _UNTAGGED
+    return (tagged or listed) and returns_only_tensors(op) and not is_composite(op)
 
 
-@rule_for(_is_pointwise, *_LINEAR)
+@rule_for(is_pointwise, *_LINEAR)
 def _pointwise(call: Call) -> Signature | None:
-    shapes = [operand.shape for operand in call.operands]
+    shapes = [operand.shape for operand in call.operands if not operand.written or operand.slot == 0]
+    # A target of another shape is resized or refused, which the fallback leaves to torch.
     if any(operand.written and operand.shape != torch.broadcast_shapes(*shapes) for operand in call.operands):
         return None
     inputs = [aligned(operand.ndim) for operand in call.operands]
     return Signature(inputs, [aligned(len(call.shape))] * len(call.outputs), _LINEAR.get(call.op, ()))
-
-
-@rule_for(
-    aten._softmax.default,
-    aten._safe_softmax.default,
-    aten._log_softmax.default,
-    aten._softmax_backward_data.default,
-    aten._log_softmax_backward_data.default,
-    aten.cumsum.default,
-)
-def along_dim(call: Call, linear_in: Linear = ()) -> Signature:
-    """All operands and results have the same dims, and each rank needs the one named `dim` whole."""
-    labels = [None if dim == call.dim() else dim for dim in range(call.operands[0].ndim)]
-    return Signature([labels] * len(call.operands), [labels] * len(call.outputs), linear_in)

@@ -1,6 +1,7 @@
-"""Operators that rearrange elements: views, their backwards, and joins."""
+"""Operators that rearrange elements: views and their backwards."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -9,12 +10,11 @@ from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.region import intersect, length, span_of
 from meshwright.placement.views import padded, reshaped, sliced
-from meshwright.tensor import torch_private
-from meshwright.tensor.call import Call, Strategy
-from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.registry import handler_for, rule_for
-from meshwright.tensor.rules.pointwise import along_dim
-from meshwright.tensor.signature import Labels, Signature, aligned
+from meshwright.tensor.call import Call, Strategy, argument, splits
+from meshwright.tensor.dist_tensor import DistTensor, rebind
+from meshwright.tensor.propagate import sized
+from meshwright.tensor.registry import handler_for, rule, rule_for
+from meshwright.tensor.signature import Labels, Signature, aligned, whole_in
 from meshwright.tensor.spec import spec_for
 from meshwright.tensor.torch_private import Operator
 
@@ -62,12 +62,26 @@ def _permute(call: Call) -> Signature:
 
 @rule_for(aten.expand.default)
 def _expand(call: Call) -> Signature:
-    return Signature([aligned(call.operands[0].ndim)], [aligned(len(call.shape))], linear_in=(0,), size_argument=1)
+    return Signature([aligned(call.operands[0].ndim)], [aligned(len(call.shape))], linear_in=(0,), kernel=sized(1))
 
 
-@rule_for(aten.split.Tensor, aten.split_with_sizes.default)
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
+
+
+@rule_for(*_SPLITS)
 def _split(call: Call) -> Signature:
-    return along_dim(call, linear_in=(0,))
+    labels = whole_in([call["dim"]], call.operands[0].ndim)
+    return Signature([labels], [labels] * len(call.outputs), linear_in=(0,))
+
+
+@handler_for(*_SPLITS)
+def _split_a_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Slices stay where they are. So each section of a fused weight comes out evenly split, with no message."""
+    x, dim = args[0], argument(op, args, kwargs, "dim")
+    if not splits(x, dim):
+        return NotImplemented
+    ends = accumulate(part.shape[dim] for part in op(torch.empty(x._spec.shape, device="meta"), *args[1:], **kwargs))
+    return [aten.slice.Tensor(x, dim, start, stop) for start, stop in pairwise([0, *ends])]
 
 
 @rule_for(aten.slice.Tensor, aten.slice_backward.default)
@@ -91,7 +105,7 @@ def _slice(call: Call) -> Strategy:
     return Strategy([source], [target], kernel)
 
 
-def _with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:
+def with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:
     """Labels for a tensor of `ndim` dims with `dim` whole, and for the same without that dim."""
     return [None if i == dim % ndim else i for i in range(ndim)], [i for i in range(ndim) if i != dim % ndim]
 
@@ -99,7 +113,7 @@ def _with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:
 @rule_for(aten.select.int, aten.unbind.int)
 def _select(call: Call) -> Signature:
     outputs = call.outputs
-    larger, smaller = _with_dim(call.operands[0].ndim, call["dim"])
+    larger, smaller = with_dim(call.operands[0].ndim, call["dim"])
     return Signature([larger], [smaller] * len(outputs), linear_in=(0,))
 
 
@@ -117,35 +131,32 @@ def _select_from_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, 
 
 @rule_for(aten.select_backward.default)
 def _select_backward(call: Call) -> Signature:
-    larger, smaller = _with_dim(len(call.shape), call["dim"])
-    return Signature([smaller], [larger], linear_in=(0,), size_argument=1)
+    larger, smaller = with_dim(len(call.shape), call["dim"])
+    return Signature([smaller], [larger], linear_in=(0,), kernel=sized(1))
 
 
-@rule_for(aten.stack.default)
-def _stack(call: Call) -> Signature:
-    larger, smaller = _with_dim(len(call.shape), call["dim"])
-    return Signature([smaller] * len(call.operands), [larger], linear_in=(0,))
+@rule_for(aten.diagonal.default, aten.diagonal_backward.default)
+def _diagonal(call: Call) -> Signature:
+    forward = call.op is aten.diagonal.default
+    matrix = whole_in([call["dim1"], call["dim2"]], call.operands[0].ndim if forward else len(call.shape))
+    line = [*(label for label in matrix if label is not None), None]
+    return Signature([matrix], [line], (0,)) if forward else Signature([line], [matrix], (0,), kernel=sized(1))
 
 
-@rule_for(aten.cat.default)
-def _cat(call: Call) -> Signature:
-    ndim = len(call.shape)
-    dim, (whole, _) = call["dim"] % ndim, _with_dim(ndim, call["dim"])
-    # torch skips a 1-d empty tensor whatever the others' shape. A key-value cache starts as one.
-    filled = [x.ndim == ndim and x.shape[dim] > 0 for x in call.operands]
-    labels = range(ndim) if sum(filled) == 1 else whole
-    inputs = [
-        labels if used else whole if x.ndim == ndim else [None] for x, used in zip(call.operands, filled, strict=True)
-    ]
-    return Signature(inputs, [labels], linear_in=(0,))
+@rule_for(aten.unfold.default, aten.unfold_backward.default)
+def _unfold(call: Call) -> Signature | None:
+    forward = call.op is aten.unfold.default
+    ndim = call.operands[0].ndim if forward else len(call.shape)
+    line = whole_in([call["dimension" if forward else "dim"]], ndim)
+    if not ndim:
+        return None
+    windows = [*line, None]
+    return Signature([line], [windows], (0,)) if forward else Signature([windows], [line], (0,), kernel=sized(1))
 
 
-@rule_for(aten.constant_pad_nd.default)
-def _pad(call: Call) -> Signature:
-    pad, ndim = call["pad"], len(call.shape)
-    labels = [None if any(pad[2 * (ndim - 1 - dim) :][:2]) else dim for dim in range(ndim)]
-    return Signature([labels], [labels])
-
+rule(aten._conj.default, "... -> ...", linear_in=(0,))
+rule(aten._neg_view.default, "... -> ...", linear_in=(0,))
+rule(aten.view_as_real.default, "... -> ... _")
 
 _IN_PLACE_VIEWS = {
     aten.t_.default: aten.t.default,
@@ -159,10 +170,8 @@ _IN_PLACE_VIEWS = {
 
 @handler_for(*_IN_PLACE_VIEWS)
 def _view_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> DistTensor:
-    x, view = args[0], _IN_PLACE_VIEWS[op](*args, **kwargs)
-    torch_private.restride(x, view._spec.shape, view._spec.stride)
-    x._piece, x._spec, x._memory = view._piece, view._spec, view._memory
-    return x
+    rebind(args[0], _IN_PLACE_VIEWS[op](*args, **kwargs))
+    return args[0]
 
 
 _BY_ADDRESS = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter}

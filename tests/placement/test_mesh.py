@@ -54,7 +54,7 @@ def test_reshape_keeps_the_order_of_ranks():
         (lambda: MESH.flatten("dp", "tpp"), 'Did you mean "tp"'),
         (lambda: MESH.submesh(dp=2), 'none of the 2 positions of mesh axis "dp"'),
         (lambda: MESH.submesh(tp=slice(4, 8)), "none of the 4 positions"),
-        (lambda: MESH.submesh(tp="0"), "none of the 4 positions"),
+        (lambda: MESH.submesh(tp=[0, 2]), "no slice must be an integer"),
     ],
 )
 def test_bad_input_is_named(make, message):

@@ -25,7 +25,7 @@ def test_each_cell_names_the_ranks_that_hold_its_elements(data, mesh, shape):
             down, across = (range(*map(int, text.split(":"))) for text in (label, column))
             for element in (i * shape[1] + j for i in down for j in across):
                 holders = {rank for rank in mesh.ranks if element in drawn.elements(shape, rank)}
-                assert set(map(int, re.findall(r"\d+", cell))) == holders or ".." in cell
+                assert set(map(int, re.findall(r"\d+", cell))) == holders or "copies" in cell
                 seen += 1
     assert seen == shape[0] * shape[1]
 
@@ -46,6 +46,8 @@ def test_a_large_picture_is_cut_short():
 
 def test_terms_replicas_and_idle_ranks_are_told_apart():
     assert "0+1, 2+3" in texts(on({"x": 2, "y": 2}, "| sum(y)").picture((4,)).svg())
+    assert "0,1,2,(5 more)" in texts(on({"a": 2, "b": 2, "c": 4}, "b").picture().svg())
+    assert "0,2,..,14" in texts(on({"a": 8, "b": 2}, "b").picture().svg())
     assert "Empty on rank 3." in str(on({"x": 4}, "x").picture((3,)))
 
 

@@ -85,7 +85,7 @@ def test_a_strided_piece_keeps_the_limit_or_is_named():
         return scratch_of(lambda: x.reshard(on({"x": 2}, "_"), memory_limit=limit))[1]
 
     assert 0 < max(mw.simulate(program, 2, 4096)) <= 4096
-    with pytest.raises(mw.UnsupportedError, match="not contiguous, so it needs 16384 bytes"):
+    with pytest.raises(mw.UnsupportedError, match="piece is not contiguous"):
         mw.simulate(program, 2, 0)
 
 

@@ -1,11 +1,13 @@
 """A DistTensor does what is asked of any tensor, or says why not."""
 
 import copy
+import io
 import pickle
 
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from tests.layouts import bytes_moved, numbered, on
@@ -113,14 +115,13 @@ def test_a_module_converts_its_pieces(x):
     assert module[0].dtype == module[0].to_local().dtype == torch.bfloat16
 
 
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
 @on_two_ranks
 def test_what_cannot_be_right_is_refused(x):
     for attempt, message in [
-        (lambda: F.dropout(x, 0.5), "random numbers"),
-        (lambda: torch.randn_like(x), "random numbers"),
         (lambda: x.as_strided((2,), (1,)), "addresses a tensor's memory"),
-        (lambda: setattr(x, "data", x * 2), "cannot rebind"),
-        (lambda: pickle.dumps(x), "one rank's piece only"),
+        (lambda: setattr(x, "data", torch.ones(2)), "cannot turn a plain tensor"),
+        (lambda: torch.sin(x, out=x.new_empty(2)), "would resize"),
         (x.data_ptr, "one block of memory"),
         (x.share_memory_, "one block of memory"),
         (lambda: x.apply_(abs), "one block of memory"),
@@ -134,10 +135,128 @@ def test_what_cannot_be_right_is_refused(x):
         x + torch.ones(2, 4)
 
 
-def test_compiling_is_refused():
-    x = mw.distribute(torch.ones(2), on({"x": 1}, "x"))
-    with pytest.raises(Exception, match="cannot trace a DistTensor"):
-        torch.compile(torch.sin, backend="eager")(x)
+def same_on_two_ranks(program, *layouts):
+    """`program` gets a function that lays a tensor out, and gives the same as it does for plain tensors."""
+    expected = program(lambda x: x.clone())
+    for layout in layouts or (ROWS, on({"x": 2}, "_, zigzag(x)"), on({"x": 2}, "| sum(x)")):
+
+        def run(layout=layout):
+            results = program(lambda x: mw.distribute(x, layout))
+            return [x.full() if isinstance(x, mw.DistTensor) else x for x in results]
+
+        for found in mw.simulate(run, 2):
+            torch.testing.assert_close(found, list(expected))
+
+
+def compiled():
+    def function(x, weight):
+        y = mw.distribute(torch.ones(4).double().cos(), on({"x": 4}, "x")) * F.linear(x, weight.sin()).relu()
+        return y.reshard(on({"x": 4}, "_, x")).softmax(-1).full().square().sum() + x.t().mean()
+
+    found = []
+    for run in (function, torch.compile(function, backend="aot_eager"), torch.compile(function, backend="eager")):
+        for rows in (3, 3, 5):
+            x = mw.distribute(numbered((rows, 4)) / 9, on({"x": 4}, "x")).requires_grad_()
+            weight = torch.eye(4).double().requires_grad_()
+            (loss := run(x, weight)).backward()
+            found.append((loss.item(), x.grad.tolist(), weight.grad.tolist()))
+    model = mw.parallelize(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), mw.Mesh({"fsdp": 4}))
+    assert torch.equal(torch.compile(model, backend="aot_eager")(torch.ones(5, 4)), model(torch.ones(5, 4)))
+    return found[:3], found[3:6], found[6:]
+
+
+def test_a_compiled_function_gives_the_eager_result(four_processes):
+    for eager, *others in four_processes(compiled):
+        torch.testing.assert_close(others, [eager] * 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    def program(place):
+        x, weight = place(numbered((3, 4)) / 9).requires_grad_(), place(numbered((4, 4)) / 9).requires_grad_()
+        checkpoint(lambda x, w: (x @ w).softmax(0).sin(), x, weight, use_reentrant=reentrant).square().sum().backward()
+        return x.grad, weight.grad
+
+    same_on_two_ranks(program)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3 * ctx.saved_tensors[0] ** 2
+
+
+def test_hooks_custom_functions_and_second_derivatives():
+    def program(place):
+        x, seen = place(numbered((3, 4)) / 9).requires_grad_(), []
+        x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.sum().item()))
+        y = Cube.apply(x)
+        y.register_hook(lambda grad: grad * 2)
+        [slope] = torch.autograd.grad((y @ x.T).log_softmax(0).var(), x, create_graph=True)
+        slope.square().sum().backward()
+        return slope.detach(), x.grad, seen[0]
+
+    same_on_two_ranks(program)
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+def test_out_arguments_and_assigning_data():
+    def program(place):
+        x = place(numbered((3, 4)))
+        outs = [torch.zeros_like(x), x.new_empty(0), torch.empty(0).double(), x.new_empty(3, 3), x.new_empty(0)]
+        assert all(torch.add(x, 1, out=out) is out for out in outs[:3])
+        assert all(torch.mm(x, x.T, out=out) is out for out in outs[3:])
+        weight = torch.nn.Parameter(x.clone())
+        weight.data = weight.data - x.T.T * 3
+        weight.data = weight.data.float()
+        weight.square().sum().backward()
+        return *outs, weight.detach(), weight.grad
+
+    same_on_two_ranks(program)
+
+
+@on_two_ranks
+def test_torchs_own_python_code_takes_it_for_dense(x):
+    torch.testing.assert_close(x, x.reshard(on({"x": 2}, "_")))
+    assert torch.norm(x, 1).item() == 66
+    assert x.layout == ROWS
+
+
+def test_a_pickle_opens_on_the_ranks_that_hold_that_piece():
+    layout, stored = on({"x": 2, "y": 2}, "zigzag(x), _"), {}
+
+    def program():
+        x = torch.nn.Parameter(mw.distribute(numbered((5, 2)), layout))
+        torch.save(x, file := io.BytesIO())
+        stored[mw.rank()] = file.getvalue()
+        twin = pickle.loads(pickle.dumps(x))
+        assert (twin.layout, twin.requires_grad, isinstance(twin, torch.nn.Parameter)) == (layout, True, True)
+        assert torch.equal(twin.full(), numbered((5, 2)))
+        x.sum().item()
+        assert torch.equal(torch.load(io.BytesIO(stored[mw.rank() ^ 1])).full(), numbered((5, 2)))
+        with pytest.raises(mw.LayoutError, match=f"piece of rank {mw.rank() ^ 2}"):
+            torch.load(io.BytesIO(stored[mw.rank() ^ 2]))
+
+    mw.simulate(program, 4)
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}])
+def test_an_optimizer_takes_gradients_in_any_layout(options):
+    def program(place):
+        weight = torch.nn.Parameter(place(numbered((4, 4)) / 9))
+        optimizer = torch.optim.AdamW([weight], lr=0.1, **options)
+        for _ in range(2):
+            weight.grad = (weight.T @ place(numbered((4, 4)))).detach()
+            torch.nn.utils.clip_grad_norm_([weight], 1.0, foreach=True)
+            optimizer.step()
+        return [weight.detach()]
+
+    same_on_two_ranks(program)
 
 
 @on_two_ranks
@@ -156,7 +275,7 @@ def test_a_rank_outside_the_mesh_follows_the_shapes(x):
     [
         *((torch.optim.AdamW, options) for options in ({}, {"foreach": True}, {"fused": True}, {"amsgrad": True})),
         (torch.optim.SGD, {"momentum": 0.9, "foreach": True}),
-        (torch.optim.RMSprop, {"foreach": True}),
+        *((getattr(torch.optim, name), {"foreach": True}) for name in ("RMSprop", "Adagrad", "NAdam", "Adamax")),
     ],
 )
 def test_optimizers_and_clipping(kind, options):

@@ -73,6 +73,20 @@ def test_tokens_reach_their_experts_on_real_processes(four_processes):
     assert all(four_processes(route_tokens))
 
 
+def test_it_is_no_write_to_what_backward_needs():
+    def program():
+        x = mw.distribute(numbered((4, 4)) / 9, on({"x": 2}, "x")).requires_grad_()
+        saved = x.exp()
+        first, second = (saved.local_reshape((2, -1, 4), on({"x": 2}, "_, x")) for _ in range(2))
+        (saved.square().sum() + first.sum() + second.local_reshape((-1,), x.layout).sum() + second.sum()).backward()
+        torch.testing.assert_close(x.grad.full(), 2 * saved.full() ** 2 + 3 * saved.full())
+        with torch.no_grad():
+            flat = x.local_reshape((-1,), x.layout)
+        assert torch.equal(flat.full(), numbered((16,)) / 9)
+
+    mw.simulate(program, 2)
+
+
 def test_a_write_goes_through_whatever_each_ranks_strides():
     def program():
         piece = numbered((2, 3)) if mw.rank() else numbered((2, 3)).t().contiguous().t()

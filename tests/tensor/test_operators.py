@@ -63,16 +63,31 @@ WITH_RULES = {
     "stack_unbind": (lambda a: torch.stack(a.unbind(1), 0), (4, 3)),
     "pad_tril": (lambda a: F.pad(a, (1, 2), value=3.0).tril(), (2, 4, 3)),
     "factories": (lambda a: a + torch.ones_like(a) + a.new_full((4, 3), 2) + a.new_ones(3), (4, 3)),
+    "arg_extremes": (lambda a: a.max(0).values * a.min(0).indices + a.argmin() + a.max() + a.amin(), (5, 3)),
+    "spread": (lambda a: a.std(1) + torch.var_mean(a, 1, correction=0)[1] + a.var() + a.norm(3, 1), (5, 3)),
+    "sort": (lambda a: a.sort(0).values.flip(1).roll(1, 0).cumprod(1).topk(2).values.repeat(2, 1, 1), (5, 3)),
+    "diagonal_view": (lambda a: (b := a * 1).diagonal().mul_(2).sum() + b.unfold(0, 2, 1), (4, 4)),
+    "index": (
+        lambda a: a[IDS, :, IDS % 2].sum(-1) + a[:, 1, IDS % 2].sum(0) + a.index_select(0, IDS[0])[:, 0, 0],
+        (5, 3, 2),
+    ),
+    "index_put": (lambda a, b: (a * 1).index_put_((IDS[0],), b).index_add(0, IDS[1], b), (5, 3), (3, 3)),
+    "put_by_mask": (lambda a: (a * 1).index_put_((a > 0,), torch.tensor(2.0).double()), (5, 3)),
+    "gather_scatter": (lambda a: a.scatter_add(0, IDS, a.gather(0, IDS)).scatter(1, IDS[1:], 3), (5, 3)),
+    "conv": (F.conv1d, (2, 3, 5), (4, 3, 2), (4,)),
+    "conv_transposed": (F.conv_transpose2d, (2, 3, 4, 3), (3, 2, 2, 2), (2,)),
+    "conv_groups": (lambda a, w: F.conv1d(a, w, groups=2), (3, 4, 5), (6, 2, 2)),
+    "images": (lambda a: F.interpolate(F.avg_pool2d(F.max_pool2d(a, 2), 2), scale_factor=2.0), (3, 2, 4, 4)),
+    "group_norm": (lambda a, w, b: F.group_norm(a, 2, w, b), (3, 4, 3), (4,), (4,)),
+    "mean_losses": (lambda a, b: F.mse_loss(a, b) + F.smooth_l1_loss(a, b * 2, reduction="sum"), (5, 3), (5, 3)),
     "write_through_views": (write_through_views, (5, 3), (5, 3)),
 }
 
 BY_FALLBACK = {
-    "sort": (lambda a: a.sort(0).values.flip(1), (5, 3)),
+    "solve": (lambda a: torch.linalg.solve(a + 9 * torch.eye(3), a), (3, 3)),
     "data_dependent_shape": (lambda a: a[a > 0], (5, 3)),
-    "diagonal_view": (lambda a: (b := a * 1).diagonal().mul_(2).sum() + b, (4, 4)),
-    "index_put": (lambda a, b: (a * 1).index_put_((IDS[0],), b), (5, 3), (3, 3)),
+    "in_place": (lambda a, b: (a * 1).put_(IDS[0], b), (5, 3), (3,)),
     "conjugate": (lambda a, b: torch.fft.hfft2(z := torch.complex(a, b)).sum() + z.conj().imag * a, (4, 3), (4, 3)),
-    "conv": (F.conv1d, (2, 3, 5), (4, 3, 2)),
 }
 
 
@@ -122,22 +137,24 @@ def test_an_operator_without_a_rule(name, data):
 def test_the_fallback_warns_once():
     def program():
         for size in (4, 5):
-            mw.distribute(numbered((size,)), on({"x": 2}, "x")).flip(0)
+            mw.distribute(numbered((size,)), on({"x": 2}, "x")).median()
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         mw.simulate(program, 2)
-    assert [(w.category, str(w.message).split()[0]) for w in caught] == [(mw.FallbackWarning, "aten.flip.default")]
+    assert [(w.category, str(w.message).split()[0], w.filename) for w in caught] == [
+        (mw.FallbackWarning, "aten.median.default", __file__)
+    ]
 
 
-@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
 def test_batch_norm_updates_split_running_statistics():
     def program(place):
         x, mean, var = (place(t) for t in (numbered((4, 3)), numbered((3,)), numbered((3,))))
         F.batch_norm(x.requires_grad_(), mean, var, training=True).sum().backward()
         return mean.tolist(), var.tolist()
 
-    assert mw.simulate(program, 2, lambda t: mw.distribute(t, on({"x": 2}, "x"))) == [program(lambda t: t)] * 2
+    found = mw.simulate(program, 2, lambda t: mw.distribute(t, on({"x": 2}, "x")))
+    torch.testing.assert_close(found, [program(lambda t: t)] * 2, rtol=1e-14, atol=0)
 
 
 def test_known_traps_have_their_one_device_values():
@@ -148,8 +165,7 @@ def test_known_traps_have_their_one_device_values():
         assert not torch.equal(x, x.detach().clone().index_fill_(0, torch.tensor([2]), 0))
         return x.mean().item(), (total + 10).item(), (total + torch.tensor(10.0)).item()
 
-    with pytest.warns(mw.FallbackWarning, match="index_fill"):
-        assert mw.simulate(program, 2) == [(5.5, 55, 55)] * 2
+    assert mw.simulate(program, 2) == [(5.5, 55, 55)] * 2
 
 
 def test_a_linear_layer_and_a_shifted_loss_move_only_scalars():
@@ -179,3 +195,37 @@ def test_propagation_moves_the_smaller_operand():
         return str(y.layout), received
 
     assert mw.simulate(program, 2) == [("x", 32)] * 2
+
+
+@pytest.mark.parametrize("vocabulary", ["x", "zigzag(x)", "x[0, 1000, 1]"])
+def test_a_split_vocabulary_is_never_gathered(vocabulary):
+    table, ids = torch.randn(1001, 4, dtype=torch.float64), torch.randint(1001, (2, 7))
+
+    def step(weight):
+        logits = F.embedding(ids, weight, padding_idx=int(ids[0, 0])).tanh() @ weight.T
+        loss = F.cross_entropy(logits.flatten(0, 1), ids.roll(1).flatten(), ignore_index=int(ids[1, 1]))
+        loss = loss + logits.log_softmax(-1).gather(-1, ids[..., None]).sum()
+        loss.backward()
+        return loss, weight.grad, logits.argmax(-1)
+
+    def program():
+        weight = mw.distribute(table, on({"x": 3}, vocabulary)).requires_grad_()
+        found, received = bytes_moved(lambda: step(weight))
+        assert found[1].layout == weight.layout
+        assert received < 8 * 14 * 1001 / 10
+        with pytest.raises(IndexError):
+            F.embedding(torch.tensor([1001]), weight)
+        return [x.full() for x in found]
+
+    torch.testing.assert_close(mw.simulate(program, 3), [list(step(table.clone().requires_grad_()))] * 3)
+
+
+def test_a_fused_weight_is_split_and_joined_with_no_message():
+    def program():
+        weight = mw.distribute(numbered((12, 3)), on({"x": 2}, "sections(x)[8, 2, 2]")).requires_grad_()
+        parts = F.linear(torch.ones(5, 3).double(), weight).split([8, 2, 2], -1)
+        torch.autograd.backward(parts, [torch.ones_like(part) for part in parts])
+        padded = F.pad(parts[0], (2, 1))
+        return [str(x.layout) for x in (*parts, padded)], mw.counters().bytes_received, weight.grad.to_local().tolist()
+
+    assert mw.simulate(program, 2) == [(["_, x"] * 4, 0, [[5] * 3] * 6)] * 2

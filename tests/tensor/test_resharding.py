@@ -71,6 +71,45 @@ def test_a_write_to_shared_memory_is_seen_or_refused(view):
     mw.simulate(program, 2)
 
 
+def test_a_relabel_without_gradients_is_detached_and_copy_makes_it_independent():
+    def program():
+        weight, same = torch.nn.Parameter(mw.distribute(numbered((4, 2)), ROWS)), on({"y": 2}, "y")
+        with torch.no_grad():
+            shared = weight.reshard(same)
+            copies = mw.reshard_all({"a": weight, "b": weight}, {"a": same, "b": ROWS}, copy=True)
+            weight.add_(1)
+        assert not shared.requires_grad
+        assert torch.equal(shared.full(), numbered((4, 2)) + 1)
+        assert all(torch.equal(copy.full(), numbered((4, 2))) for copy in copies.values())
+        (weight - 4).reshard(same, copy=True).relu_().sum().backward()
+        assert weight.grad.flatten().tolist() == [0] * 4 + [1] * 4
+
+    mw.simulate(program, 2)
+
+
+@pytest.mark.parametrize("limit", [None, 64])
+def test_an_inference_tensor_is_sent_as_it_was_at_the_call(limit):
+    @torch.inference_mode()
+    def program():
+        x = mw.distribute(torch.ones(4), ROWS)
+        handle = x.reshard(WHOLE, memory_limit=limit, async_op=True)
+        x.to_local().add_(1)
+        return handle.wait().to_local().tolist()
+
+    assert mw.simulate(program, 2) == [[1] * 4] * 2
+
+
+def test_keys_of_mixed_types_may_come_in_any_order():
+    def program():
+        keys = [1, "a", ("a", 1)][:: 1 - 2 * mw.rank()]
+        tensors = {key: mw.distribute(torch.full((4,), len(str(key))), ROWS) for key in keys}
+        return all(
+            x.tolist() == [len(str(k))] * 4 for k, x in mw.reshard_all(tensors, dict.fromkeys(keys, WHOLE)).items()
+        )
+
+    assert all(mw.simulate(program, 2))
+
+
 @settings(max_examples=settings().max_examples // 4)
 @given(st.lists(reshard_problems(6, ["sum", "avg"]), max_size=4), st.booleans(), st.none() | st.just(mw.Topology(2)))
 def test_a_dict_moves_as_its_tensors_do_one_by_one(problems, async_op, topology):

@@ -1,0 +1,48 @@
+"""A pickled DistTensor is one rank's piece with its layout. It opens only on a rank that holds the same."""
+
+from typing import Any
+
+import torch
+
+from meshwright.placement.errors import LayoutError
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.mesh import Mesh
+from meshwright.reshard.world import rank
+from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, piece_of, wrap
+from meshwright.tensor.spec import spec_for
+
+
+def reduced(tensor: DistTensor) -> tuple[Any, ...]:
+    """Plain values only, so that `torch.load` needs to trust nothing but `restore`."""
+    spec, mesh = tensor._spec, tensor._spec.layout.mesh
+    state = {name: value for name, value in vars(tensor).items() if name not in ("_piece", "_spec", "_memory")}
+    where = dict(zip(mesh.axes, mesh.shape, strict=True)), mesh.ranks, spec.layout.notation(), rank()
+    return restore, (piece_of(tensor), spec.shape, *where, spec.guarded, tensor.requires_grad, state)
+
+
+def restore(
+    piece: torch.Tensor,
+    shape: Shape,
+    axes: dict[str, int],
+    ranks: tuple[int, ...],
+    notation: str,
+    owner: int,
+    guarded: bool,
+    requires_grad: bool,
+    state: dict[str, Any],
+) -> DistTensor:
+    """Stored pickles name this function and pass these arguments, so neither may change."""
+    spec = spec_for(tuple(shape), None, Layout(Mesh(axes, ranks), notation), guarded)
+    layout, here = spec.layout, rank()
+    replicas = layout.mesh.group(layout.replicated_axes, owner) if owner in layout.mesh else None
+    if here not in replicas if replicas else here in layout.mesh:
+        raise LayoutError(
+            f'This pickle has the piece of rank {owner} under "{layout}", not of rank {here}. {USE_PLAIN}'
+        )
+    tensor = wrap(piece, spec)
+    vars(tensor).update(state)
+    tensor.requires_grad_(requires_grad)
+    return tensor
+
+
+torch.serialization.add_safe_globals([restore])

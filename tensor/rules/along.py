@@ -1,0 +1,70 @@
+"""Operators that need some dims whole, and treat the others as a batch."""
+
+import re
+
+import torch
+
+from meshwright.tensor.call import Call
+from meshwright.tensor.propagate import sized
+from meshwright.tensor.registry import rule, rule_for
+from meshwright.tensor.signature import Signature, aligned, whole_in
+from meshwright.tensor.torch_private import is_composite
+
+aten = torch.ops.aten
+
+_LINEAR = (aten.cumsum.default, aten.flip.default, aten.roll.default)
+
+
+@rule_for(
+    *_LINEAR,
+    aten._softmax.default,
+    aten._safe_softmax.default,
+    aten._log_softmax.default,
+    aten._softmax_backward_data.default,
+    aten._log_softmax_backward_data.default,
+    aten.cumprod.default,
+    aten.cummax.default,
+    aten.cummin.default,
+    aten.logcumsumexp.default,
+    aten.sort.default,
+    aten.sort.stable,
+    aten.topk.default,
+    aten.glu.default,
+    aten.glu_backward.default,
+    aten.slice_scatter.default,
+    aten._fft_c2c.default,
+    aten._fft_c2r.default,
+    aten._fft_r2c.default,
+)
+def _along_named_dims(call: Call) -> Signature:
+    """All operands and results have the same dims. A roll that names none takes the tensor as flat."""
+    ndim, named = call.operands[0].ndim, call["dims"] if call["dim"] is None else call["dim"]
+    labels = whole_in([named] if isinstance(named, int) else named or range(ndim), ndim)
+    return Signature([labels] * len(call.operands), [labels] * len(call.outputs), (0,) if call.op in _LINEAR else ())
+
+
+@rule_for(aten.repeat.default)
+def _repeat(call: Call) -> Signature:
+    ndim = call.operands[0].ndim
+    labels = [dim if times == 1 else None for dim, times in zip(aligned(len(call.shape)), call["repeats"], strict=True)]
+    inner = labels[len(labels) - ndim :]
+    return Signature([inner], [[None] * (len(labels) - ndim) + inner], linear_in=(0,))
+
+
+for _triangle in (aten.tril, aten.tril_, aten.triu, aten.triu_):
+    rule(_triangle.default, "... _ _ -> ... _ _", linear_in=(0,))
+
+_ON_IMAGES = re.compile(
+    r"aten::_?((adaptive_)?(avg|max)_pool|(reflection|replication)_pad|upsample_[a-z_]+)(?P<dims>[123])d"
+    r"(_aa)?(_with_indices)?(_backward)?"
+)
+
+
+@rule_for(lambda op: bool(_ON_IMAGES.fullmatch(op.name())) and not is_composite(op))
+def _on_images(call: Call) -> Signature:
+    """Pooling, padding and resizing work on the last dims, for each image and channel alone."""
+    match = _ON_IMAGES.fullmatch(call.op.name())
+    assert match
+    labels = whole_in(range(-int(match["dims"]), 0), len(call.shape))
+    kernel = None if call["input_size"] is None else sized(2)
+    return Signature([labels] * len(call.operands), [labels] * len(call.outputs), kernel=kernel)

@@ -1,0 +1,73 @@
+"""Operators that put tensors together, or pad one."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from meshwright.placement.partition import Partition, partition_with
+from meshwright.placement.region import shift, span_of
+from meshwright.placement.views import padded
+from meshwright.tensor.call import Call, Strategy
+from meshwright.tensor.registry import rule_for
+from meshwright.tensor.rules.views import with_dim
+from meshwright.tensor.signature import Signature
+
+aten = torch.ops.aten
+
+
+@rule_for(aten.stack.default)
+def _stack(call: Call) -> Signature:
+    larger, smaller = with_dim(len(call.shape), call["dim"])
+    return Signature([smaller] * len(call.operands), [larger], linear_in=(0,))
+
+
+@rule_for(aten.cat.default)
+def _cat(call: Call) -> Signature | Strategy:
+    ndim = len(call.shape)
+    dim, (whole, _) = call["dim"] % ndim, with_dim(ndim, call["dim"])
+    # torch skips a 1-d empty tensor whatever the others' shape. A key-value cache starts as one.
+    joined = [x for x in call.operands if x.ndim == ndim]
+    leader = max(joined, key=lambda x: x.shape[dim])
+    if not (axes := leader.partitions[dim].axes):
+        return Signature([whole if x.ndim == ndim else [None] for x in call.operands], [whole], linear_in=(0,))
+    # Along a split dim each rank joins its own parts. Tensors that are split otherwise follow the longest.
+    base = leader.layout.with_pending()
+    partitions = [x.partitions[dim] if x.partitions[dim].axes == axes else Partition.chunks(axes) for x in joined]
+    starts = accumulate((x.shape[dim] for x in joined), initial=0)
+    parts = [
+        [shift(span, start) for span in partition.spans(x.shape[dim], call.mesh)]
+        for x, partition, start in zip(joined, partitions, starts, strict=False)
+    ]
+    spans = [span_of(run for span in own for run in span) for own in zip(*parts, strict=True)]
+    layouts = (base.with_partition(dim, partition) for partition in partitions)
+    inputs = [next(layouts) if x.ndim == ndim else call.replicated for x in call.operands]
+    return Strategy(inputs, [base.with_partition(dim, partition_with(spans, axes, call.mesh))])
+
+
+@rule_for(aten.constant_pad_nd.default)
+def _pad(call: Call) -> Strategy:
+    """The ranks that hold a dim's two ends add its padding. Cropping needs the dim whole."""
+    [x], op, mesh, shape = call.operands, call.op, call.mesh, call.shape
+    amounts: Sequence[int] = call["pad"]
+    dims = [(x.ndim - 1 - i, *amounts[2 * i : 2 * i + 2]) for i in range(len(amounts) // 2)]
+    source = target = x.layout.with_pending()
+    for dim, before, after in dims:
+        if min(before, after) < 0 or not x.shape[dim]:
+            source, target = source.with_partition(dim), target.with_partition(dim)
+        else:
+            window = range(before, before + x.shape[dim])
+            target = target.with_partition(dim, padded(x.partitions[dim], shape[dim], window, mesh))
+
+    def kernel(args: list[Any], kwargs: dict[str, Any], rank: int) -> torch.Tensor:
+        region, local = source.region(x.shape, rank) or (), []
+        for dim, before, after in dims:
+            span, split = region[dim], source.partitions(x.ndim)[dim]
+            first, last = (bool(span) and span[0].start == 0, bool(span) and span[-1].stop == x.shape[dim])
+            local += [before * (first or not split), after * (last or not split)]
+        if not args[0].numel():  # torch refuses to pad what stays empty.
+            return args[0].new_full(target.local_shape(shape, rank), args[2] if len(args) > 2 else 0)
+        return op(args[0], local, *args[2:], **kwargs)
+
+    return Strategy([source], [target], kernel)

@@ -1,0 +1,98 @@
+"""Layer, RMS, group and batch normalisation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.tensor.call import Call, Kernel, Strategy, splits
+from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.registry import handler_for, rule_for
+from meshwright.tensor.rules.statistics import settled, variance_and_mean, widened
+from meshwright.tensor.signature import Labels, Signature
+from meshwright.tensor.torch_private import Operator, arguments
+
+aten = torch.ops.aten
+
+
+@rule_for(
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+    aten._fused_rms_norm.default,
+    aten._fused_rms_norm_backward.default,
+)
+def _by_rows(call: Call) -> Signature:
+    """Tensors with leading dims go row by row. The weight and bias have none, so their gradients sum over them."""
+    inner = len(call["normalized_shape"])
+
+    def labels(ndim: int) -> Labels:
+        return [*range(ndim - inner), *[None] * inner]
+
+    outputs = [() if out is None else labels(out.ndim) for out in call.outputs]
+    return Signature([labels(operand.ndim) for operand in call.operands], outputs)
+
+
+@rule_for(aten.native_group_norm.default, aten.native_group_norm_backward.default)
+def _by_samples(call: Call) -> Signature:
+    """The same along the batch. Only the weight, the bias and their gradients have one dim."""
+
+    def labels(ndim: int) -> Labels:
+        return ["n", *[None] * (ndim - 1)] if ndim > 1 else [None] * ndim
+
+    def kernel_for(call: Call, _: Strategy) -> Kernel:
+        op, position = call.op, [parameter.name for parameter in arguments(call.op)].index("N")
+
+        def kernel(args: list[Any], kwargs: dict[str, Any], _: int) -> Any:
+            args = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args]
+            return op(*args[:position], len(args[0]), *args[position + 1 :], **kwargs)
+
+        return kernel
+
+    outputs = [() if out is None else labels(out.ndim) for out in call.outputs]
+    return replace(Signature([labels(operand.ndim) for operand in call.operands], outputs), kernel=kernel_for)
+
+
+def _per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return widened(values).view(-1, *[1] * (like.ndim - 2))
+
+
+@handler_for(aten.native_batch_norm.default)
+def _batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The statistics are those of the whole batch, as on one device."""
+    x, weight, bias, running_mean, running_var, training, momentum, eps = args
+    if not splits(x) or not x.numel():
+        return NotImplemented
+    wide, dims = widened(x), [0, *range(2, x.ndim)]
+    if training:
+        variance, mean = (value.flatten() for value in variance_and_mean(wide, dims, 0))
+        count = x.numel() // x.shape[1]
+        for running, value in ((running_mean, mean), (running_var, variance * count / (count - 1))):
+            if running is not None:
+                running.mul_(1 - momentum).add_(value, alpha=momentum)
+    else:
+        variance, mean = widened(running_var), running_mean
+    scale = (variance + eps).rsqrt()
+    out = (wide - _per_channel(mean, x)) * _per_channel(scale if weight is None else scale * weight, x)
+    out = out if bias is None else out + _per_channel(bias, x)
+    saved = (mean, scale) if training else (x.new_empty(0), x.new_empty(0))
+    return out.to(x.dtype), *saved
+
+
+@handler_for(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    grad, x, weight, running_mean, running_var, mean, scale, training, eps, wanted = args
+    if not (isinstance(x, DistTensor) and splits(x) and x.numel()):
+        return NotImplemented
+    if not training:
+        mean, scale = running_mean, (widened(running_var) + eps).rsqrt()
+    dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
+    normal, grad = (widened(x) - _per_channel(mean, x)) * _per_channel(scale, x), widened(grad)
+    of_weight, of_bias = settled((grad * normal).sum(dims)), settled(grad.sum(dims))
+    if training:
+        grad = grad - (normal * _per_channel(of_weight, x) + _per_channel(of_bias, x)) / count
+    of_input = grad * _per_channel(scale if weight is None else scale * weight, x)
+    dtypes = (x.dtype, *[(x if weight is None else weight).dtype] * 2)
+    found = zip((of_input, of_weight, of_bias), dtypes, wanted, strict=True)
+    return tuple(value.to(dtype) if needed else None for value, dtype, needed in found)

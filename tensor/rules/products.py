@@ -1,0 +1,74 @@
+"""Matrix products and convolutions. `einsum`, `matmul` and `linear` arrive as these."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from meshwright.tensor.call import Call, splits
+from meshwright.tensor.registry import handler_for, rule, rule_for
+from meshwright.tensor.signature import Signature, read_signature
+from meshwright.tensor.torch_private import Operator
+
+aten = torch.ops.aten
+
+rule(aten.mm.default, "m k, k n -> m n", linear_in=(0, 1))
+rule(aten.bmm.default, "b m k, b k n -> b m n", linear_in=(0, 1))
+rule(aten.mv.default, "m k, k -> m", linear_in=(0, 1))
+rule(aten.dot.default, "k, k ->", linear_in=(0, 1))
+rule(aten.addr.default, "m n, m, n -> m n")
+# With k split, every rank would add the bias.
+rule(aten.addmm.default, "m n, m _, _ n -> m n")
+rule(aten.addmv.default, "m, m _, _ -> m")
+rule(aten.baddbmm.default, "b m n, b m _, b _ n -> b m n")
+
+_WITHOUT_BIAS = {aten.addmm.default: aten.mm, aten.addmv.default: aten.mv, aten.baddbmm.default: aten.bmm}
+
+
+@handler_for(*_WITHOUT_BIAS)
+def _add_bias_once(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A row-parallel layer: the product stays pending, and the bias joins one of its terms."""
+    bias, left, right = args
+    if not splits(right, max(right.ndim - 2, 0)) or bias.dtype != left.dtype:
+        return NotImplemented
+    product, beta, alpha = _WITHOUT_BIAS[op](left, right), kwargs.get("beta", 1), kwargs.get("alpha", 1)
+    bias = bias.expand(product.shape)
+    product = product if alpha == 1 else product * alpha
+    return aten.add.Tensor(product, bias, alpha=beta) if beta else product
+
+
+def _channels(call: Call) -> tuple[str, str, str]:
+    """The entries of a convolution's input, weight and result. Groups tie the channels together."""
+    c, o = ("c", "o") if call["groups"] == 1 else ("_", "_")
+    c, image = c if call["bias"] is None else "_", " _" * (call["input"].ndim - 2)
+    return f"n {c}{image}", (f"{c} {o}" if call["transposed"] else f"{o} {c}") + image, f"n {o}{image}"
+
+
+@rule_for(aten.convolution.default)
+def _convolution(call: Call) -> Signature:
+    x, weight, out = _channels(call)
+    return read_signature(f"{x}, {weight}, {out.split()[1]} -> {out}", call, (0, 1) if call["bias"] is None else ())
+
+
+@rule_for(aten.convolution_backward.default)
+def _convolution_backward(call: Call) -> Signature:
+    x, weight, out = _channels(call)
+    return read_signature(f"{out}, {x}, {weight} -> {x}, {weight}, _", call)
+
+
+@handler_for(aten.convolution.default)
+def _convolve_then_add_bias(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    x, weight, bias, *options = args
+    if bias is None or not splits(weight, 0 if options[3] else 1):
+        return NotImplemented
+    return op(x, weight, None, *options) + bias.view(-1, *[1] * (x.ndim - 2))
+
+
+@handler_for(aten.convolution_backward.default)
+def _bias_gradient_apart(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """It is the same on all ranks that split the input's channels, which a signature cannot say."""
+    grad, x, weight, _, *options, wanted = args
+    if not wanted[2]:
+        return NotImplemented
+    found = op(grad, x, weight, None, *options, [*wanted[:2], False]) if any(wanted[:2]) else (None, None)
+    return found[0], found[1], grad.sum([0, *range(2, grad.ndim)])

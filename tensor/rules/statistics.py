@@ -1,0 +1,183 @@
+"""Reductions over a split dim that are not a plain sum or extreme, rewritten as ones that are.
+
+Only values of the result's size travel. They are computed in float32 at least, as torch's own kernels do.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.placement.layout import Layout
+from meshwright.reshard.executor import execute
+from meshwright.reshard.planner import plan_for
+from meshwright.reshard.world import communicator
+from meshwright.tensor.call import argument, splits
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.registry import handler_for
+from meshwright.tensor.resharding import reshard_for
+from meshwright.tensor.rules.reductions import reduced_dims
+from meshwright.tensor.sampling import indices
+from meshwright.tensor.spec import spec_for
+from meshwright.tensor.torch_private import Operator
+from meshwright.tensor.watching import Implicit
+
+aten = torch.ops.aten
+
+Arguments = Callable[[str], Any]
+Rewrite = Callable[[Operator, Tensor, list[int], Arguments], Any]
+
+
+def over_split_dims(*ops: Operator, real: bool = True) -> Callable[[Rewrite], Rewrite]:
+    """Register what runs if the first operand is split along `dim`, and is a non-empty float tensor unless not `real`."""
+
+    def register(rewrite: Rewrite) -> Rewrite:
+        @handler_for(*ops)
+        def handler(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            x = args[0]
+            if not isinstance(x, DistTensor) or 0 in x._spec.shape or (real and not x._piece.is_floating_point()):
+                return NotImplemented
+            dims = reduced_dims(argument(op, args, kwargs, "dim"), len(x._spec.shape))
+            if not dims or not splits(x, *dims):
+                return NotImplemented
+            return rewrite(op, x, dims, lambda name: argument(op, args, kwargs, name))
+
+        return rewrite
+
+    return register
+
+
+def settled(x: Tensor) -> Tensor:
+    """With its pending reductions applied, once and not by each use."""
+    return reshard_for("a reduction", x, x.layout.with_pending()) if isinstance(x, DistTensor) else x
+
+
+def widened(x: Tensor) -> Tensor:
+    return settled(x).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def variance_and_mean(x: Tensor, dims: list[int], correction: float) -> tuple[Tensor, Tensor]:
+    """Both keep their dims. Two passes, since a sum of squares less a squared sum would cancel."""
+    count = math.prod(x.shape[dim] for dim in dims)
+    mean = settled(x.sum(dims, keepdim=True)) / count
+    return settled((x - mean).square().sum(dims, keepdim=True)) / max(count - correction, 0), mean
+
+
+def _dropped(x: Tensor, dims: list[int], get: Arguments) -> Tensor:
+    return x if get("keepdim") else x.squeeze(dims).clone()
+
+
+@over_split_dims(aten.mean.default, aten.mean.dim, real=False)
+def _mean(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
+    """The sum divided by the global count: a mean of the ranks' means is wrong for uneven pieces."""
+    dtype = get("dtype") or x.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return NotImplemented
+    total = x.sum(dims, keepdim=bool(get("keepdim")), dtype=torch.promote_types(dtype, torch.float32))
+    return (total / math.prod(x.shape[dim] for dim in dims)).to(dtype)
+
+
+@over_split_dims(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
+def _variance(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
+    spread, mean = variance_and_mean(widened(x), dims, 1 if get("correction") is None else get("correction"))
+    spread = spread.sqrt() if op.overloadpacket in (aten.std, aten.std_mean) else spread
+    spread, mean = (_dropped(value, dims, get).to(x.dtype) for value in (spread, mean))
+    return (spread, mean) if op.overloadpacket in (aten.var_mean, aten.std_mean) else spread
+
+
+@over_split_dims(aten.logsumexp.default)
+def _logsumexp(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
+    wide = widened(x)
+    top = wide.amax(dims, keepdim=True)
+    top = top.masked_fill(top.isinf(), 0)
+    return _dropped((wide - top).exp().sum(dims, keepdim=True).log() + top, dims, get).to(x.dtype)
+
+
+@over_split_dims(aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
+def _softmax(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
+    dtype = torch.float32 if get("half_to_float") else get("dtype") or x.dtype
+    wide = widened(x if get("dtype") is None else x.to(dtype))
+    top = wide.amax(dims, keepdim=True)
+    shifted = wide - top
+    if op is aten._log_softmax.default:
+        return shifted.sub_(shifted.exp().sum(dims, keepdim=True).log()).to(dtype)
+    shares = shifted.exp_().div_(shifted.sum(dims, keepdim=True))
+    return (shares.masked_fill_(top.isneginf(), 0) if op is aten._safe_softmax.default else shares).to(dtype)
+
+
+@handler_for(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+def _softmax_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    grad, out, dim, dtype = args
+    if not splits(out, dim):
+        return NotImplemented
+    grad, out = widened(reshard_for(op, grad, out.layout.with_pending())), widened(out)
+    if op is aten._log_softmax_backward_data.default:
+        return (grad - out.exp() * settled(grad.sum(dim, keepdim=True))).to(dtype)
+    return (out * (grad - settled((grad * out).sum(dim, keepdim=True)))).to(dtype)
+
+
+@over_split_dims(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, real=False)
+def _first_extreme(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
+    """The extreme, then the least global index that has it. As in torch, NaN wins."""
+    if x.dtype == torch.bool and op.overloadpacket in (aten.argmax, aten.argmin):
+        return NotImplemented
+    x = settled(x)
+    best = x.amax(dims, keepdim=True) if op.overloadpacket in (aten.argmax, aten.max) else x.amin(dims, keepdim=True)
+    position = _positions(x, dims[0])
+    for dim in dims[1:]:
+        position = position * x.shape[dim] + _positions(x, dim)
+    first = _dropped(position.where((x == best) | x.isnan(), x.numel()).amin(dims, keepdim=True), dims, get)
+    return first if op.overloadpacket in (aten.argmax, aten.argmin) else (_dropped(best, dims, get), first)
+
+
+def _positions(x: Any, dim: int) -> Tensor:
+    """Each element's index along `dim`, in a shape that broadcasts to x's, and split as x is."""
+    dim, rank = dim % x.ndim, communicator().rank
+    layout = Layout.of(x.layout.mesh).with_partition(dim, x.layout.partitions(x.ndim)[dim])
+    spec = spec_for(tuple(size if i == dim else 1 for i, size in enumerate(x.shape)), None, layout, False)
+    region = layout.region(spec.shape, rank)
+    return wrap(indices(region[dim] if region else (), x.device).view(spec.local_shape(rank)), spec)
+
+
+@over_split_dims(aten.linalg_vector_norm.default)
+def _norm(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
+    order, dtype, keepdim = get("ord"), get("dtype") or x.dtype, bool(get("keepdim"))
+    if len(dims) == x.ndim and not keepdim and (found := _norms(op, [x], order, get("dtype"))) is not NotImplemented:
+        return found[0]
+    sizes = widened(x.to(dtype)).abs()
+    if math.isinf(order):
+        return (sizes.amax if order > 0 else sizes.amin)(dims, keepdim).to(dtype)
+    total = (sizes**order if order else sizes != 0).sum(dims, keepdim)
+    return (total ** (1 / order) if order else total).to(dtype)
+
+
+@handler_for(aten._foreach_norm.Scalar)
+def _foreach_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    order, dtype = argument(op, args, kwargs, "ord"), argument(op, args, kwargs, "dtype")
+    found = _norms(op, args[0], order, dtype)
+    return [aten.linalg_vector_norm(x, order, dtype=dtype) for x in args[0]] if found is NotImplemented else found
+
+
+def _norms(op: Operator, tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> Any:
+    """The norm of each whole tensor, in shared messages and with no copy of a piece. Gradient clipping runs this."""
+    rank = communicator().rank
+    if order <= 0 or not all(
+        isinstance(x, DistTensor) and x.is_floating_point() and not x.layout.pending and rank in x.layout.mesh
+        for x in tensors
+    ):
+        return NotImplemented
+    power, reduction = (1, "max") if order == math.inf else (order, "sum")
+    terms, plans = [], []
+    for x in tensors:
+        piece, mesh = piece_of(x), x.layout.mesh
+        wide = torch.promote_types(dtype or piece.dtype, torch.float32)
+        norm = torch.linalg.vector_norm(piece, order, dtype=wide) if piece.numel() else piece.new_zeros((), dtype=wide)
+        terms.append(norm**power)
+        pending = Layout.of(mesh, (), [(axis, reduction) for axis in x.layout.split_axes])
+        plans.append(plan_for((), pending, Layout.of(mesh), wide))
+    return [
+        wrap((total ** (1 / power)).to(dtype or x.dtype), spec_for((), None, plan.dst, x._spec.guarded))
+        for x, plan, total in zip(tensors, plans, execute(plans, terms, purpose=Implicit(op)), strict=True)
+    ]
