@@ -24,6 +24,8 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks.reshard
 	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.dispatch
+	$(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.ring_attention
 	$(BIN)/python -m benchmarks.training_step
 

@@ -110,11 +110,9 @@ def argument(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], name: st
 
 def splits(x: torch.Tensor, *dims: int) -> bool:
     """Whether ranks differ in what they hold of any of these dims, which may be negative; with none, of any dim."""
-    if not isinstance(x, DistTensor):
+    if type(x) is not DistTensor:
         return False
-    layout, ndim = x._spec.layout, len(x._spec.shape)
-    chosen = (partition for dim, partition in layout.dims if not dims or dim in dims or dim - ndim in dims)
-    return any(layout.mesh.count(partition.axes) > 1 for partition in chosen)
+    return not x._spec.split_dims.isdisjoint(dims) if dims else bool(x._spec.split_dims)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

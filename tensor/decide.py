@@ -64,7 +64,7 @@ def decide(call: Call) -> Decision | None:
             reduce_now[i] = plan_for(tuple(out.shape), layout, layout.with_pending(), out.dtype)
             layout = layout.with_pending()
         outputs.append(None if out is None else spec_for(tuple(out.shape), out.stride(), layout, call.guarded))
-    plain = isinstance(call.meta_result, torch.Tensor) and not (moves or written or reduce_now or op.is_view)
+    plain = isinstance(call.meta_result, torch.Tensor) and not (moves or written or reduce_now)
     simple = outputs[0] if plain and not strategy.kernel else None
     return Decision(moves, written, strategy.kernel, outputs, reduce_now, *common, simple=simple)
 

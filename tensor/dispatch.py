@@ -1,7 +1,7 @@
 """Runs an operator on DistTensors, below autograd. This is the hot path: all choices are made once, in `decide`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,28 +17,20 @@ from meshwright.tensor.spec import Spec, spec_for
 from meshwright.tensor.torch_private import Operator
 from meshwright.tensor.watching import Implicit, report_fallback
 
-
-class _Traits(NamedTuple):
-    op: Operator
-    """Kept alive, so that its id stays its own. An operator's hash is computed in Python, and slow."""
-    handler: registry.Handler | None
-    numbers_matter: bool
-    """An optimizer passes new floats at every step; they must not make each call look new."""
-
-
 _CACHE_SIZE = 16384
-_traits: dict[int, _Traits] = {}
 _decisions: dict[Any, Decision | None] = {}
-registry.derived += [_traits, _decisions]
+registry.derived.append(_decisions)
+
+_pointwise: dict[int, tuple[bool, Operator]] = {}
+"""By id, since an operator's hash is computed in Python. The operator is kept alive, so that its id stays its own."""
 
 
 def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    number = id(op)
-    if number not in _traits:
-        _traits[number] = _Traits(op, registry.find_handler(op), torch.Tag.pointwise not in op.tags)
-    _, handler, exact = _traits[number]
-    if handler and (result := handler(op, args, kwargs)) is not NotImplemented:
-        return result
+    number, rank = id(op), known_rank()
+    if number not in _pointwise:
+        _pointwise[number] = torch.Tag.pointwise in op.tags, op
+    # An optimizer passes new floats at every step; they must not make each call look new.
+    exact = not _pointwise[number][0]
     parts: list[Any] = [number]
     operands: list[Any] = []
     local_args = _describe(args, parts, operands, exact)
@@ -48,16 +40,24 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     key = tuple(parts)
     decision = _decisions.get(key)
     if decision is None and key not in _decisions:
+        if (handler := registry.find_handler(op)) and (result := handler(op, args, kwargs)) is not NotImplemented:
+            return result
+        call = Call(op, args, kwargs)
+        decision = decide(call)
         if len(_decisions) >= _CACHE_SIZE:
             del _decisions[next(iter(_decisions))]
-        decision = _decisions[key] = decide(Call(op, args, kwargs))
+        # Simulated ranks share the cache, and a handler may decline only because this one holds nothing.
+        if rank in call.mesh or not handler:
+            _decisions[key] = decision
     if decision is None:
         return torch_private.decompose(op, args, kwargs)
-    rank = known_rank()
     if rank not in decision.replicated.mesh:
         return _outside_mesh(Call(op, args, kwargs), decision, operands, rank)
     if decision.simple:
-        return wrap(op(*local_args, **local_kwargs) if kwargs else op(*local_args), decision.simple)
+        piece = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
+        if decision.is_view:
+            return _view(decision, operands[0], local_args[0], piece, decision.simple)
+        return wrap(piece, decision.simple)
     return _run(op, args, kwargs, decision, operands, rank)
 
 

@@ -139,11 +139,12 @@ USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_lo
 
 def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistTensor:
     """A DistTensor around a piece that needs no gradient, outside autograd."""
+    dtype = piece.dtype
     tensor: DistTensor = torch_private.make_wrapper(
-        DistTensor, spec.shape, spec.stride, dtype=piece.dtype, device=piece.device
+        DistTensor, spec.shape, spec.stride, dtype=dtype, device=piece.device
     )
     tensor._piece, tensor._spec, tensor._memory = piece, spec, memory or Memory()
-    if piece.is_conj() or piece.is_neg():
+    if piece.is_neg() or (dtype.is_complex and piece.is_conj()):
         torch_private.copy_sign_bits(tensor, piece)
     return tensor
 

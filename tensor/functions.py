@@ -37,6 +37,9 @@ _METADATA_ONLY = {
     torch_private.has_compatible_type,
 }
 
+_SIMPLE = frozenset([DistTensor, int, float, bool, type(None)])
+"""Arguments that are no plain tensor and hold none."""
+
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 _WRITERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)}
 
@@ -55,7 +58,8 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
     if function in _composites and (result := _composites[function](*args, **kwargs)) is not NotImplemented:
         return result
     if function not in _TRANSPARENT:
-        plain = _find(args, False) + _find(kwargs.values(), False) if kwargs else _find(args, False)
+        plain = [] if _SIMPLE.issuperset(map(type, args)) else _find(args, False)
+        plain += _find(kwargs.values(), False) if kwargs else ()
         if plain and function not in _METADATA_ONLY:
             args, kwargs = _reconcile(function, plain, args, kwargs)
     # torch 2.11 lacks this. Attention is then not caught in these, and is refused where it arrives as an operator.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 from meshwright.placement.errors import LayoutError
@@ -14,7 +15,7 @@ Rule = Callable[[Call], Signature | Strategy | None]
 """Sees only shapes and layouts, so its answer is cached. None means that it does not cover this call."""
 
 Handler = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
-"""Runs a call itself, before any rule, or returns NotImplemented."""
+"""Runs a call itself, before any rule, or returns NotImplemented. That is cached, so it must not depend on values."""
 
 Operators = Operator | Callable[[Operator], bool]
 """One operator, or a test for a family of them."""
@@ -29,6 +30,7 @@ class _Table:
     def __init__(self) -> None:
         self._named: dict[Operator, Any] = {}
         self._families: list[tuple[Callable[[Operator], bool], Any]] = []
+        self.find = cache(self._find)
 
     def register(self, *operators: Operators) -> Callable[[F], F]:
         def add(entry: F) -> F:
@@ -37,13 +39,14 @@ class _Table:
                     self._named[op] = entry  # type: ignore[index]
                 else:
                     self._families.append((op, entry))
-            for cache in derived:
-                cache.clear()
+            self.find.cache_clear()
+            for known in derived:
+                known.clear()
             return entry
 
         return add
 
-    def find(self, op: Operator) -> Any:
+    def _find(self, op: Operator) -> Any:
         return self._named.get(op) or next((entry for is_member, entry in self._families if is_member(op)), None)
 
 

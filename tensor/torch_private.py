@@ -83,7 +83,7 @@ def restride(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int])
 
 def not_a_write(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """`restride` counts as a write to all tensors that share a version with its own."""
-    return nullcontext() if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined]
+    return nullcontext() if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def copy_sign_bits(wrapper: torch.Tensor, piece: torch.Tensor) -> None:

@@ -5,6 +5,7 @@ Only values of the result's size travel. They are computed in float32 at least, 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,13 +37,11 @@ def over_split_dims(*ops: Operator, real: bool = True) -> Callable[[Rewrite], Re
     def register(rewrite: Rewrite) -> Rewrite:
         @handler_for(*ops)
         def handler(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-            x = args[0]
-            if not isinstance(x, DistTensor) or 0 in x._spec.shape or (real and not x._piece.is_floating_point()):
+            x, get = args[0], partial(argument, op, args, kwargs)
+            dims = reduced_dims(get("dim"), x.ndim)
+            if not (dims and splits(x, *dims) and x.numel()) or (real and not x.is_floating_point()):
                 return NotImplemented
-            dims = reduced_dims(argument(op, args, kwargs, "dim"), len(x._spec.shape))
-            if not dims or not splits(x, *dims):
-                return NotImplemented
-            return rewrite(op, x, dims, lambda name: argument(op, args, kwargs, name))
+            return rewrite(op, x, dims, get)
 
         return rewrite
 

@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -48,9 +49,9 @@ class Case:
         results = tree_leaves(self.op.op(*args, **kwargs))
         inputs = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.requires_grad]
         outputs = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
-        generator, grads = torch.Generator().manual_seed(self.seed), []
+        rng, grads = np.random.default_rng(self.seed), []
         if inputs and outputs:
-            weights = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in outputs]
+            weights = [torch.tensor(rng.standard_normal(tuple(x.shape))).to(x.dtype) for x in outputs]
             weights = [w if type(x) is torch.Tensor else place(w) for x, w in zip(outputs, weights, strict=True)]
             grads = torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
         return [whole(x.detach()) if isinstance(x, torch.Tensor) else x for x in (*results, *grads)]
