@@ -10,10 +10,10 @@ demo: $(VENV)/.installed
 setup: $(VENV)/.installed-extras
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-long: setup
-	$(BIN)/pytest --hypothesis-profile=long $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --hypothesis-profile=long $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -59,10 +59,10 @@ def _unless_idle(call: Call, strategy: Strategy, kernel: Kernel | None, reductio
     def guarded(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
         if rank not in idle:
             return kernel(args, kwargs, rank) if kernel else op(*args, **kwargs)
-        results = []
+        results, beside = [], max(tensors_in(args), key=torch.Tensor.dim)  # A 0-d operand may be on the CPU.
         for out, layout in outputs:
             if out is not None:
-                out = out.new_empty(layout.local_shape(out.shape, rank), device=device or next(tensors_in(args)).device)
+                out = out.new_empty(layout.local_shape(out.shape, rank), device=device or beside.device)
             results.append(pad(out, reduction) if out is not None and out.numel() else out)
         return type(meta)(results) if isinstance(meta, list | tuple) else results[0]
 

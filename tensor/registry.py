@@ -1,7 +1,6 @@
 """Where rules are kept. An operator with neither a rule nor a handler runs on replicated inputs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -56,9 +55,14 @@ find_rule: Callable[[Operator], Rule | None] = _rules.find
 find_handler: Callable[[Operator], Handler | None] = _handlers.find
 
 
-def rule(op: Operator, notation: str, linear_in: Linear = (), **details: Any) -> None:
-    """Register a rule in the notation of `signature`. The `details` are further fields of its Signature."""
-    rule_for(op)(lambda call: replace(read_signature(notation, call, linear_in), **details))
+def overloads_of(*names: str) -> Callable[[Operator], bool]:
+    """The family of these aten operators' overloads, but for those that take `out`."""
+    return lambda op: op.namespace == "aten" and op.overloadpacket.__name__ in names and not op.name().endswith("out")
+
+
+def rule(op: Operator, notation: str, linear_in: Linear = ()) -> None:
+    """Register a rule in the notation of `signature`."""
+    rule_for(op)(lambda call: read_signature(notation, call, linear_in))
 
 
 def register_rule(op: Any, notation: str, linear_in: Linear = ()) -> None:

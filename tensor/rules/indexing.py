@@ -21,7 +21,7 @@ from meshwright.tensor.call import Call, Kernel, Strategy, splits
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.functions import composite
-from meshwright.tensor.registry import handler_for, rule, rule_for
+from meshwright.tensor.registry import handler_for, overloads_of, rule, rule_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.sampling import indices
 from meshwright.tensor.signature import Labels, Signature, aligned, read_signature, whole_in
@@ -125,19 +125,13 @@ def _index_select(call: Call) -> Signature | None:
     return Signature([source, ["picked"]], [picked], (0,), kernel=_looking_up)
 
 
-def _family(*names: str) -> Any:
-    """These operators with their in-place forms, but without those that take `out`."""
-    names = (*names, *(f"{name}_" for name in names))
-    return lambda op: op.namespace == "aten" and op.overloadpacket.__name__ in names and "out" not in op.name()
-
-
-@rule_for(_family("scatter", "scatter_add", "scatter_reduce"))
+@rule_for(overloads_of(*(f"scatter{kind}{end}" for kind in ("", "_add", "_reduce") for end in ("", "_"))))
 def _scatter(call: Call) -> Signature | None:
     labels = _matched(call)
     return None if labels is None else Signature([labels] * len(call.operands), [labels])
 
 
-@rule_for(_family("index_add", "index_copy", "index_fill", "index_reduce"))
+@rule_for(overloads_of(*(f"index_{kind}{end}" for kind in ("add", "copy", "fill", "reduce") for end in ("", "_"))))
 def _write_slices(call: Call) -> Signature | None:
     x, index, *sources = call.operands
     labels = whole_in([call["dim"]], x.ndim)

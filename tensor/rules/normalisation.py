@@ -1,7 +1,6 @@
 """Layer, RMS, group and batch normalisation."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ def _by_samples(call: Call) -> Signature:
         return kernel
 
     outputs = [() if out is None else labels(out.ndim) for out in call.outputs]
-    return replace(Signature([labels(operand.ndim) for operand in call.operands], outputs), kernel=kernel_for)
+    return Signature([labels(operand.ndim) for operand in call.operands], outputs, kernel=kernel_for)
 
 
 def _per_channel(values: Tensor, like: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import argument
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write
-from meshwright.tensor.registry import handler_for
+from meshwright.tensor.registry import handler_for, overloads_of
 from meshwright.tensor.sampling import draw_key, fill, mixed, uniform
 from meshwright.tensor.torch_private import Operator, arguments
 
@@ -75,11 +75,7 @@ def _draw_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return x
 
 
-def _named(*names: str) -> Callable[[Operator], bool]:
-    return lambda op: op.namespace == "aten" and op.overloadpacket.__name__ in names and "out" not in op.name()
-
-
-@handler_for(_named("rand_like", "randn_like", "randint_like"))
+@handler_for(overloads_of("rand_like", "randn_like", "randint_like"))
 def _draw_like(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     options = dict(kwargs)
     generator, out = options.pop("generator", None), aten.empty_like(args[0], **options)
@@ -97,7 +93,7 @@ def _noise(like: Tensor, *others: Any) -> Tensor:
     return torch.empty_like(like)
 
 
-@handler_for(_named("normal"))
+@handler_for(overloads_of("normal"))
 def _normal_of_tensors(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     mean, std = argument(op, args, kwargs, "mean"), argument(op, args, kwargs, "std")
     if not (std >= 0).all() if isinstance(std, Tensor) else std < 0:

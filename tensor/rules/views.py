@@ -12,8 +12,10 @@ from meshwright.placement.region import intersect, length, span_of
 from meshwright.placement.views import padded, reshaped, sliced
 from meshwright.tensor.call import Call, Strategy, argument, splits
 from meshwright.tensor.dist_tensor import DistTensor, rebind
+from meshwright.tensor.functions import composite
 from meshwright.tensor.propagate import sized
 from meshwright.tensor.registry import handler_for, rule, rule_for
+from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.signature import Labels, Signature, aligned, whole_in
 from meshwright.tensor.spec import spec_for
 from meshwright.tensor.torch_private import Operator
@@ -82,6 +84,17 @@ def _split_a_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
         return NotImplemented
     ends = accumulate(part.shape[dim] for part in op(torch.empty(x._spec.shape, device="meta"), *args[1:], **kwargs))
     return [aten.slice.Tensor(x, dim, start, stop) for start, stop in pairwise([0, *ends])]
+
+
+@composite(torch.tensor_split)
+@composite(torch.Tensor.tensor_split)
+def _split_at_given_indices(*args: Any, **kwargs: Any) -> Any:
+    """torch reads the indices straight from memory, without the dispatcher."""
+    given = args[1] if len(args) > 1 else kwargs.get("tensor_indices_or_sections")
+    if not isinstance(given, DistTensor):
+        return NotImplemented
+    x, dim = args[0] if args else kwargs["input"], args[2] if len(args) > 2 else kwargs.get("dim", 0)
+    return torch.tensor_split(x, reshard_for("tensor_split", given, Layout.of(given.layout.mesh)).to_local(), dim)
 
 
 @rule_for(aten.slice.Tensor, aten.slice_backward.default)

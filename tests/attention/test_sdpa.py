@@ -67,3 +67,19 @@ def test_a_mask_or_dropout_on_a_ring_is_refused_not_dropped():
             sdpa(x, x, x, dropout_p=0.1)
 
     mw.simulate(program, 2)
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.arange(5) < torch.arange(5)[:, None]}])
+def test_dropout_drops_weights_of_torchs_attention_alike_in_every_layout(options):
+    q, k = torch.randn(2, 4, 5, 3, dtype=torch.float64), torch.randn(2, 2, 5, 3, dtype=torch.float64)
+    # With these values, the result is the weights themselves.
+    v = torch.eye(5, dtype=torch.float64).expand(2, 2, 5, 5)
+
+    def program(notation):
+        inputs = [mw.distribute(x, on({"x": 2}, notation)) for x in (q, k, v)]
+        return sdpa(*inputs, dropout_p=0.25, enable_gqa=True, **options).full()
+
+    found, weights = mw.simulate(program, 2, "x")[0], sdpa(q, k, v, enable_gqa=True, **options)
+    torch.testing.assert_close(mw.simulate(program, 2, "_, x")[1], found)
+    torch.testing.assert_close(found, weights * (found != 0) / 0.75)
+    assert 0.1 < (found[weights != 0] == 0).double().mean() < 0.4

@@ -43,6 +43,21 @@ def test_llama_on_any_mesh_and_size(sizes, shape):
     compare(tiny_llama(), sizes, input_ids=ids, labels=ids)
 
 
+def test_dropout_and_batch_norm_give_what_they_give_on_one_rank():
+    class Net(torch.nn.Sequential):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    def program(model, sizes):
+        found = train(mw.parallelize(model, mw.Mesh(sizes)), x=x)
+        return found, model[1].running_var
+
+    layers = torch.nn.Conv1d(3, 4, 2, bias=False), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.4), torch.nn.Linear(4, 2)
+    model, x = Net(*layers).double(), torch.randn(5, 3, 5, dtype=torch.float64)
+    [expected] = mw.simulate(program, 1, model, {"dp": 1})
+    torch.testing.assert_close(mw.simulate(program, 4, model, {"dp": 2, "fsdp": 2}), [expected] * 4)
+
+
 def test_llama_where_a_rank_has_no_target():
     model, ids = tiny_llama(), torch.randint(101, (3, 2))
     results = mw.simulate(lambda m: train(mw.parallelize(m, mw.Mesh(BOTH)), input_ids=ids, labels=ids), 4, model)

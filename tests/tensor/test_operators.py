@@ -60,6 +60,7 @@ WITH_RULES = {
     "permute": (lambda a: a.permute(2, 0, 1).transpose(0, -1).contiguous(), (2, 3, 4)),
     "slices": (lambda a: a[1:, :-1] + a[:-1, 1:] + a[-1, :3] + a[::2, 1::2].sum() + a[3:1].sum(), (7, 4)),
     "cat_split": (lambda a, b: torch.cat([*a.split(2, 1)[::-1], b], 1), (4, 5), (4, 2)),
+    "split_at_indices": (lambda a: a.tensor_split((a[0, :2] * 0).long() + IDS[1, 1:].flip(0))[2], (4, 3)),
     "stack_unbind": (lambda a: torch.stack(a.unbind(1), 0), (4, 3)),
     "pad_tril": (lambda a: F.pad(a, (1, 2), value=3.0).tril(), (2, 4, 3)),
     "factories": (lambda a: a + torch.ones_like(a) + a.new_full((4, 3), 2) + a.new_ones(3), (4, 3)),
