@@ -29,7 +29,11 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """A ring where the sequence is split, and torch's own attention on each piece where it is not."""
-    if query.ndim == key.ndim == value.ndim == 3:
+    if {query.ndim, key.ndim, value.ndim} not in ({3}, {4}) or not len(query) == len(key) == len(value):
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        return _written_out(query, key, value, attn_mask, dropout_p, is_causal, scale)
+    if query.ndim == 3:
         lifted = (x.unsqueeze(1) for x in (query, key, value))
         mask = attn_mask.unsqueeze(1) if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
         return _attention(*lifted, mask, dropout_p, is_causal, scale).squeeze(1)  # type: ignore[arg-type, call-arg]
@@ -45,6 +49,8 @@ def _attention(
             raise UnsupportedError("Attention over a split sequence has no dropout. Set it to 0, or call model.eval().")
         inputs = [(q, q_layout), (k, kv_layout), (v, kv_layout)]
         q, k, v = (reshard_for("attention", x, layout).transpose(1, 2) for x, layout in inputs)
+        if q.shape[1] != k.shape[1]:
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         return _written_out(q, k, v, attn_mask, dropout_p, is_causal, scale)
     if q_layout.mesh.count(seq.axes) == 1:
         return _on_pieces(q, k, v, attn_mask, is_causal, scale, q_layout, kv_layout).transpose(1, 2)
@@ -60,9 +66,7 @@ def _attention(
 def _written_out(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
 ) -> Tensor:
-    """A fused kernel would drop other weights in each layout. This holds all the scores of a rank's heads."""
-    if q.shape[1] != k.shape[1]:
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    """For batches that broadcast, and for dropout, whose mask a fused kernel would tie to the layout."""
     scores = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.mT
     if causal:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)

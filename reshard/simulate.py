@@ -56,7 +56,7 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
 
 
 def _unlock_cached_properties() -> bool:
-    """Before Python 3.12, all instances share a lock. A rank that waits inside such a property would stop the others."""
+    """Before Python 3.12, all instances share a lock. A rank that waited in such a property would stop the others."""
     if sys.version_info >= (3, 12) or hasattr(functools.cached_property, "lock"):
         return False
     lock = property(lambda _: nullcontext(), lambda self, value: vars(self).update(lock=value))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
-from meshwright.placement.layout import Layout, Shape, check_layout, check_shape
+from meshwright.placement.layout import Layout, Pending, Shape, check_layout, check_shape
 from meshwright.placement.mesh import Mesh, integer
 from meshwright.placement.partition import Partition, partition_of_sizes
 from meshwright.placement.region import length
@@ -15,7 +15,7 @@ from meshwright.reshard.messages import share_records
 from meshwright.reshard.planner import plan_for
 from meshwright.reshard.world import check_mesh, communicator
 from meshwright.tensor import resharding
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, with_layout, wrap
 from meshwright.tensor.memory import Borrowed
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -108,7 +108,9 @@ class _FromLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        local = to_local(resharding.copy_in(grad, ctx.layout.with_pending()), own=True)
+        # Every term gets this gradient and goes its own way with it, so in a second derivative the ways add up.
+        summed = ctx.layout.with_pending((axis, "sum") for axis, _ in ctx.layout.pending)
+        local = to_local(resharding.copy_in(grad, ctx.layout.with_pending()), summed, own=True)
         if communicator().rank not in ctx.layout.mesh:
             return local.new_zeros(ctx.shape), None
         if _extreme(ctx.layout):
@@ -133,7 +135,29 @@ class _ToLocal(torch.autograd.Function):
             layout = spec.layout.with_pending()
             terms = averaged_terms(spec.layout)
             grad = grad if terms == 1 else grad * terms
-        return _FromLocal.apply(grad, spec_for(spec.shape, None, layout, False)), None, None
+        # The terms' gradients are equal and count once. For a second derivative, that is their average.
+        equal = [axis for axis, _ in spec.layout.pending if axis in layout.replicated_axes]
+        whole = _FromLocal.apply(grad, spec_for(spec.shape, None, averaged(layout, equal), False))
+        return known_equal(whole, layout.pending), None, None
+
+
+class _KnownEqual(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DistTensor, left: Pending) -> DistTensor:
+        return wrap(piece_of(tensor), with_layout(tensor._spec, tensor.layout.with_pending(left)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        return grad, None
+
+
+def averaged(layout: Layout, axes: Sequence[str]) -> Layout:
+    return layout.with_pending([*layout.pending, *((axis, "avg") for axis in axes)])
+
+
+def known_equal(tensor: DistTensor, left: Pending) -> DistTensor:
+    """Apply pending averages, all but `left`, whose terms are known to be equal. That needs no message."""
+    return tensor if tensor.layout.pending == left else _KnownEqual.apply(tensor, left)
 
 
 def averaged_terms(layout: Layout) -> int:

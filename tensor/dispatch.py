@@ -13,6 +13,7 @@ from meshwright.tensor.call import Call, as_list
 from meshwright.tensor.decide import Decision, decide
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, rebind, record_write, wrap
 from meshwright.tensor.memory import Memory, Mirror
+from meshwright.tensor.sampling import draw_key
 from meshwright.tensor.spec import Spec, spec_for
 from meshwright.tensor.torch_private import Operator
 from meshwright.tensor.watching import Implicit, report_fallback
@@ -156,7 +157,7 @@ def _view(decision: Decision, base: Any, viewed: torch.Tensor, piece: torch.Tens
         viewed = piece.view(viewed.shape)  # The local strides made a reshape copy.
     if viewed is not base._piece:
         layout = decision.moves[0].dst if decision.moves else base._spec.layout
-        memory = Memory(Mirror(viewed, layout, base._piece, base._spec, memory, memory.writes))
+        memory = Memory(Mirror(viewed, layout, base._piece, base._spec, memory))
     if torch.is_inference_mode_enabled():
         # A view shares its base's version counter, which an inference tensor cannot hold.
         with torch.inference_mode(base.is_inference()):
@@ -172,6 +173,8 @@ def _outside_mesh(call: Call, decision: Decision, operands: list[Any], rank: int
         raise LayoutError(f"{call.op} needs the values of a tensor on {call.mesh}, but rank {rank} is outside it.")
     for target in targets:
         target._memory.writes += 1
+    if torch.Tag.nondeterministic_seeded in call.op.tags:
+        draw_key(decision.replicated, call["generator"])  # To stay in step with the others' random stream.
     results = []
     for i, out in enumerate(call.outputs):
         if out is not None:

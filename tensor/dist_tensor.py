@@ -126,7 +126,7 @@ class DistTensor(torch.Tensor):
         twin = wrap(piece_of(self).clone(), self._spec)
         twin.requires_grad_(self.requires_grad)
         memo[id(self)] = twin
-        twin.grad = copy.deepcopy(self.grad, memo)
+        twin.grad = None if isinstance(self, torch.nn.Parameter) else copy.deepcopy(self.grad, memo)
         twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k not in twin.__dict__}, memo))
         return twin
 
@@ -168,7 +168,7 @@ def alias(
     view._piece, view._memory = piece, tensor._memory
     if not torch_private.shares_memory(piece, tensor._piece):  # The local strides made the reshape copy.
         copied = piece.view(tensor._piece.shape)
-        view._memory = Memory(Mirror(copied, old.layout, tensor._piece, old, tensor._memory, tensor._memory.writes))
+        view._memory = Memory(Mirror(copied, old.layout, tensor._piece, old, tensor._memory))
     return view
 
 

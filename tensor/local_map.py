@@ -1,17 +1,17 @@
 """A function of plain tensors, run on each rank's pieces."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from meshwright.placement.errors import LayoutError
+from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout, check_layout
-from meshwright.tensor.convert import averaged_terms, from_local
+from meshwright.tensor.convert import averaged, averaged_terms, from_local, known_equal
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import Options, reshard
-from meshwright.tensor.torch_private import keep_from_compiler
+from meshwright.tensor.torch_private import keep_from_compiler, version
 
 Layouts = Layout | Sequence[Layout | None] | None
 
@@ -39,6 +39,8 @@ def local_map(
         if not isinstance(value, torch.Tensor):
             if layout and value is not None:
                 raise LayoutError(f"local_map: argument {label} of {name} has a layout, but is {type(value).__name__}.")
+            if any(isinstance(x, DistTensor) or (x.requires_grad and torch.is_grad_enabled()) for x in _inside(value)):
+                raise LayoutError(f"local_map: argument {label} of {name} holds a DistTensor or weight. Pass it alone.")
             return value
         if layout is None and isinstance(value, DistTensor):
             raise LayoutError(
@@ -60,16 +62,20 @@ def local_map(
             )
         if layout is None:
             return value
-        # All ranks along such an axis pass the same gradient back, and the inputs' gradients are summed over it.
-        repeats = mesh.count(axis for axis in layout.replicated_axes if axis in working)
-        return from_local(_scaled_gradient(value, 1 / repeats), layout)
+        # The inputs' gradients are summed over such an axis, so each replica must pass back only its share.
+        repeated = [axis for axis in layout.replicated_axes if axis in working and value.requires_grad]
+        return known_equal(from_local(value, averaged(layout, repeated)), layout.pending)
 
     @functools.wraps(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         if len(args) != len(inputs):
             raise LayoutError(f"local_map: {name} got {len(args)} arguments, but in_layouts has {len(inputs)}.")
-        pieces = map(piece, args, inputs, grads, range(len(args)))
+        pieces = list(map(piece, args, inputs, grads, range(len(args))))
+        versions = {i: version(pieces[i]) for i, layout in enumerate(inputs) if layout and pieces[i] is not None}
         found = fn(*pieces, **{key: piece(value, None, None, key) for key, value in kwargs.items()})
+        for i, before in versions.items():
+            if version(pieces[i]) != before:
+                raise UnsupportedError(f"local_map: {name} writes to argument {i}, which may be a copy.")
         values = found if isinstance(found, list | tuple) else [found]
         if len(values) != len(outputs):
             raise LayoutError(f"local_map: {name} gave {len(values)} results, but out_layouts has {len(outputs)}.")
@@ -78,6 +84,16 @@ def local_map(
 
     keep_from_compiler(mapped)
     return mapped
+
+
+def _inside(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, torch.nn.Module):
+        yield from value.parameters()
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _inside(item)
 
 
 def _listed(layouts: Layouts, argument: str) -> list[Layout | None]:

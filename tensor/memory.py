@@ -1,6 +1,6 @@
 """Keeps a view that had to move data in step with the tensor that it views."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -22,7 +22,14 @@ class Mirror:
     base: torch.Tensor
     base_spec: Spec
     base_memory: "Memory"
-    seen: int
+    seen: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.seen = self.writes()
+
+    def writes(self) -> int:
+        """Those through DistTensors, and those straight to the piece."""
+        return self.base_memory.writes + torch_private.version(self.base)
 
 
 class Memory:
@@ -40,7 +47,7 @@ class Memory:
         if (mirror := self.mirror) is None:
             return
         mirror.base_memory.before_read()
-        if mirror.seen == mirror.base_memory.writes:
+        if mirror.seen == mirror.writes():
             return
         # Catching up must not need other ranks: the reader may be `if rank == 0: print(view.item())`.
         if mirror.layout != mirror.base_spec.layout:
@@ -49,19 +56,19 @@ class Memory:
                 f'to "{mirror.layout}", and that tensor has changed since. Take the view again after the change.'
             )
         mirror.copy.copy_(mirror.base)
-        mirror.seen = mirror.base_memory.writes
+        mirror.seen = mirror.writes()
         self.writes += 1
 
     def after_write(self) -> None:
         self.writes += 1
         if mirror := self.mirror:
-            if mirror.seen != mirror.base_memory.writes:
+            if mirror.seen != mirror.writes():
                 raise UnsupportedError("One operator wrote to two views of a DistTensor; write to one at a time.")
             spec = mirror.base_spec
             way_back = plan_for(spec.shape, mirror.layout, spec.layout, mirror.copy.dtype)
             execute([way_back], [mirror.copy], [mirror.base], Implicit("a write through a view"))
             mirror.base_memory.after_write()
-            mirror.seen = mirror.base_memory.writes
+            mirror.seen = mirror.writes()
 
 
 class Borrowed(Memory):

@@ -70,7 +70,7 @@ def seeded_kernel(op: Operator, replicated: Layout) -> Kernel:
     """A random operator with no rule: each rank draws all of the result from torch's generator, seeded alike."""
 
     def kernel(args: list[Any], kwargs: dict[str, Any], _: int) -> Any:
-        generator, device = argument(op, args, kwargs, "generator"), next(tensors_in(args)).device
+        generator, device = argument(op, args, kwargs, "generator"), next(tensors_in([*args, *kwargs.values()])).device
         key, module = draw_key(replicated, generator), torch.get_device_module(device)
         generator = generator or (torch.default_generator if device.type == "cpu" else None)
         generator = generator or module.default_generators[device.index]

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from meshwright.placement.layout import Layout
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import tensors_in
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, wrap
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, with_layout, wrap
 from meshwright.tensor.registry import handler_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.rules.pointwise import is_pointwise
@@ -42,17 +43,29 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not all(_line_up(*row) for row in zip(*lists, strict=True)):
         return _realigned(op, args, kwargs, lists)
 
+    # Fused kernels walk raw memory, but the pieces of tensors with equal global strides need not have equal ones.
+    fused = op.name().startswith("aten::_fused")
+    copies: dict[int, torch.Tensor] = {}
+
     def local(value: Any) -> Any:
-        return list(map(piece_of, value)) if isinstance(value, list) else piece_of(value)
+        if isinstance(value, list):
+            return list(map(local, value))
+        piece = piece_of(value)
+        if fused and isinstance(value, DistTensor) and not piece.is_contiguous():
+            return copies.setdefault(id(value), piece.contiguous())
+        return piece
 
     result = op(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
     for parameter, value in zip(arguments(op), args, strict=False):
         for tensor in tensors_in(value) if parameter.written else ():
             if isinstance(tensor, DistTensor):
+                if id(tensor) in copies:
+                    tensor._piece.copy_(copies[id(tensor)])
                 record_write(tensor, op)
     if result is None:
         return None
-    return [wrap(out, x._spec) if isinstance(x, DistTensor) else out for x, out in zip(lists[0], result, strict=True)]
+    pairs = zip(lists[0], result, strict=True)
+    return [wrap(out, with_layout(x._spec, x.layout)) if isinstance(x, DistTensor) else out for x, out in pairs]
 
 
 def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]]) -> Any:
@@ -64,9 +77,15 @@ def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists:
         if not (isinstance(first, DistTensor) and fit and len(meshes) == 1):
             return NotImplemented
 
+    # A tensor that is listed twice has one copy, which gets both updates.
+    copies: dict[tuple[int, Layout], torch.Tensor] = {}
+
     def aligned(tensors: list[Any]) -> list[Any]:
-        pairs = zip(tensors, leaders, strict=True)
-        return [x if _is_scalar(x) else reshard_for(op, x, first.layout.with_pending()) for x, first in pairs]
+        keys = [(id(x), first.layout.with_pending()) for x, first in zip(tensors, leaders, strict=True)]
+        for x, key in zip(tensors, keys, strict=True):
+            if key not in copies:
+                copies[key] = x if _is_scalar(x) else reshard_for(op, x, key[1])
+        return [copies[key] for key in keys]
 
     moved = [aligned(arg) if any(arg is tensors for tensors in lists) else arg for arg in args]
     result = _foreach(op, moved, kwargs)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
 from meshwright.placement.region import Span, length
@@ -55,11 +56,13 @@ def _embedding_by_rows(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None, **options: Any
 ) -> Any:
     """A split vocabulary. Autograd's own backward would build a gradient for all of it on every rank."""
+    if options.get("sparse") and weight.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError("A DistTensor has no sparse gradients. Give the embedding sparse=False.")
     if not isinstance(weight, DistTensor) or weight.ndim != 2 or not splits(weight, 0) or weight._spec.guarded:
         return NotImplemented
     mesh, rank, size = weight.layout.mesh, communicator().rank, weight.shape[0]
     table, ids = weight.layout.with_pending(), input.layout if isinstance(input, DistTensor) else Layout.of(mesh)
-    plain = max_norm is None and not options.get("sparse") and not options.get("scale_grad_by_freq")
+    plain = max_norm is None and not options.get("scale_grad_by_freq")
     clash = ids.mesh != mesh or ids.pending or set(ids.split_axes) & set(table.split_axes)
     if not plain or clash or not -size <= (padding_idx or 0) < size:
         return NotImplemented

@@ -9,6 +9,7 @@ import torch
 from meshwright.tensor.call import Call, Kernel, Strategy, argument
 from meshwright.tensor.registry import handler_for, rule_for
 from meshwright.tensor.rules.indexing import local_positions
+from meshwright.tensor.rules.statistics import widened
 from meshwright.tensor.signature import Signature, aligned, read_signature
 from meshwright.tensor.torch_private import Operator, arguments
 
@@ -80,4 +81,6 @@ def _mean_of_elements(op: Operator, args: Sequence[Any], kwargs: dict[str, Any])
         return NotImplemented
     if op not in _BACKWARDS:
         return op(*(values | {"reduction": _NONE}).values()).mean()
-    return op(*(values | {"reduction": _SUM}).values()) / values["self"].numel()
+    # The sum's gradient may overflow in half precision where the mean's does not.
+    wide = {name: widened(value) for name, value in values.items() if isinstance(value, torch.Tensor)}
+    return (op(*(values | wide | {"reduction": _SUM}).values()) / values["self"].numel()).to(values["self"].dtype)

@@ -20,10 +20,10 @@ _LINEAR: dict[Operator, Linear] = {
 
 # These work element by element too, but lack torch's tag for that. Their in-place forms are included.
 _UNTAGGED = """
-    _conj_physical _prelu_kernel _prelu_kernel_backward celu complex conj_physical copy elu elu_backward fill floor_divide
-    gelu hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
-    hardtanh_backward heaviside leaky_relu leaky_relu_backward masked_fill mish mish_backward native_dropout_backward
-    polar rsub softplus softplus_backward softshrink softshrink_backward threshold
+    _conj_physical _prelu_kernel _prelu_kernel_backward celu complex conj_physical copy elu elu_backward fill
+    floor_divide gelu hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
+    hardtanh hardtanh_backward heaviside leaky_relu leaky_relu_backward masked_fill mish mish_backward
+    native_dropout_backward polar rsub softplus softplus_backward softshrink softshrink_backward threshold
 """.split()  # noqa: SIM905
 
 

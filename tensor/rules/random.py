@@ -86,6 +86,11 @@ def _draw_like(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
     )
 
 
+def _everywhere(condition: Tensor | bool) -> bool:
+    """A rank outside the mesh has nothing to check."""
+    return bool(piece_of(condition.all()).all()) if isinstance(condition, Tensor) else condition
+
+
 def _noise(like: Tensor, *others: Any) -> Tensor:
     """A new tensor of the shape that these broadcast to, laid out as an elementwise result of them would be."""
     for other in others:
@@ -96,7 +101,7 @@ def _noise(like: Tensor, *others: Any) -> Tensor:
 @handler_for(overloads_of("normal"))
 def _normal_of_tensors(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     mean, std = argument(op, args, kwargs, "mean"), argument(op, args, kwargs, "std")
-    if not (std >= 0).all() if isinstance(std, Tensor) else std < 0:
+    if not _everywhere(std >= 0):
         raise RuntimeError("normal expects all elements of std >= 0.0")
     noise = _noise(mean, std) if isinstance(mean, Tensor) else _noise(std)
     return noise.normal_(generator=kwargs.get("generator")).mul_(std).add_(mean)
@@ -107,7 +112,7 @@ def _bernoulli(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
     x, p, generator = args[0], args[-1], kwargs.get("generator")
     if not isinstance(p, Tensor):
         return torch.empty_like(x).bernoulli_(p, generator=generator)
-    if not ((p >= 0) & (p <= 1)).all():
+    if not _everywhere((p >= 0) & (p <= 1)):
         raise RuntimeError("bernoulli expects all probabilities to be between 0 and 1")
     hits = _noise(x.double(), p).uniform_(generator=generator) < p
     return x.copy_(hits) if op is aten.bernoulli_.Tensor else hits.to(x.dtype)

@@ -32,7 +32,7 @@ Rewrite = Callable[[Operator, Tensor, list[int], Arguments], Any]
 
 
 def over_split_dims(*ops: Operator, real: bool = True) -> Callable[[Rewrite], Rewrite]:
-    """Register what runs if the first operand is split along `dim`, and is a non-empty float tensor unless not `real`."""
+    """Register what runs if the first operand is split along `dim` and not empty; with `real`, only for floats."""
 
     def register(rewrite: Rewrite) -> Rewrite:
         @handler_for(*ops)
@@ -66,6 +66,15 @@ def variance_and_mean(x: Tensor, dims: list[int], correction: float) -> tuple[Te
 
 def _dropped(x: Tensor, dims: list[int], get: Arguments) -> Tensor:
     return x if get("keepdim") else x.squeeze(dims).clone()
+
+
+@over_split_dims(aten.sum.default, aten.sum.dim_IntList)
+def _total(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
+    """A scalar is reduced at once, so its terms need not be rounded to 16 bits first."""
+    dtype = get("dtype") or x.dtype
+    if len(dims) < x.ndim or get("keepdim") or not dtype.is_floating_point or dtype.itemsize > 2:
+        return NotImplemented
+    return x.to(dtype).sum(dims, dtype=torch.float32).to(dtype)
 
 
 @over_split_dims(aten.mean.default, aten.mean.dim, real=False)

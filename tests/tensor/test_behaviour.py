@@ -227,6 +227,47 @@ def test_torchs_own_python_code_takes_it_for_dense(x):
     assert x.layout == ROWS
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_fused_optimizer_pairs_the_right_elements_whatever_the_pieces_strides(kind):
+    def program(place):
+        weights = [torch.nn.Parameter(x) for x in (place(numbered((4, 4)) / 9), place(numbered((4, 4)) / 7).T)]
+        optimizer = kind(weights, lr=0.01, fused=True)
+        for _ in range(2):
+            sum((w.T * place(numbered((4, 4))).T.contiguous()).sin().sum() for w in weights).backward()
+            optimizer.step()
+        return [weight.detach() for weight in weights]
+
+    same_on_two_ranks(program)
+
+
+def test_foreach_takes_a_tensor_twice_and_gives_dense_results():
+    def program(place):
+        x, y = place(numbered((3, 4))), place(numbered((3, 4)))
+        torch._foreach_add_([x, x], [y, y])
+        return x, torch._foreach_add([y[:, :1].expand(3, 4)], 1)[0].view(-1)
+
+    same_on_two_ranks(program)
+
+
+def test_half_precision_does_not_overflow_on_the_way_to_a_result_that_fits():
+    def program(place):
+        x = place(torch.full((8, 8), 3.0).half()).requires_grad_()
+        (F.mse_loss(x, torch.zeros(8, 8).half()) * 4096).backward(torch.tensor(4.0).half())
+        return x.grad, place(torch.tensor([[4e4, 4e4], [-4e4, -4e4]]).half()).sum()
+
+    same_on_two_ranks(program, ROWS)
+
+
+@on_two_ranks
+def test_a_write_to_the_piece_makes_a_copied_view_stale_too(x):
+    view = x[::2]
+    x.to_local().mul_(2)
+    with pytest.raises(mw.UnsupportedError, match="has changed since"):
+        view.sum()
+    with pytest.raises(mw.UnsupportedError, match="sparse=False"):
+        F.embedding(torch.tensor([0]), x.requires_grad_(), sparse=True)
+
+
 def test_a_pickle_opens_on_the_ranks_that_hold_that_piece():
     layout, stored = on({"x": 2, "y": 2}, "zigzag(x), _"), {}
 

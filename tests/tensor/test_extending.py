@@ -144,6 +144,31 @@ def test_local_map_gives_the_one_device_result_and_gradients(number, four_proces
     four_processes(mapped, number)
 
 
+def test_local_map_has_second_derivatives():
+    def run(wrap, x):
+        w = torch.tensor([2.0, 3], dtype=x.dtype, requires_grad=True)
+        split, replicated = wrap(lambda x, w: (x * w**2, w**2))(x, w)
+        [slope] = torch.autograd.grad(split.sin().sum() + (replicated**2).sum(), w, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), w)
+
+    def program():
+        return run(lambda fn: mw.local_map(fn, [ROWS, WHOLE], [ROWS, WHOLE]), mw.distribute(numbered((3, 2)), ROWS))
+
+    torch.testing.assert_close(mw.simulate(program, 4), [run(lambda fn: fn, numbered((3, 2)))] * 4)
+
+
+def test_local_map_refuses_hidden_weights_and_writes():
+    def program():
+        x = mw.ones((4,), ROWS)
+        for weights in ([torch.ones(1, requires_grad=True)], {"x": x}, torch.nn.Linear(1, 1)):
+            with pytest.raises(mw.LayoutError, match="Pass it alone"):
+                mw.local_map(lambda x, _: x, [ROWS, None], ROWS)(x, weights)
+        with pytest.raises(mw.UnsupportedError, match="writes to argument 0"):
+            mw.local_map(torch.Tensor.sin_, WHOLE, WHOLE)(x)
+
+    mw.simulate(program, 4)
+
+
 def test_local_map_keeps_sizes_that_depend_on_the_values():
     def program():
         keep = mw.local_map(lambda x, least, *, step: (x[x >= least] + step, "done"), [ROWS, None], [ROWS, None])

@@ -103,6 +103,16 @@ def test_a_rank_makes_only_its_own_region():
     assert all(peak < 2 and not sent for peak, sent in mw.simulate(program, 16))
 
 
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+def test_a_rank_outside_the_mesh_stays_in_step():
+    def program(layout):
+        x = mw.ones((4, 4), layout)
+        x.multinomial(1), x.bernoulli(), torch.normal(x, x), torch.rand(4, 4, out=x)
+        return torch.rand(1).item()
+
+    assert mw.simulate(program, 3, ROWS) == [program(ALONE)] * 3
+
+
 def test_replicas_agree_even_if_their_seeds_do_not():
     def program():
         torch.manual_seed(mw.rank())
