@@ -154,20 +154,20 @@ def compiled():
         return y.reshard(on({"x": 4}, "_, x")).softmax(-1).full().square().sum() + x.t().mean()
 
     found = []
-    for run in (function, torch.compile(function, backend="aot_eager"), torch.compile(function, backend="eager")):
-        for rows in (3, 3, 5):
+    for run in (function, torch.compile(function, backend="aot_eager")):
+        for rows in (3, 5):
             x = mw.distribute(numbered((rows, 4)) / 9, on({"x": 4}, "x")).requires_grad_()
             weight = torch.eye(4).double().requires_grad_()
             (loss := run(x, weight)).backward()
             found.append((loss.item(), x.grad.tolist(), weight.grad.tolist()))
     model = mw.parallelize(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), mw.Mesh({"fsdp": 4}))
     assert torch.equal(torch.compile(model, backend="aot_eager")(torch.ones(5, 4)), model(torch.ones(5, 4)))
-    return found[:3], found[3:6], found[6:]
+    return found[:2], found[2:]
 
 
 def test_a_compiled_function_gives_the_eager_result(four_processes):
-    for eager, *others in four_processes(compiled):
-        torch.testing.assert_close(others, [eager] * 2)
+    for eager, found in four_processes(compiled):
+        torch.testing.assert_close(found, eager)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

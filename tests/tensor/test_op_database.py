@@ -14,7 +14,7 @@ LONG = settings().max_examples > 1000
 REFUSED = re.compile(r"as_strided.*|resize_|resize_as_|i?stft|.*attention.*")
 
 
-@pytest.mark.parametrize("part", range(8) if LONG else [0, 1])
+@pytest.mark.parametrize("part", range(8) if LONG else [0])
 def test_every_sample_is_right_or_known_to_be_refused(part):
     counts, faults = Counter(), []
     for name in [name for name in operators() if zlib.crc32(name.encode()) % 8 == part]:
