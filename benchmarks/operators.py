@@ -1,16 +1,19 @@
 """How torch's own operator samples fare under random layouts on a 2x2 mesh, here and on DTensor.
 
-    python -m benchmarks.operators [SAMPLES]
+    python -m benchmarks.operators [EVERY]
 
-Both get the same samples, at most SAMPLES of each operator, in the same layouts. Those are the ones that DTensor has:
+Both get the same two samples of every EVERY-th operator, in the same layouts. Those are the ones that DTensor has:
 uneven chunks, replicas and pending reductions. An operator counts under its worst sample.
 """
 
 import logging
+import multiprocessing
 import random
+import signal
 import sys
 import warnings
-from collections import Counter
+from collections import ChainMap, Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -23,8 +26,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import meshwright as mw
 from tests.tensor.op_database import MESH, cases, exact_term, operators, outcome, random_layout
 
-WORST_FIRST = ["wrong", "crashed", "refused", "by fallback", "by rule"]
+WORST_FIRST = ["wrong", "crashed", "out of time", "refused", "by fallback", "by rule"]
 CHUNKS = ["chunk"]
+PATIENCE = 5
+"""Seconds for DTensor on one sample."""
+
+
+class OutOfTime(BaseException):
+    pass
+
+
+def give_up(*_):
+    raise OutOfTime
 
 
 def their_placement(placement):
@@ -53,31 +66,44 @@ def on_dtensor(case, device_mesh):
         return x.wait() if hasattr(x, "wait") else x
 
     try:
+        signal.alarm(PATIENCE)
         with mode:
             found = case.run(place, whole)
+    except OutOfTime:
+        return "out of time"
     except Exception:
         return "refused"
+    finally:
+        signal.alarm(0)
     return "by rule" if case.agrees(list(map(plain, found))) else "wrong"
 
 
-def main(most):
+def share(part, every):
+    """For half of the operators, each one's number of samples and its worst outcome in each library."""
     torch.set_num_threads(1)
+    signal.signal(signal.SIGALRM, give_up)
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    chosen = {name: found for name in operators() if (found := list(cases(name, most)))}
+    chosen = {name: found for name in list(operators())[::every][part::2] if (found := list(cases(name, 2)))}
     dist.init_process_group("fake", rank=0, world_size=MESH.size, store=FakeStore())
     with LocalTensorMode(MESH.size):
         device_mesh = dtensor.init_device_mesh("cpu", MESH.shape)
-    print(f"{len(chosen)} operators, {sum(map(len, chosen.values()))} samples")
-    for library, run in [
-        ("DTensor", lambda c: on_dtensor(c, device_mesh)),
-        ("Meshwright", lambda c: outcome(c, CHUNKS)[0]),
-    ]:
-        worst = {name: min(map(run, found), key=WORST_FIRST.index) for name, found in chosen.items()}
-        counts = Counter(worst.values())
-        print(f"{library}: " + ", ".join(f"{counts[kind]} {kind}" for kind in reversed(WORST_FIRST)), flush=True)
-        print("  wrong:", *(name for name, kind in worst.items() if kind == "wrong"))
+    runs = [lambda case: outcome(case, CHUNKS)[0], lambda case: on_dtensor(case, device_mesh)]
+    return {
+        name: (len(found), *(min(map(run, found), key=WORST_FIRST.index) for run in runs))
+        for name, found in chosen.items()
+    }
+
+
+def main(every):
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        results = dict(ChainMap(*pool.map(share, [0, 1], [every] * 2)))
+    print(f"{len(results)} operators, {sum(row[0] for row in results.values())} samples")
+    for column, library in enumerate(["Meshwright", "DTensor"], 1):
+        counts = Counter(row[column] for row in results.values())
+        print(f"{library}: " + ", ".join(f"{counts[kind]} {kind}" for kind in reversed(WORST_FIRST)))
+        print("  wrong:", *(name for name, row in results.items() if row[column] == "wrong"))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 2)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 4)
