@@ -110,14 +110,16 @@ def _job(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Ten
             "Give a larger limit."
         )
     result = fresh(piece, way[-1].shape) if into is None else into
-    if way[-1].step.kind == "defer":
-        pad(result, way[-1].step.dst.pending[0][1])
+    if any(route.final and route.step.kind == "defer" for route in way):
+        pad(result, plan.dst.pending[0][1])
 
     def run() -> _Job:
         for part in (routes(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [way]:
             source = piece
             for route in part:
                 target = result if route.final else fresh(piece, route.shape)
+                if route.step.kind == "defer" and not route.final:
+                    pad(target, route.step.dst.pending[0][1])
                 yield from _take(route, source, target)
                 source = target
 

@@ -2,7 +2,7 @@
 
 An exchange joins any two layouts at the lower bound on bytes, so a stop pays only around a reduction or a slow link:
 
-    start -> its terms pooled -> partly reduced -> reduced -> replicas pooled -> ready to defer -> goal
+    start -> its terms pooled -> partly reduced -> reduced -> replicas pooled -> ready to defer -> deferred -> goal
 
 Each of these is a layer of candidates, and a path may skip any layer. A reduction that is pending in both layouts
 stays pending in all layers, so its terms move one by one.
@@ -13,7 +13,7 @@ from itertools import combinations, islice, permutations, product
 from typing import Literal
 
 from meshwright.placement.layout import Layout, Shape
-from meshwright.placement.partition import Partition
+from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import length
 from meshwright.reshard.holding import Holding, Pool, holding
 from meshwright.reshard.transfer import reduced
@@ -44,7 +44,8 @@ def layers(
             found.append(held(stop for stage in stages for stop in _reduced(shape, start, stage, target, breadth)))
     ready = held(_ready(shape, start, target, goal, breadth) if target != goal else [goal])
     found.append([pool for r in ready for pool in _pools(shape, r.layout, r.layout.replicated_axes, ranks_per_host)])
-    return [*found, ready, held([goal])]
+    deferred = held(_deferred(shape, start, goal, breadth) if target != goal else [])
+    return [*found, ready, deferred, held([goal])]
 
 
 def few_layouts(ndim: int, start: Layout, goal: Layout) -> bool:
@@ -82,7 +83,17 @@ def _ready(shape: Shape, start: Layout, target: Layout, goal: Layout, breadth: B
         yield from _cuts(shape, base, [axis for axis in padded if axis not in base.split_axes])
     if breadth == "all":
         for base in (target, Layout.of(goal.mesh, (), target.pending)):
-            yield from (c for c in _all_cuts(shape, base) if set(c.split_axes) - set(padded) == set(goal.split_axes))
+            yield from _all_cuts(shape, base)
+
+
+def _deferred(shape: Shape, start: Layout, goal: Layout, breadth: Breadth) -> Iterator[Layout]:
+    """Padding first can pay: a padded piece may hold all that its rank wants, so that a slice does the rest."""
+    if start.mesh == goal.mesh:
+        pending = dict(goal.pending).keys()
+        partitions = (WHOLE if pending & set(p.axes) else p for p in start.partitions(len(shape)))
+        yield Layout.of(goal.mesh, partitions, goal.pending)
+    if breadth == "all":
+        yield from _all_cuts(shape, Layout.of(goal.mesh, (), goal.pending))
 
 
 def _pools(shape: Shape, layout: Layout, axes: tuple[str, ...], ranks_per_host: int | None) -> list[Holding]:

@@ -26,6 +26,7 @@ GRID = {"x": 2, "y": 4}
         ("y | sum(x)", "y", ["all-reduce"]),
         ("x | sum(y)", "x", ["reduce-scatter", "all-gather"]),
         ("y", "| sum(y)", ["defer"]),
+        ("y", "x | sum(y)", ["defer", "slice"]),
         ("x | sum(y)", "_, x | sum(y)", ["all-to-all"]),
     ],
 )
