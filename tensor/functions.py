@@ -62,7 +62,7 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
         plain += _find(kwargs.values(), False) if kwargs else ()
         if plain and function not in _METADATA_ONLY:
             args, kwargs = _reconcile(function, plain, args, kwargs)
-    # torch 2.11 lacks this. Attention is then not caught in these, and is refused where it arrives as an operator.
+    # torch 2.11 lacks this. Attention is then not caught in these, and takes the fallback as an operator.
     elif hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
     with torch_private.without_torch_function():
