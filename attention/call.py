@@ -94,7 +94,8 @@ def call_for(
     mesh = next((x.layout.mesh for x in tensors.values() if isinstance(x, DistTensor)), None)
     whole = WholeCall(batch, heads, mask) if flash_interface and mesh is None else None
     request = Request(q.device, dtype, dim, value_dim, frozenset(name for name, on in used.items() if on), whole)
-    kernel = communicator().understudy or backend_for(backend, request)
+    understudy = communicator().understudy
+    kernel = understudy if isinstance(understudy, Backend) else backend_for(backend, request)
     factors = [factor if factor is None else factor[:, None] for factor in descales.values()]
     q, k, v = (descaled(x, factor, dtype) for x, factor in zip((q, k, v), factors, strict=True))
     qv = None if qv is None else descaled(qv, factors[0], dtype)

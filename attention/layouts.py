@@ -41,6 +41,10 @@ class Arrangement(NamedTuple):
         """The axes of the ring."""
         return self.q.partitions(4)[1].axes
 
+    @property
+    def ring_size(self) -> int:
+        return self.q.mesh.count(self.axes)
+
     def sequences(self, sizes: Sizes, rank: int) -> tuple[tuple[int, ...], tuple[Span, ...], tuple[Span, ...]]:
         """The ranks of `rank`'s ring, the queries of each, and the keys of each."""
         mesh = self.q.mesh

@@ -24,8 +24,6 @@ class Ring:
     scores: Scores
     """Without the bias, which autograd must see as an input."""
     backend: Backend
-    mask: str
-    """The mask's fingerprint. It is in the messages' purpose, so `simulate` names ranks whose masks differ."""
 
 
 class Pieces(NamedTuple):
@@ -160,7 +158,7 @@ def _circulate(ring: Ring, pieces: Pieces) -> Iterator[tuple[Sequence[Parcel], l
         wait = post(
             [(ring.ranks[parcel.target], taken(x, 1, parcel.sent)) for parcel in following for x in (k, v)],
             [(ring.ranks[source], x) for (source, _), pair in zip(arriving, buffers, strict=True) for x in pair],
-            ("ring attention: keys and values", ring.mask),
+            ("ring attention: keys and values",),
         )
         yield step, blocks
         wait()

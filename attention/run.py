@@ -21,7 +21,7 @@ from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import Region, span_of
 from meshwright.reshard.world import communicator
 from meshwright.tensor.convert import from_local
-from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.dist_tensor import DistTensor, facts_of
 from meshwright.tensor.resharding import reshard, reshard_all, reshard_for
 from meshwright.tensor.sampling import draw_key, next_key
 from meshwright.tensor.torch_private import hidden_from_checkpoints
@@ -62,6 +62,12 @@ def _on_mesh(call: Call, mesh: Mesh, with_lse: bool) -> tuple[Tensor, Tensor | N
     widths = Widths(q.shape[3] + v.shape[3] * (1 if call.qv is None else 2), k.shape[3] + v.shape[3], q.itemsize)
     start = nearest(q, k, mesh)
     chosen = arrangement_for(call.mask, call.strategy, start, sizes, widths, here.topology)
+    if start.ring_size > 1:
+        options = f"scale {call.scale}, softcap {call.softcap}, dropout {call.dropout}, strategy {call.strategy}"
+        facts = (facts_of(x) for x in (q, k, v) if isinstance(x, DistTensor))
+        here.compare(mesh, ("attention", *facts, call.mask.fingerprint, options))
+        for watcher in here.watchers:
+            watcher.attends("ring" if chosen == start else "hybrid" if chosen.ring_size > 1 else "ulysses")
     given = {"q": q, "k": k, "v": v} | ({} if call.qv is None else {"qv": call.qv})
     moved = {name: reshard_for("attention", x, start.q if "q" in name else start.kv) for name, x in given.items()}
     if chosen != start:
@@ -137,7 +143,7 @@ def _prepared(
         dropout = Dropout.of(call.dropout, seed, work.rows, (len(call.q), call.q.shape[2], mask.queries), q.device)
     scores = Scores(scale, call.softcap, None if slopes is None else slopes.detach().to(wide), None, shift, dropout)
     pieces = Pieces(q, _zeroed(k, work.padded_keys), _zeroed(v, work.padded_keys), bias, sink)
-    return Ring(work.ranks, work.schedule, scores, call.backend, mask.fingerprint), pieces, work.padded_queries
+    return Ring(work.ranks, work.schedule, scores, call.backend), pieces, work.padded_queries
 
 
 def finished(ring: Ring, pieces: Pieces, padded: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,7 @@ def _attention(
     assert call.mesh is not None
     layouts = nearest(call.q, call.k, call.mesh)
     causal_beyond_torch = options["causal"] and (attn_mask is not None or not call.mask.top_left)
-    ours = call.dropout or call.mesh.count(layouts.axes) > 1 or causal_beyond_torch
+    ours = call.dropout or layouts.ring_size > 1 or causal_beyond_torch
     out = (run(call)[0] if ours else _on_pieces(call, layouts)).transpose(1, 2)
     shape = (*leading, heads, *out.shape[2:])[-max(query.ndim, key.ndim, value.ndim) :]
     return out if out.shape == shape else out.reshape(shape)

@@ -37,9 +37,9 @@ def arrangement_for(
     if strategy == "auto":
         options = [option for option in options if not option[0] or _stays_split(option[1], start, sizes)]
     elif strategy == "ulysses":
-        options = [option for option in options if _ring_size(option[1]) == 1] or options
+        options = [option for option in options if option[1].ring_size == 1] or options
     elif strategy == "hybrid":
-        mixed = [option for option in options if 1 < _ring_size(option[1]) < _ring_size(start)]
+        mixed = [option for option in options if 1 < option[1].ring_size < start.ring_size]
         on_two_axes = [option for option in mixed if option[1].q.mesh == mesh]
         options = on_two_axes or mixed or options
     if len(options) == 1:
@@ -51,7 +51,7 @@ def arrangement_for(
 def _stays_split(option: Arrangement, start: Arrangement, sizes: Sizes) -> bool:
     """Whether a rank's keys stay short of all those of its ring, and within twice its share."""
     most, before = _most_heads(option, sizes), _most_heads(start, sizes)
-    return most < before * _ring_size(option) and most * _ring_size(start) <= 2 * before * _ring_size(option)
+    return most < before * option.ring_size and most * start.ring_size <= 2 * before * option.ring_size
 
 
 def _seconds(
@@ -80,7 +80,7 @@ def _seconds(
     compute = 7 * pairs * rows / sizes.batch * heads * widths.q / FLOPS
     # Keys travel forward and backward, and their gradients return in float32.
     ring_bytes = rows * fetched * kv_heads * widths.kv * (2 * widths.itemsize + max(4, widths.itemsize))
-    ring = transfer(option.axes, ring_bytes, 3 * (_ring_size(option) - 1) if fetched else 0)
+    ring = transfer(option.axes, ring_bytes, 3 * (option.ring_size - 1) if fetched else 0)
     piece = heads * widths.q * queries + kv_heads * widths.kv * keys
     exchange = transfer(inner, 2 * rows * piece * widths.itemsize * (count - 1), 4) if inner else 0
     return max(compute, ring) + exchange
@@ -102,7 +102,3 @@ def _busiest(mask: Mask, start: Arrangement, sizes: Sizes, count: int) -> tuple[
 
 def _most_heads(option: Arrangement, sizes: Sizes) -> int:
     return max(map(length, option.kv.partitions(4)[2].spans(sizes.kv_heads * option.repeats, option.kv.mesh)))
-
-
-def _ring_size(option: Arrangement) -> int:
-    return option.q.mesh.count(option.axes)

@@ -65,7 +65,7 @@ class SplitInput(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = (args, {name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
-        if torch.is_grad_enabled() not in self.compared and not communicator().understudy:
+        if torch.is_grad_enabled() not in self.compared and communicator().has_values:
             self.compare(inputs)
             self.compared.add(torch.is_grad_enabled())
         path, main = next(((path, x) for path, x in tensor_paths(inputs) if x.ndim), ((), None))

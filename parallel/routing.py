@@ -38,7 +38,9 @@ class _Way:
         sends = dict(zip(self.ranks, rows.split(self.sent), strict=True))
         receives = dict(zip(self.ranks, out.split(self.received), strict=True))
         home, own = receives.pop(rank), sends.pop(rank)
-        wait = post(list(sends.items()), list(receives.items()), (self.purpose,))
+        wait = post(
+            list(sends.items()), list(receives.items()), (self.purpose, f"rows of {rows.shape[1]} {rows.dtype}")
+        )
         home.copy_(own)
         wait()
         return out
@@ -143,7 +145,7 @@ def dispatch_tokens(
         tokens, choices = (reshard(x, layouts[1], _MOVE).to_local() for x in (tokens, choices))
     ranks, dealt = mesh.group(axes, rank), Partition.chunks(axes)
     sizes, place, flat = list(map(length, dealt.spans(total, mesh))), ranks.index(rank), choices.flatten().long()
-    if communicator().understudy:
+    if not communicator().has_values:
         flat = torch.arange(len(flat)) % total  # A rehearsal has no values, and assumes an even routing.
     counts = _shared_counts(flat, total, ranks)
     own = counts.split(sizes, 1)[place]

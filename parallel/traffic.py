@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from meshwright.parallel.events import Announcer, Event
+from meshwright.parallel.first_step import FirstStep
 from meshwright.parallel.parameter import Group, Sharded
 from meshwright.parallel.transfers import Gathering, Reduction
 from meshwright.placement.errors import UnsupportedError
 from meshwright.reshard.allocation import Buffers
+from meshwright.reshard.world import communicator
 from meshwright.tensor import torch_private
 
 
@@ -53,6 +55,7 @@ class Traffic:
 
     def __post_init__(self) -> None:
         self._end = Event("ending a pass of", self.group(self.name, ()))
+        self._first_step = FirstStep(self.announcer.mesh, self.name)
 
     def group(self, name: str, parameters: Sequence[Sharded]) -> Group:
         if (key := (name, *parameters)) not in self._groups:
@@ -66,6 +69,8 @@ class Traffic:
         outermost = not self.depth and not torch_private.in_backward()
         if outermost:
             self._reset()
+            if not self.uneven:
+                self._first_step.starts_forward()
         self.depth += 1
         try:
             yield
@@ -174,6 +179,8 @@ class Traffic:
         if not place or list(self._foreseen[place : place + 1]) != [event]:
             self._foreseen = () if place else self._passes.get(event, ())
             self.announcer.settle()
+        elif communicator().waits_to_check:
+            self.announcer.settle()  # A foreseen event would wait for a rank that is doing something else.
         with self._buffers.in_use():
             yield
         self._buffers.age()
@@ -195,7 +202,9 @@ class Traffic:
             self.announcer.compare([*self._seen, self._end])
         elif not self._following:
             self.announcer.announce(self._end)
+        forward, reduced = not self._in_backward, any(event.kind == "reducing the gradients of" for event in self._seen)
         self._reset()
+        self._first_step.ends_pass(forward=forward, reduced=reduced)
 
     def _reset(self) -> None:
         """Also ends what a pass that raised has left."""

@@ -10,14 +10,14 @@ from meshwright.reshard.scratch import largest, most_bytes
 
 
 def begin_in_buckets(
-    plans: Sequence[Plan], pieces: Sequence[Tensor], names: Sequence[object], limit: int | None
+    plans: Sequence[Plan], pieces: Sequence[Tensor], names: Sequence[str], limit: int | None
 ) -> Callable[[], list[Tensor]]:
     """`begin` for one bucket after another. Only the last is still under way when this returns."""
     results: dict[int, Tensor] = {}
     *earlier, last = _buckets(plans, pieces, limit)
 
     def start(bucket: list[int]) -> Callable[[], list[Tensor]]:
-        purpose = f"reshard_all of {[names[i] for i in bucket]}"
+        purpose = f"reshard_all of [{', '.join(names[i] for i in bucket)}]"
         return begin([plans[i] for i in bucket], [pieces[i] for i in bucket], purpose=purpose)
 
     for bucket in earlier:

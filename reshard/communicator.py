@@ -3,20 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from meshwright.placement.mesh import Mesh
 from meshwright.reshard.topology import Topology
 
 if TYPE_CHECKING:
+    from meshwright.reshard.executor import Job
     from meshwright.reshard.plan import Plan
 
 Message = tuple[int, torch.Tensor]
 """A peer, and the tensor that goes to it or is filled from it."""
 
 Purpose = tuple[object, ...]
-"""What a batch is for, equal on all ranks that take part. Errors print it."""
+"""What a batch is for, equal on all ranks that take part. Checks compare it, also as text, and errors print it."""
 
 Wait = Callable[[], None]
 
@@ -48,6 +51,17 @@ class Watcher:
     def messages(self, purpose: str, bytes_received: int) -> None:
         """A batch that belongs to no plan."""
 
+    def attends(self, strategy: str) -> None:
+        """Attention over a split sequence, by "ring", "ulysses" or "hybrid"."""
+
+
+class Understudy(Protocol):
+    """Stands in for the work that grows with the mesh, while `advise` rehearses a step on tensors without values."""
+
+    def job(self, plan: "Plan", piece: torch.Tensor, into: torch.Tensor | None) -> tuple[torch.Tensor, "Job"]: ...
+
+    def share(self, own: torch.Tensor, ranks: Sequence[int]) -> torch.Tensor: ...
+
 
 class Communicator(ABC):
     """One rank's connection to the others.
@@ -65,9 +79,27 @@ class Communicator(ABC):
         self.watchers: tuple[Watcher, ...] = ()
         self.topology: Topology | None = None
         """What reshards are planned for, unless they are given one."""
-        self.understudy: Any = None
-        """Set while `advise` rehearses a step on shapes alone. It stands in for the work that grows with the mesh or
-        needs values: a plan's messages, small all-to-alls and attention's kernel."""
+        self.understudy: Understudy | None = None
+        self.checked: dict[frozenset[int], int] = {}
+        """Ranks among which real processes compare every call, each with the forward passes for which they will."""
+
+    @property
+    def has_values(self) -> bool:
+        """False in a rehearsal, whose tensors may have only shapes."""
+        return self.understudy is None
+
+    @property
+    def waits_to_check(self) -> bool:
+        """Whether `start` may wait until its peers have started their batches."""
+        return False
+
+    def compare(self, mesh: Mesh, purpose: Purpose) -> None:
+        """Where calls are checked, check one that all ranks of a mesh make, and that sends nothing itself."""
+        if self.rank not in mesh:
+            return
+        place = mesh.place(self.rank)
+        if peers := {mesh.ranks[(place + step) % mesh.size] for step in (-1, 1)} - {self.rank}:
+            self._compare(peers, purpose)
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
         """Start a batch of flat, non-empty uint8 tensors. Leave them alone until the returned wait has ended."""
@@ -85,8 +117,19 @@ class Communicator(ABC):
     @abstractmethod
     def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait: ...
 
+    def _compare(self, peers: set[int], purpose: Purpose) -> None:  # noqa: B027
+        """With no peers, as in a rehearsal, there is nothing to compare."""
 
-def describe(purpose: Purpose) -> str:
+
+def describe(purpose: Sequence[object]) -> str:
     """A purpose in words; a long one is cut short."""
     more = f" and {len(purpose) - 3} more" if len(purpose) > 3 else ""
-    return "; ".join(map(str, purpose[:3])) + more
+    return "; ".join(f"{part!s:.500}" for part in purpose[:3]) + more
+
+
+def disagreement(first: int, call: Sequence[object], second: int, other: Sequence[object]) -> str:
+    """Two ranks' purposes, each by its title and the first part in which they differ."""
+    place = next((i for i, (a, b) in enumerate(zip_longest(call[1:], other[1:]), 1) if a != b), 1)
+    calls = sorted([(first, call), (second, other)], key=lambda pair: pair[0])
+    lines = [f"  rank {rank}: {describe([parts[0], *parts[place : place + 1]])}" for rank, parts in calls]
+    return "\n".join([f"Ranks {calls[0][0]} and {calls[1][0]} are not making the same call.", *lines])

@@ -1,22 +1,24 @@
 """The communicator on torch.distributed."""
 
-import atexit
-import math
+import hashlib
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from meshwright.placement.errors import CommunicationError
-from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe
+from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe, disagreement
+from meshwright.reshard.group import roll_call, timeout_of
 from meshwright.reshard.profile import from_environment
+from meshwright.reshard.roll_call import Waiting, named
 from meshwright.reshard.topology import Topology
 
-DEFAULT_TIMEOUT = 600.0
+_Posted = list[tuple[dist.Work, Sequence[int]]]
+"""Messages under way, each with the peers that it may be waiting for."""
 
 
 class TorchCommunicator(Communicator):
@@ -30,78 +32,137 @@ class TorchCommunicator(Communicator):
         self.topology = _topology()
         self.device_meshes: dict[Any, Any] = {}
         """Those that were converted to or from. Each owns process groups, and must not outlive this one."""
-        self._open: dict[int, list[dist.Work]] = {}
+        self._open: dict[int, _Posted] = {}
         """Gloo abandons a message whose handle is dropped, and the peer would wait for it."""
         # Without the variable, the timeout is the one that the group was given.
-        self.timeout = [timeout_of(None)] if "MESHWRIGHT_TIMEOUT" in os.environ else []
+        self._timeout = [timeout_of(None)] if "MESHWRIGHT_TIMEOUT" in os.environ else []
+        self._checks_all, self._roll_call = _checks_all(), roll_call()
+        self._fault = ""
+        """After a fault, messages are left without a partner, and a later one could be taken for them."""
+        self._require_same("MESHWRIGHT_CHECK", "1" if self._checks_all else "0")
+        self._require_same("the hosts and links to plan for (MESHWRIGHT_PROFILE)", str(self.topology))
 
-    def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
-        def lost(error: RuntimeError) -> CommunicationError:
-            peers = sorted({peer for peer, _ in (*sends, *receives)})
-            return CommunicationError(
-                f"Rank {self.rank} got no answer from one of ranks {peers} during: {describe(purpose)}. "
-                f"That rank has stopped, or did not make the same call in time. ({error})"
+    @property
+    def waits_to_check(self) -> bool:
+        return self._checks_all or bool(self.checked)
+
+    def _require_same(self, subject: str, own: str) -> None:
+        """Ranks that differ in these settings would send each other other messages than they expect."""
+        rank, first = self._roll_call.first_said(subject, own)
+        if first != own:
+            raise CommunicationError(
+                f"The ranks disagree on {subject}: rank {rank} has {first}, and rank {self.rank} has {own}. "
+                "Set it alike on every host."
             )
 
-        try:
-            works = self._post(sends, receives)
-        except RuntimeError as error:
-            raise lost(error) from error
-
-        self._open[id(works)] = works
+    def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
+        if self._fault:
+            raise CommunicationError(self._fault)
+        if self._checks_all or self.checked:
+            self._check({peer for peer, _ in (*sends, *receives)}, sends, receives, purpose)
+        posted = self._post(sends, receives, purpose)
 
         def wait() -> None:
-            try:
-                while works:
-                    works.pop().wait(*self.timeout)
-                self._open.pop(id(works), None)
-            except RuntimeError as error:
-                raise lost(error) from error
+            self._wait(posted, purpose)
 
         return wait
 
-    def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[dist.Work]:
+    def _compare(self, peers: set[int], purpose: Purpose) -> None:
+        if self._checks_all or self.checked:
+            self._check(peers, (), (), purpose)
+
+    def _check(self, peers: set[int], sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> None:
+        """Trade fingerprints before any data: gloo aborts on too long a message, and takes too short a one silently."""
+        chosen = [peer for peer in sorted(peers) if self._checks_all or any(peer in ranks for ranks in self.checked)]
+        if not chosen:
+            return
+        texts = tuple(map(str, purpose))
+        common, sizes = hashlib.blake2b(repr(texts).encode(), digest_size=8), _sizes(self.rank, sends, receives)
+        own, theirs = {}, {}
+        for peer in chosen:
+            own[peer] = common.copy()
+            own[peer].update(sizes.get(peer, "").encode())
+        # The check is no part of the program, which a checkpoint's recomputation must repeat operator by operator.
+        with torch._C._DisableTorchDispatch():
+            given = [(peer, _on(self.device, own[peer].digest())) for peer in chosen]
+            theirs = {peer: torch.empty_like(data) for peer, data in given}
+            self._wait(self._post(given, list(theirs.items()), purpose), purpose)
+            differing = [peer for peer, data in given if not torch.equal(data, theirs[peer])]
+        for peer in differing[:1]:
+            call = (*texts, *filter(None, [sizes.get(peer)]))
+            self._roll_call.waiting = Waiting([peer], call, time.monotonic())
+            self._fault = disagreement(self.rank, call, peer, self._roll_call.call_of(peer) or ["another call"])
+            raise CommunicationError(self._fault)
+
+    def _post(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> _Posted:
         """Receives go first: gloo announces each to the peer, and that must not queue behind a large send."""
-        group = self.group
-        if group and (sends or receives)[0][1].is_cpu:
-            # On the CPU a batch is only a loop, whose checks take longer than a small message does.
-            works = [group.recv([data], peer, 0) for peer, data in receives]
-            return works + [group.send([data], peer, 0) for peer, data in sends]
-        ops = [dist.P2POp(dist.irecv, data, peer) for peer, data in receives]
-        return dist.batch_isend_irecv(ops + [dist.P2POp(dist.isend, data, peer) for peer, data in sends])
+        posted: _Posted = []
+        self._open[id(posted)] = posted
+        peers: Sequence[int] = ()
+        try:
+            if self.group and (sends or receives)[0][1].is_cpu:
+                # On the CPU a batch is only a loop, whose checks take longer than a small message does.
+                for start, messages in ((self.group.recv, receives), (self.group.send, sends)):
+                    for peer, data in messages:
+                        peers = (peer,)
+                        posted.append((start([data], peer, 0), peers))
+            else:
+                peers = sorted({peer for peer, _ in (*sends, *receives)})
+                ops = [dist.P2POp(dist.irecv, data, peer) for peer, data in receives]
+                ops += [dist.P2POp(dist.isend, data, peer) for peer, data in sends]
+                posted += ((work, peers) for work in dist.batch_isend_irecv(ops))
+        except RuntimeError as error:
+            self._lost(Waiting(peers, purpose, time.monotonic()), error)
+        return posted
+
+    def _wait(self, posted: _Posted, purpose: Purpose) -> None:
+        if self._fault:
+            raise CommunicationError(self._fault)
+        since = time.monotonic()
+        while posted:
+            work, peers = posted.pop()
+            waiting = self._roll_call.waiting = Waiting(peers, purpose, since)
+            try:
+                work.wait(*self._timeout)
+            except RuntimeError as error:
+                self._lost(waiting, error)
+        self._roll_call.waiting = None
+        self._open.pop(id(posted), None)
+
+    def _lost(self, waiting: Waiting, error: RuntimeError) -> NoReturn:
+        self._roll_call.waiting, seconds = waiting, time.monotonic() - waiting.since
+        self._fault = (
+            f"{self._roll_call.cause()}\nRank {self.rank} got no answer from {named(waiting.peers)} "
+            f"after {seconds:.0f} s in: {describe(waiting.purpose)}"
+        )
+        raise CommunicationError(self._fault) from error
+
+
+def _sizes(rank: int, sends: Sequence[Message], receives: Sequence[Message]) -> dict[int, str]:
+    """The messages between this rank and each peer, in the same words on both."""
+    found: dict[int, dict[tuple[int, int], list[int]]] = {}
+    for peer, data in sends:
+        found.setdefault(peer, {}).setdefault((rank, peer), []).append(data.numel())
+    for peer, data in receives:
+        found.setdefault(peer, {}).setdefault((peer, rank), []).append(data.numel())
+    kind = next((data.device.type for _, data in (*sends, *receives)), "")
+    return {
+        peer: ", ".join(f"{sizes} bytes on {kind} from rank {a} to {b}" for (a, b), sizes in sorted(ways.items()))
+        for peer, ways in found.items()
+    }
+
+
+def _on(device: torch.device, data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+
+
+def _checks_all() -> bool:
+    if (given := os.environ.get("MESHWRIGHT_CHECK", "")) not in ("", "0", "1"):
+        raise CommunicationError(f"MESHWRIGHT_CHECK must be 1 or 0, not {given!r}.")
+    return given == "1"
 
 
 def _topology() -> Topology | None:
     """torchrun's hosts, with the links of MESHWRIGHT_PROFILE if that is set. One host needs none."""
     hosts, profile = Topology.detect(), from_environment()
     return replace(profile.topology, ranks_per_host=hosts.ranks_per_host) if hosts and profile else hosts
-
-
-def timeout_of(seconds: float | None) -> timedelta:
-    """How long a rank waits for another: as given, or else as MESHWRIGHT_TIMEOUT says."""
-    given = os.environ.get("MESHWRIGHT_TIMEOUT", DEFAULT_TIMEOUT) if seconds is None else seconds
-    try:
-        if 0 < float(given) < math.inf:
-            return timedelta(seconds=float(given))
-    except (TypeError, ValueError, OverflowError):
-        pass
-    name = "MESHWRIGHT_TIMEOUT" if seconds is None else "timeout"
-    raise CommunicationError(f"{name} must be a positive number of seconds, not {given!r}.")
-
-
-def initialise(
-    rank: int, world_size: int, local_rank: int, local_size: int, timeout: timedelta, store: dist.Store | None = None
-) -> None:
-    """Start the default group: gloo for CPU tensors, and NCCL too if each local rank can have a GPU to itself."""
-    backend, device = "gloo", None
-    if dist.is_nccl_available() and torch.cuda.is_available() and torch.cuda.device_count() >= local_size:
-        backend, device = "cpu:gloo,cuda:nccl", torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
-    # Naming the device connects NCCL at once. Otherwise its first batch would need every rank in it.
-    dist.init_process_group(backend, rank=rank, world_size=world_size, store=store, timeout=timeout, device_id=device)
-    atexit.register(_shut_down)
-
-
-def _shut_down() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

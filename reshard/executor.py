@@ -26,6 +26,22 @@ class Round(NamedTuple):
     receives: list[Message]
 
 
+class _Move(NamedTuple):
+    """A plan's part in the purpose of a round. Its text has all that ranks could disagree on."""
+
+    plan: Plan
+    step: Step
+
+    def __str__(self) -> str:
+        plan, ndim = self.plan, len(self.plan.shape)
+        tensor = f"{plan.shape} {str(plan.dtype).removeprefix('torch.')}"
+        origin = "" if plan.src.mesh == plan.dst.mesh else f" on {plan.src.mesh}"
+        way = f'from "{plan.src.notation(ndim)}"{origin} to "{plan.dst.notation(ndim)}" on {plan.dst.mesh}'
+        options = {"topology": plan.topology, "memory_limit": plan.memory_limit}
+        given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
+        return f"{self.step.kind} of {tensor} {way}{given}"
+
+
 Job = Iterator[Round | None]
 """One plan under way. For each round it yields its messages, and then None once it has to wait for them."""
 
@@ -74,7 +90,7 @@ class Execution:
                 watcher.reshards(purpose, talking)
         self._purpose, self._fuse_below, self.rounds_left = purpose, fuse_below, 0
         self._results: list[Tensor] = []
-        self._jobs: list[tuple[int, Job]] = []
+        self._jobs: list[tuple[Plan, Job]] = []
         self._wait: Wait | None = None
         with torch.no_grad():
             for i, (plan, piece) in enumerate(zip(plans, pieces, strict=True)):
@@ -84,7 +100,7 @@ class Execution:
                 )
                 self._results.append(result)
                 if plan.rounds:
-                    self._jobs.append((plan.rounds, job))
+                    self._jobs.append((plan, job))
                     self.rounds_left = max(self.rounds_left, plan.rounds)
                 else:
                     next(job, None)
@@ -94,7 +110,7 @@ class Execution:
         if not self.rounds_left:
             return
         # Plans with fewer rounds start later, so that all end together.
-        jobs = [job for rounds, job in self._jobs if rounds >= self.rounds_left]
+        jobs = [(plan, job) for plan, job in self._jobs if plan.rounds >= self.rounds_left]
         self.rounds_left -= 1
         with torch.no_grad():
             if self._wait:
@@ -114,16 +130,16 @@ class Execution:
         return self._results
 
 
-def _start_round(jobs: list[Job], purpose: str, fuse_below: int) -> Wait:
-    steps, sends, receives = [], [], []
-    for job in jobs:
+def _start_round(jobs: list[tuple[Plan, Job]], purpose: str, fuse_below: int) -> Wait:
+    moves, sends, receives = [], [], []
+    for plan, job in jobs:
         part = next(job)
         assert part
-        steps.append(part.step)
+        moves.append(_Move(plan, part.step))
         sends += part.sends
         receives += part.receives
-    wait = post_round(sends, receives, (purpose, *steps), fuse_below)
-    for job in jobs:
+    wait = post_round(sends, receives, (purpose, *moves), fuse_below)
+    for _, job in jobs:
         next(job)
     return wait
 
@@ -143,20 +159,24 @@ def job_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[
             "Give a larger limit."
         )
     result = fresh(piece, way[-1].shape) if into is None else into
-    if any(route.final and route.step.kind == "defer" for route in way):
-        pad(result, plan.dst.pending[0][1])
+    for route in way:
+        if route.final:
+            _prepare(route, result)
 
     def run() -> Job:
         for part in (routes(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [way]:
             source = piece
             for route in part:
-                target = result if route.final else fresh(piece, route.shape)
-                if route.step.kind == "defer" and not route.final:
-                    pad(target, route.step.dst.pending[0][1])
+                target = result if route.final else _prepare(route, fresh(piece, route.shape))
                 yield from _take(route, source, target)
                 source = target
 
     return result, run()
+
+
+def _prepare(route: Route, target: Tensor) -> Tensor:
+    """A deferring step fills only the rank's own part of its term."""
+    return pad(target, route.step.dst.pending[0][1]) if route.step.kind == "defer" else target
 
 
 def _take(route: Route, source: Tensor, target: Tensor) -> Job:

@@ -1,153 +1,148 @@
 """Ranks as real processes on this machine."""
 
+import math
 import multiprocessing
-import os
 import pickle
 import signal
-import sys
 import tempfile
-import threading
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
-from meshwright.placement.errors import CommunicationError
+from meshwright.placement.errors import CommunicationError, MeshwrightError
 from meshwright.placement.mesh import integer
-from meshwright.reshard.distributed import initialise, timeout_of
-from meshwright.reshard.rank_state import RankState, blame
+from meshwright.reshard import launched
+from meshwright.reshard.group import timeout_of
+from meshwright.reshard.launched import GRACE
+from meshwright.reshard.rank_state import RankState
+from meshwright.reshard.roll_call import named
+from meshwright.reshard.shipping import IMPORTABLE, dumps, without_missing_script
 
 T = TypeVar("T")
 
-_GRACE = 2.0
-"""Seconds for stragglers: a cause that is reported after its effect, or a peer still reading a last message."""
-
-_IMPORTABLE = (
-    "Its function must be defined at the top level of a file, and a script must call launch under "
-    '`if __name__ == "__main__":`. mw.simulate takes any function.'
-)
+_POLL = 0.25
 
 
 def launch(fn: Callable[..., T], world_size: int, *args: Any, timeout: float | None = None) -> list[T]:
     """Run `fn(*args)` on `world_size` new processes, joined by torch.distributed, and return each rank's result.
 
-    `fn`, `args` and the results are pickled. Every rank starts from the caller's random state. A rank waits
-    `timeout` seconds at most for another. If one fails, all are ended and its error is raised here.
+    `fn`, `args` and the results are pickled. Every rank starts from the caller's random state. A rank waits `timeout`
+    seconds at most for another, also once it has returned. If one fails, all are ended and its error is raised here.
     """
     world_size, limit = integer(world_size, "world_size", 1), timeout_of(timeout)
+    if multiprocessing.current_process().daemon:
+        raise CommunicationError("launch was called in a daemon process, which Python lets start no others.")
     try:
-        job = pickle.dumps((fn, args, RankState(with_gpus=False)))
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise CommunicationError(f"launch cannot send its job to new processes ({error}). {_IMPORTABLE}") from error
-    context = multiprocessing.get_context("spawn")
-    processes: list[BaseProcess] = []
-    pipes: list[Connection] = []
+        job = dumps((fn, args, RankState(with_gpus=False)))
+    except Exception as error:
+        raise CommunicationError(
+            f"launch cannot send its function and arguments to new processes: {error}. mw.simulate takes any function."
+        ) from error
+    ranks: list[_Process] = []
     patience = 0.0
     with tempfile.TemporaryDirectory(prefix="meshwright-") as folder:
-        Path(folder, "job").write_bytes(job)
+        Path(folder, launched.JOB).write_bytes(job)
         try:
             for rank in range(world_size):
-                pipe, far_end = context.Pipe()
-                pipes.append(pipe)
-                process = context.Process(target=_rank_main, args=(rank, world_size, folder, limit, far_end))
-                process.start()
-                processes.append(process)
-                far_end.close()
-            results = _collect(processes, pipes)
+                ranks.append(_Process(rank, world_size, Path(folder), limit))
+                ranks[-1].start()
+            results = _collect(ranks, limit.total_seconds())
             patience = limit.total_seconds()
             return results
         finally:
-            _stop(processes, pipes, patience)
+            _stop(ranks, patience)
 
 
-def _collect(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
-    results: dict[int, Any] = {}
-    waiting = {pipe: rank for rank, pipe in enumerate(pipes)}
+class _Process:
+    """One rank, as its parent sees it."""
+
+    def __init__(self, rank: int, world_size: int, folder: Path, timeout: timedelta) -> None:
+        self.rank, self.folder = rank, folder
+        self.pipe, self._far_end = multiprocessing.Pipe()
+        given = rank, world_size, folder, timeout, self._far_end
+        self.process = multiprocessing.get_context("spawn").Process(target=launched.main, args=given)
+
+    def start(self) -> None:
+        with without_missing_script():
+            self.process.start()
+        self._far_end.close()
+
+    def report(self) -> tuple[Any, BaseException | None] | None:
+        """Its result and its error, or None while it runs."""
+        # The rank's own children, such as a DataLoader's workers, may keep the pipe open after it has died.
+        alive = self.process.is_alive()
+        if not self.pipe.poll():
+            return None if alive else (None, self._death())
+        try:
+            data = self.pipe.recv_bytes()
+        except (EOFError, ConnectionError):
+            return None, self._death()
+        return pickle.loads(data)
+
+    def _death(self) -> CommunicationError:
+        self.process.join(GRACE)
+        if (code := self.process.exitcode) is not None and code < 0:
+            hint = " That is also how a process ends when memory runs out." * (code == -signal.SIGKILL)
+            name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+            return CommunicationError(f"Rank {self.rank} was ended by {name}.{hint}{self._last_words()}")
+        if launched.stack_file(self.folder, self.rank).exists():
+            return CommunicationError(f"Rank {self.rank} exited with code {code} before its function returned.")
+        return CommunicationError(f"Rank {self.rank} exited with code {code} while it was starting. {IMPORTABLE}")
+
+    def stack(self) -> str:
+        """Ask it to end, which makes it write where it is."""
+        self.process.terminate()
+        self.process.join(GRACE / 2)
+        return self._last_words()
+
+    def _last_words(self) -> str:
+        path = launched.stack_file(self.folder, self.rank)
+        text = path.read_text(errors="replace").strip() if path.exists() else ""
+        return text and f"\nOn rank {self.rank}:\n{text}"
+
+
+def _collect(ranks: Sequence[_Process], timeout: float) -> list[Any]:
+    results, running = {}, list(ranks)
     effect: BaseException | None = None
-    while waiting and (ready := wait(list(waiting), _GRACE if effect else None)):
-        for pipe in [pipe for pipe in waiting if pipe in ready]:
-            rank = waiting.pop(pipe)
-            try:
-                results[rank], error = pickle.loads(pipe.recv_bytes())
-            except (EOFError, ConnectionError):
-                raise _died(processes[rank], rank) from None
-            # A lost connection is mostly the effect of another rank's failure, which is the one to report.
-            if isinstance(error, CommunicationError):
-                effect = effect or error
-            elif error:
+    deadline = math.inf
+    while running and time.monotonic() < deadline:
+        wait([rank.pipe for rank in running], _POLL)
+        for rank, report in [(rank, report) for rank in running if (report := rank.report())]:
+            running.remove(rank)
+            results[rank.rank], error = report
+            if error and not _is_lost_connection(error):
                 raise error
+            effect = effect or error
+            deadline = min(deadline, time.monotonic() + (GRACE if error else timeout))
+    if running:
+        late, stacks = named([rank.rank for rank in running]), "".join(rank.stack() for rank in running[:4])
+        when = "when another rank lost its connection" if effect else f"{timeout:g} s after another rank had returned"
+        raise CommunicationError(f"{late.capitalize()} stalled, and still ran {when}.{stacks}") from effect
     if effect:
-        if waiting:
-            effect.add_note(f"Ranks {sorted(waiting.values())} were still running.")
         raise effect
-    return [results[rank] for rank in range(len(pipes))]
+    return [results[rank.rank] for rank in ranks]
 
 
-def _died(process: BaseProcess, rank: int) -> CommunicationError:
-    process.join(_GRACE)
-    code = process.exitcode
-    if code is not None and code < 0:
-        return CommunicationError(f"Rank {rank} was ended by {signal.Signals(-code).name}.")
-    return CommunicationError(f"Rank {rank} exited with code {code} before launch got its result. {_IMPORTABLE}")
+def _is_lost_connection(error: BaseException) -> bool:
+    """Such an error from the program's own use of torch.distributed is mostly the effect of another rank's fault."""
+    from_gloo = type(error) is RuntimeError and "gloo" in str(error).lower()
+    return not isinstance(error, MeshwrightError) and (from_gloo or isinstance(error, dist.DistError))
 
 
-def _stop(processes: list[BaseProcess], pipes: list[Connection], patience: float) -> None:
-    deadline = time.monotonic() + patience
+def _stop(ranks: Sequence[_Process], patience: float) -> None:
+    started, deadline = [rank.process for rank in ranks if rank.process.pid], time.monotonic() + patience
     try:
-        for pipe in pipes:
-            pipe.close()
-        for process in processes:
+        for rank in ranks:
+            rank.pipe.close()
+        for process in started:
             process.join(max(0.0, deadline - time.monotonic()))
     finally:
-        for process in processes:
+        for process in started:
             process.kill()
-        for process in processes:
+        for process in started:
             process.join()
-
-
-def _rank_main(rank: int, world_size: int, folder: str, timeout: timedelta, pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and ends all ranks.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
-    try:
-        try:
-            fn, args, state = pickle.loads(Path(folder, "job").read_bytes())
-        except (AttributeError, ImportError) as error:
-            raise CommunicationError(f"launch cannot load its job ({error}). {_IMPORTABLE}") from error
-        initialise(rank, world_size, rank, world_size, timeout, dist.FileStore(f"{folder}/store", world_size))
-        state.restore()
-        report = pickle.dumps((fn(*args), None))
-    except BaseException as error:
-        report = _failure(error, rank)
-    sys.stdout.flush()
-    pipe.send_bytes(report)
-    # Peers may still be reading from this rank. But do not stay long: one that waits for it must find it gone.
-    pipe.poll(_GRACE)
-
-
-def _failure(error: BaseException, rank: int) -> bytes:
-    trace = "".join(traceback.format_exception(error))
-    try:
-        if not isinstance(error, Exception):
-            raise error
-        error = pickle.loads(pickle.dumps(error))
-    except BaseException:
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    blame(error, rank).add_note(f"On rank {rank}:\n{trace}")
-    return pickle.dumps((None, error))
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

@@ -18,12 +18,14 @@ import torch
 
 from meshwright.placement.errors import CommunicationError
 from meshwright.placement.mesh import integer
-from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe
-from meshwright.reshard.distributed import timeout_of
+from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe, disagreement
+from meshwright.reshard.group import timeout_of
 from meshwright.reshard.rank_state import RankState, blame
 from meshwright.reshard.world import this_thread
 
 T = TypeVar("T")
+
+_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
@@ -157,6 +159,11 @@ class _Rank(Communicator):
 
         return wait
 
+    def _compare(self, peers: set[int], purpose: Purpose) -> None:
+        """Nobody needs to wait for this batch: the rank that comes second finds a difference."""
+        messages = [(peer, _NOTHING) for peer in peers]
+        self._start(messages, messages, purpose)
+
 
 def _by_peer(messages: Sequence[Message]) -> dict[int, deque[torch.Tensor]]:
     queues: dict[int, deque[torch.Tensor]] = {}
@@ -187,14 +194,12 @@ def _deliver(source: _Rank, target: _Rank) -> None:
     while target.rank in sending.sends and source.rank in receiving.receives:
         data, room = _pop(sending.sends, target.rank), _pop(receiving.receives, source.rank)
         if sending.purpose != receiving.purpose or data.numel() != room.numel():
-            raise CommunicationError(
-                f"Ranks {source.rank} and {target.rank} are not making the same call. "
-                f"Rank {source.rank} sends {data.numel()} bytes for: {describe(sending.purpose)}. "
-                f"Rank {target.rank} expects {room.numel()} bytes for: {describe(receiving.purpose)}."
-            )
-        # Either end may be the running thread, and only inference mode may write to both kinds of tensor.
-        with torch.inference_mode():
-            room.copy_(data)
+            sent, wanted = (*sending.purpose, f"{data.numel()} bytes"), (*receiving.purpose, f"{room.numel()} bytes")
+            raise CommunicationError(disagreement(source.rank, sent, target.rank, wanted))
+        if data is not _NOTHING:
+            # Either end may be the running thread, and only inference mode may write to both kinds of tensor.
+            with torch.inference_mode():
+                room.copy_(data)
 
 
 def _pop(queues: dict[int, deque[torch.Tensor]], peer: int) -> torch.Tensor:

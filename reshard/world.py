@@ -10,7 +10,8 @@ import torch.distributed as dist
 from meshwright.placement.errors import CommunicationError, LayoutError
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.communicator import Communicator, Counters, Message, Purpose, Wait
-from meshwright.reshard.distributed import TorchCommunicator, initialise, timeout_of
+from meshwright.reshard.distributed import TorchCommunicator
+from meshwright.reshard.group import initialise, timeout_of
 from meshwright.reshard.topology import Topology, check_topology
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from meshwright.placement.layout import Layout
+from meshwright.reshard.communicator import Purpose
 from meshwright.reshard.plan import Plan
 from meshwright.reshard.planner import plan_for
 from meshwright.tensor.call import Call, Kernel, Strategy
@@ -12,7 +13,7 @@ from meshwright.tensor.propagate import propagate
 from meshwright.tensor.registry import find_rule
 from meshwright.tensor.sampling import seeded_kernel
 from meshwright.tensor.signature import Signature
-from meshwright.tensor.spec import Spec, spec_for
+from meshwright.tensor.spec import Facts, Spec, spec_for
 from meshwright.tensor.torch_private import is_composite, returns_only_tensors
 
 
@@ -34,6 +35,8 @@ class Decision:
     """It is a fallback that needs messages, which users want to hear of."""
     simple: Spec | None = None
     """The one result's spec, if the operator just runs on the pieces as they are."""
+    compared: Purpose = ()
+    """Set if it reduces over a split dim. Its result no longer shows whether the ranks agreed on that dim's size."""
 
 
 def decide(call: Call) -> Decision | None:
@@ -66,7 +69,14 @@ def decide(call: Call) -> Decision | None:
         outputs.append(None if out is None else spec_for(tuple(out.shape), out.stride(), layout, call.guarded))
     plain = isinstance(call.meta_result, torch.Tensor) and not (moves or written or reduce_now)
     simple = outputs[0] if plain and not strategy.kernel else None
-    return Decision(moves, written, strategy.kernel, outputs, reduce_now, *common, simple=simple)
+    return Decision(
+        moves, written, strategy.kernel, outputs, reduce_now, *common, simple=simple, compared=_compared(call, strategy)
+    )
+
+
+def _compared(call: Call, strategy: Strategy) -> Purpose:
+    before, after = ({axis for x in side for axis, _ in x.pending} for side in (strategy.inputs, strategy.outputs))
+    return (str(call.op), *(Facts(x.shape, x.dtype, x.layout) for x in call.operands)) if after - before else ()
 
 
 def _fallback(call: Call) -> Strategy:

@@ -7,7 +7,7 @@ import torch
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.reshard.executor import execute
-from meshwright.reshard.world import known_rank
+from meshwright.reshard.world import communicator, known_rank
 from meshwright.tensor import registry, torch_private
 from meshwright.tensor.call import Call, as_list
 from meshwright.tensor.decide import Decision, decide
@@ -54,6 +54,8 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return torch_private.decompose(op, args, kwargs)
     if rank not in decision.replicated.mesh:
         return _outside_mesh(Call(op, args, kwargs), decision, operands, rank)
+    if decision.compared:
+        communicator().compare(decision.replicated.mesh, decision.compared)
     if decision.simple:
         piece = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
         if decision.is_view:

@@ -11,7 +11,7 @@ from meshwright.placement.layout import Layout, Shape
 from meshwright.reshard.topology import Topology
 from meshwright.tensor import torch_private
 from meshwright.tensor.memory import Memory, Mirror
-from meshwright.tensor.spec import Spec, spec_for
+from meshwright.tensor.spec import Facts, Spec, spec_for
 
 
 class DistTensor(torch.Tensor):
@@ -201,6 +201,10 @@ def piece_of(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     tensor._memory.before_read()
     return tensor._piece
+
+
+def facts_of(tensor: DistTensor) -> Facts:
+    return Facts(tensor._spec.shape, tensor._piece.dtype, tensor._spec.layout)
 
 
 def record_write(tensor: DistTensor, op: torch_private.Operator) -> None:

@@ -128,7 +128,7 @@ def reshard_all(
         except LayoutError as error:
             raise LayoutError(f"reshard_all, at key {key!r}: {error}") from None
     ordered = [tensors[key] for key in keys]
-    finish = _begin(ordered, [layouts[key] for key in keys], options, keys, background=async_op)
+    finish = _begin(ordered, [layouts[key] for key in keys], options, list(map(_order, keys)), background=async_op)
     finish = _unless_written(ordered, finish) if async_op else finish
 
     def by_key() -> dict[K, DistTensor]:
@@ -155,7 +155,7 @@ def _begin(
     tensors: Sequence[torch.Tensor],
     layouts: Sequence[Layout],
     options: Options,
-    names: Sequence[object] | None = None,
+    names: Sequence[str] | None = None,
     *,
     background: bool = False,
 ) -> Callable[[], list[DistTensor]]:

@@ -42,7 +42,7 @@ def draw_key(layout: Layout, generator: torch.Generator | None) -> int:
 
 def fill(piece: torch.Tensor, region: Region, shape: Shape, key: int, draw: Callable[[torch.Tensor], Any]) -> None:
     """Set each element of a rank's piece to `draw` of its 64 random bits."""
-    if communicator().understudy:
+    if not communicator().has_values:
         return
     for part, out in _blocks(region, piece, _BLOCK if piece.is_cpu else 256 * _BLOCK):
         index = torch.zeros((), dtype=torch.int64, device=piece.device)

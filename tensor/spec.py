@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
+
+import torch
 
 from meshwright.placement.layout import Layout, Shape
 
@@ -25,6 +28,18 @@ class Spec:
         if rank not in self._local_shapes:
             self._local_shapes[rank] = self.layout.local_shape(self.shape, rank)
         return self._local_shapes[rank]
+
+
+class Facts(NamedTuple):
+    """What ranks must agree on about an operand, as a part of a purpose."""
+
+    shape: Shape
+    dtype: torch.dtype
+    layout: Layout
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f'{self.shape} {dtype} as "{self.layout.notation(len(self.shape))}" on {self.layout.mesh}'
 
 
 @lru_cache(maxsize=16384)

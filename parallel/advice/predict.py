@@ -68,12 +68,6 @@ def predict(job: Job, mesh: Mesh, recompute: bool) -> Candidate:
         own, moments = (sum(piece_of(x).nbytes for x in tensors) for tensors in (model.parameters(), states))
     held = min(at_peak[0], rehearsal.mode.peak - own - moments)
     memory = Memory(own, held, moments, rehearsal.mode.peak - own - held - moments)
-    options = recompute, "tp" in mesh.axes, job.compute_dtype, _strategy(rehearsal.purposes)
+    strategy = "hybrid" if len(rehearsal.strategies) > 1 else min(rehearsal.strategies, default="local")
+    options = recompute, "tp" in mesh.axes, job.compute_dtype, strategy
     return Candidate(mesh, *options, memory, rehearsal.inside, rehearsal.between, rehearsal.seconds)
-
-
-def _strategy(purposes: set[str]) -> str:
-    ring, heads = (
-        any(name.startswith(start) for name in purposes) for start in ("ring attention", "reshard_all of ['k'")
-    )
-    return ["local", "ring", "ulysses", "hybrid"][ring + 2 * heads]

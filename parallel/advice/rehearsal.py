@@ -48,7 +48,7 @@ class Rehearsal(Communicator, Backend, Watcher):
     def restart(self) -> None:
         self.host = self.device_done = self.links_done = self.computing = 0.0
         self.inside = self.between = 0
-        self.purposes: set[str] = set()
+        self.strategies: set[str] = set()
         self.mode.peak = self.mode.bytes
 
     @property
@@ -66,8 +66,8 @@ class Rehearsal(Communicator, Backend, Watcher):
             this_thread.simulated = before
             state.restore()
 
-    def reshards(self, purpose: str, plans: Sequence[Plan]) -> None:
-        self.purposes.add(purpose)
+    def attends(self, strategy: str) -> None:
+        self.strategies.add(strategy)
 
     def _wrapper(self) -> None:
         self.host += self.profile.operator_seconds
@@ -84,7 +84,6 @@ class Rehearsal(Communicator, Backend, Watcher):
         for _, data in receives:
             if not is_hollow(data):
                 data.zero_()
-        self.purposes.add(str(purpose[0]))
         sizes = [[0, 0], [0, 0]]
         for side, messages in zip(sizes, (sends, receives), strict=True):
             for peer, data in messages:

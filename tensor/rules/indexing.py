@@ -34,7 +34,7 @@ aten = torch.ops.aten
 def local_positions(index: Tensor, span: Span, size: int) -> Tensor:
     """Where the holder of `span` keeps each index, or -1. One outside the dim raises, as it would on one device."""
     # A rehearsal's table may have no values, and must not be found again.
-    table = _table.__wrapped__ if communicator().understudy else _table
+    table = _table if communicator().has_values else _table.__wrapped__
     return table(span, size, index.device).index_select(0, index.flatten()).view(index.shape)
 
 

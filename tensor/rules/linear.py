@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshwright.placement.layout import Layout
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.reshard.world import communicator
+from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
 from meshwright.tensor.functions import composite
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -31,7 +32,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not piece.is_floating_point() or (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
         return NotImplemented
     specs = _specs(input._spec, weight._spec, bias._spec if isinstance(bias, DistTensor) else None)
-    return NotImplemented if specs is None else _Linear.apply(specs, input, weight, bias)
+    if specs is None:
+        return NotImplemented
+    if specs.out.layout.pending:
+        communicator().compare(specs.grad.mesh, ("linear", facts_of(input), facts_of(weight)))
+    return _Linear.apply(specs, input, weight, bias)
 
 
 @lru_cache(maxsize=4096)

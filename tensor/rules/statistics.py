@@ -16,7 +16,7 @@ from meshwright.reshard.executor import execute
 from meshwright.reshard.planner import plan_for
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import argument, splits
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
 from meshwright.tensor.registry import handler_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.rules.reductions import reduced_dims
@@ -177,6 +177,8 @@ def _norms(op: Operator, tensors: Sequence[Any], order: float, dtype: torch.dtyp
     ):
         return NotImplemented
     power, reduction = (1, "max") if order == math.inf else (order, "sum")
+    for mesh in dict.fromkeys(x.layout.mesh for x in tensors if splits(x)):
+        communicator().compare(mesh, (str(op), order, *(facts_of(x) for x in tensors if x.layout.mesh == mesh)))
     terms, plans = [], []
     for x in tensors:
         piece, mesh = piece_of(x), x.layout.mesh

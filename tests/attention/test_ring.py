@@ -104,7 +104,7 @@ def test_ranks_whose_masks_differ_are_named():
         q = mw.randn(1, 12, 1, 4, layout=on({"cp": 2}, "_, cp"))
         mw.ring_attention(q, q, q, cu_seqlens=[0, 7 + mw.rank(), 12])
 
-    with pytest.raises(mw.CommunicationError, match=r"not making the same call.*mask \w+.*mask \w+"):
+    with pytest.raises(mw.CommunicationError, match=r"(?s)not making the same call.*mask \w+.*mask \w+"):
         mw.simulate(program, 2)
 
 

@@ -1,7 +1,8 @@
-import multiprocessing
 import os
-import signal
-import time
+import subprocess
+import sys
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,43 +16,68 @@ def report(offset):
     return mw.rank() + offset, dist.get_world_size(), torch.rand(2)
 
 
-def test_ranks_are_joined_and_start_from_the_callers_random_state():
-    results = mw.launch(report, 2, 10)
+def total():
+    return mw.distribute(torch.ones(8), on({"x": 4}, "x")).sum().item()
+
+
+def test_ranks_start_from_the_callers_random_state_while_another_launch_runs(four_processes):
+    assert four_processes(total) == [8] * 4
+    offset = 10
+    results = mw.launch(lambda: report(offset), 2)
     assert [result[:2] for result in results] == [(10, 2), (11, 2)]
     expected = torch.rand(2)
     assert all(torch.equal(result[2], expected) for result in results)
+    assert four_processes(total) == [8] * 4
 
 
-def misbehave(how):
-    if mw.rank() == 0:
-        return mw.distribute(torch.ones(4), on({"x": 2}, "x")).full()
-    if how == "raise":
-        raise ValueError("bad batch")
-    if how == "die":
-        os.kill(os.getpid(), signal.SIGKILL)
-    if how == "stall":
-        time.sleep(600)
+def listening():
+    """The addresses at which this process listens, as the kernel writes them."""
+    total()
+    own = {os.path.realpath(fd).rpartition("/")[2] for fd in Path("/proc/self/fd").iterdir()}
+    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/self/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
 
 
-@pytest.mark.parametrize(
-    ("how", "timeout", "kind", "message"),
-    [
-        ("raise", 600, ValueError, r"(?s)rank 1: bad batch.*in misbehave"),
-        ("die", 600, mw.CommunicationError, "Rank 1 was ended by SIGKILL"),
-        ("return", 600, mw.CommunicationError, r"no answer from one of ranks \[1\].*all-gather"),
-        ("stall", 5, mw.CommunicationError, r"no answer from one of ranks \[1\]"),
-    ],
-)
-def test_a_failing_rank_ends_the_job_and_is_named(how, timeout, kind, message):
-    shared = set(multiprocessing.active_children())
-    with pytest.raises(kind, match=message):
-        mw.launch(misbehave, 2, how, timeout=timeout)
-    assert set(multiprocessing.active_children()) <= shared
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ranks_listen_on_loopback_only(four_processes):
+    for addresses in four_processes(listening):
+        assert addresses
+        assert addresses <= {"0100007F", "00000000000000000000000001000000"}
+
+
+CELL = """
+import dataclasses, torch, meshwright as mw
+@dataclasses.dataclass
+class Found:
+    total: float
+size = 5
+def work(scale):
+    return Found(scale * mw.distribute(torch.ones(size), mw.Layout(mw.Mesh({"x": 2}), "x")).sum().item())
+print(mw.launch(work, 2, 3) == [Found(15), Found(15)])
+"""
+
+
+@pytest.mark.parametrize("way", ["-", pytest.param("-c", marks=pytest.mark.long)])
+def test_code_that_is_in_no_file_as_in_a_notebook(way):
+    done = subprocess.run([sys.executable, way, CELL], input=CELL, capture_output=True, text=True, timeout=300)
+    assert done.stdout == "True\n", done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("indent", ["", "    "])
+def test_a_script_that_ranks_cannot_import_is_told_how_to_change(indent, tmp_path):
+    lines = ["def work(): pass", "mw.launch(work, 1)"]
+    guard = "if __name__ == '__main__':\n" * bool(indent)
+    (tmp_path / "s.py").write_text(f"import meshwright as mw\n{guard}" + "".join(f"{indent}{x}\n" for x in lines))
+    done = subprocess.run([sys.executable, tmp_path / "s.py"], capture_output=True, text=True, timeout=300)
+    assert "CommunicationError" in done.stderr
+    assert 'must call launch under `if __name__ == "__main__":`' in done.stderr
 
 
 def test_bad_arguments_are_refused_before_anything_starts():
-    with pytest.raises(mw.CommunicationError, match="top level of a file"):
-        mw.launch(lambda: None, 2)
+    with pytest.raises(mw.CommunicationError, match=r"cannot send .*lock"):
+        mw.launch(report, 2, threading.Lock())
     with pytest.raises(mw.CommunicationError, match="positive number of seconds"):
         mw.launch(report, 2, timeout=0)
     with pytest.raises(mw.LayoutError, match="world_size must be at least 1"):

@@ -73,7 +73,7 @@ def test_a_lock_that_a_waiting_rank_holds_ends_at_the_timeout(monkeypatch):
 
 
 def test_different_calls_of_one_size_are_told_apart():
-    with pytest.raises(mw.CommunicationError, match=r"not making the same call.*\(4, 3\)"):
+    with pytest.raises(mw.CommunicationError, match=r"(?s)not making the same call.*\(4, 3\)"):
         mw.simulate(lambda: meet([(4, 3), (2, 6)][mw.rank()]), 2)
 
 

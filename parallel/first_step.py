@@ -1,0 +1,45 @@
+"""Has real processes compare every call, from when a model is wrapped until its first step is over.
+
+Ranks must start and stop comparing at the same message. So both happen only where all have been seen to be together:
+in a call that is itself compared, and at the end of a pass.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from meshwright.placement.mesh import Mesh
+from meshwright.reshard.world import communicator
+
+_MOST_PASSES = 8
+"""A first step may have several forward passes. After so many, there may never be a backward."""
+
+
+@dataclass(eq=False)
+class FirstStep:
+    mesh: Mesh
+    name: str
+    _called: set[bool] = field(default_factory=set)
+    """Whether gradients were on, in the calls so far."""
+
+    def __post_init__(self) -> None:
+        self._ranks = frozenset(self.mesh.ranks)
+        self._check_for(1)
+
+    def starts_forward(self) -> None:
+        if (trains := torch.is_grad_enabled()) not in self._called:
+            self._called.add(trains)
+            self._check_for(_MOST_PASSES if trains else 1)
+            mode = f"with gradients {'on' if trains else 'off'}"
+            communicator().compare(self.mesh, (f"the first call of {self.name}", mode))
+
+    def ends_pass(self, *, forward: bool, reduced: bool) -> None:
+        """Once gradients are reduced, one more forward ends it. The optimizer's step lies before that."""
+        checked = communicator().checked
+        if left := checked.pop(self._ranks, 0):
+            left = 1 if reduced else left - forward
+            checked |= {self._ranks: left} if left else {}
+
+    def _check_for(self, passes: int) -> None:
+        checked = communicator().checked
+        checked[self._ranks] = max(passes, checked.get(self._ranks, 0))
