@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from meshwright.attention.arguments import mask_for
+from meshwright.attention.mask_options import mask_for
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh, integer

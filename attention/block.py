@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.dropout import Dropout
-from meshwright.attention.mask import Mask, per_mask, positions
+from meshwright.attention.mask import Mask, per_mask
 from meshwright.attention.tiles import Tile, cover
 from meshwright.placement.region import Span
-from meshwright.tensor.sampling import indices
+from meshwright.tensor.spans import index_array, taken
 
 Part = Literal["bounds", "holes", "diagonals", "key_indices"]
 
@@ -37,7 +37,7 @@ class BlockMask:
 
     @cached_property
     def key_indices(self) -> np.ndarray:
-        return positions(self.keys)
+        return index_array(self.keys)
 
     @cached_property
     def tiles(self) -> tuple[Tile, ...]:
@@ -52,7 +52,7 @@ class BlockMask:
 
 def block_mask(mask: Mask, batch: Span, queries: Span, keys: Span) -> BlockMask:
     bounds, diagonals = _rows_of(mask, batch, queries)
-    local = np.searchsorted(positions(keys), bounds).astype(np.int32)
+    local = np.searchsorted(index_array(keys), bounds).astype(np.int32)
     return BlockMask(keys, local * (local[..., :1] < local[..., 1:]), mask.holes(batch, keys), diagonals)
 
 
@@ -114,17 +114,3 @@ class Gradients(NamedTuple):
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
-
-
-def taken(x: Tensor, dim: int, span: Span) -> Tensor:
-    """These indices of a dim; a view if they are consecutive."""
-    if len(span) > 1:
-        return x.index_select(dim, indices(span, x.device))
-    return x.narrow(dim, span[0].start, len(span[0])) if span else x.narrow(dim, 0, 0)
-
-
-def add_at(total: Tensor, dim: int, span: Span, part: Tensor) -> None:
-    if len(span) > 1:
-        total.index_add_(dim, indices(span, total.device), part)
-    else:
-        taken(total, dim, span).add_(part)

@@ -14,6 +14,7 @@ from meshwright.attention.backends.registry import backend_for
 from meshwright.attention.block import accumulation_dtype
 from meshwright.attention.layouts import beside_heads
 from meshwright.attention.mask import Mask
+from meshwright.attention.mask_options import mask_for
 from meshwright.attention.strategy import STRATEGIES
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.mesh import Mesh
@@ -86,7 +87,7 @@ def call_for(
     dim = q.shape[3] + (0 if qv is None else value_dim)
     scale = dim**-0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
     cap, dropout = number(softcap or 0, "softcap", 0), number(dropout_p or 0, "dropout_p", 0, 1)
-    mask = arguments.mask_for(batch, queries, keys, **masks)
+    mask = mask_for(batch, queries, keys, **masks)
     _warn_of_a_shift(mask, masks, alibi_slopes is not None)
     learned = attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()
     used = {name: x is not None for name, x in extras.items()} | _rules(mask)

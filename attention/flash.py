@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.attention.arguments import Window, check_tensor, compute_dtype, described, integer_array, mask_for
+from meshwright.attention.arguments import check_tensor, compute_dtype, described
 from meshwright.attention.backends.ascend import Ascend, default_alignment
 from meshwright.attention.call import Call, call_for, descaled
+from meshwright.attention.mask_options import Window, integer_array, mask_for
 from meshwright.attention.probabilities import with_probabilities
 from meshwright.attention.run import run
 from meshwright.placement.errors import LayoutError, UnsupportedError

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from meshwright.attention.arguments import Edges, Window
 from meshwright.attention.call import call_for
+from meshwright.attention.mask_options import Edges, Window
 from meshwright.attention.run import run
 
 

@@ -17,7 +17,7 @@ from meshwright.reshard.world import communicator
 from meshwright.tensor.call import splits
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.sampling import indices
+from meshwright.tensor.spans import indices
 
 
 class Sizes(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from meshwright.placement.region import Span
+from meshwright.tensor.spans import index_array
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class Mask:
         if self.right is not None:
             stop = np.minimum(stop, diagonal + self.right + 1)
         if self.kept_queries is not None:
-            stop = stop * _rows(self.kept_queries.array, batch)[:, positions(queries)]
+            stop = stop * _rows(self.kept_queries.array, batch)[:, index_array(queries)]
         window = start if self.left is None else np.maximum(start, diagonal - self.left)
         runs = [(window, stop)]
         if self.sinks and self.left is not None:
@@ -106,7 +107,7 @@ class Mask:
     def _lookup(self, batch: Span, queries: Span) -> tuple[np.ndarray, ...]:
         *tables, _ = self._documents
         starts, origins, firsts, stops, shifts = (_rows(table, batch) for table in tables)
-        index = positions(queries)
+        index = index_array(queries)
         found = _search(starts, np.broadcast_to(index, (len(starts), len(index))), self.queries, "right") - 1
         origin, first, stop, shift = (np.take_along_axis(x, found, 1) for x in (origins, firsts, stops, shifts))
         return origin, first, stop, index + shift
@@ -154,24 +155,18 @@ def per_mask(function: Callable[Concatenate[Mask, P], T]) -> Callable[Concatenat
     return remembered
 
 
-def positions(span: Span) -> np.ndarray:
-    """A span's indices, in order."""
-    starts, sizes = np.array([(part.start, len(part)) for part in span], dtype=np.int64).reshape(-1, 2).T
-    return np.repeat(starts - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())
-
-
 def _array(table: Table | None) -> np.ndarray | None:
     return None if table is None else table.array
 
 
 def _rows(table: np.ndarray, batch: Span) -> np.ndarray:
-    return table if len(table) == 1 else table[positions(batch)]
+    return table if len(table) == 1 else table[index_array(batch)]
 
 
 def _padding(kept: np.ndarray | None, edges: Table | None, batch: Span, span: Span) -> np.ndarray | None:
     if kept is None and edges is None:
         return None
-    index = positions(span)
+    index = index_array(span)
     masked = False if kept is None else ~_rows(kept, batch)[:, index]
     padded = masked | (False if edges is None else index >= _rows(edges.array, batch)[:, -1:])
     return np.asarray(padded) if np.any(padded) else None

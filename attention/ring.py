@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend
-from meshwright.attention.block import Block, BlockMask, Gradients, Scores, Upstream, accumulation_dtype, add_at, taken
+from meshwright.attention.block import Block, BlockMask, Gradients, Scores, Upstream, accumulation_dtype
 from meshwright.attention.schedule import Parcel, Schedule
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.region import length
 from meshwright.reshard.messages import post
+from meshwright.tensor.functions import autocasts
+from meshwright.tensor.spans import add_at, taken
 from meshwright.tensor.torch_private import hidden_from_checkpoints
 
 
@@ -101,8 +103,7 @@ class _RingAttention(torch.autograd.Function):
 @contextmanager
 def _as_written(device: torch.device) -> Iterator[None]:
     """The kernels' operators are not the model's, so neither autocast nor a checkpoint's policy is for them."""
-    casts = torch.amp.is_autocast_available(device.type)
-    with torch.autocast(device.type, enabled=False) if casts else nullcontext(), hidden_from_checkpoints():
+    with torch.autocast(device.type, enabled=False) if autocasts(device) else nullcontext(), hidden_from_checkpoints():
         yield
 
 

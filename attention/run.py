@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.terms import shift_for
-from meshwright.attention.block import Scores, accumulation_dtype, block_mask
+from meshwright.attention.block import BlockMask, Scores, accumulation_dtype, block_mask
 from meshwright.attention.call import Call
 from meshwright.attention.dropout import Dropout
 from meshwright.attention.layouts import Arrangement, Sizes, nearest
@@ -18,7 +18,7 @@ from meshwright.attention.strategy import Widths, arrangement_for
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Partition
-from meshwright.placement.region import Region, span_of
+from meshwright.placement.region import Region, Span, span_of
 from meshwright.reshard.world import communicator
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor, facts_of
@@ -121,6 +121,11 @@ def _work(mask: Mask, layouts: Arrangement, sizes: Sizes, rank: int, at_once: bo
     return _Work(ranks, (batch, heads, queries), schedule, padded, padded_keys)
 
 
+@per_mask
+def _whole_rows(mask: Mask, batch: Span, queries: Span) -> BlockMask:
+    return block_mask(mask, batch, queries, span_of([range(mask.keys)]))
+
+
 def _prepared(
     call: Call, work: _Work, inputs: Sequence[Tensor | None], seed: int
 ) -> tuple[Ring, Pieces, Tensor | None]:
@@ -136,7 +141,7 @@ def _prepared(
     if bias is not None:
         bias = bias.expand(*bias.shape[:3], mask.keys) if bias.shape[3] == 1 else bias
         if bias.is_floating_point() and q.numel() and not q.is_meta:
-            every_key = block_mask(mask, work.rows[0], work.rows[2], span_of([range(mask.keys)]))
+            every_key = _whole_rows(mask, work.rows[0], work.rows[2])
             with hidden_from_checkpoints():
                 shift = shift_for(every_key, bias.detach(), None if sink is None else sink.detach(), len(q), wide)
     if call.dropout:

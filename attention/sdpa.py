@@ -14,7 +14,7 @@ from meshwright.attention.layouts import Arrangement, nearest
 from meshwright.attention.run import piece_beside, run
 from meshwright.placement.errors import LayoutError
 from meshwright.tensor.convert import from_local
-from meshwright.tensor.functions import composite
+from meshwright.tensor.functions import autocasts, composite
 from meshwright.tensor.resharding import reshard_for
 
 
@@ -60,7 +60,7 @@ _ALIGNMENTS = {"UPPER_LEFT": "top-left", "LOWER_RIGHT": "bottom-right"}
 
 def _in_torchs_dtype(mask: Tensor, q: Tensor) -> Tensor:
     """torch's own casts and check, made here so that ranks with empty pieces make them too."""
-    if torch.amp.is_autocast_available(q.device.type) and torch.is_autocast_enabled(q.device.type):
+    if autocasts(q.device):
         mask = mask.to(compute_dtype([mask]))
     dtype = compute_dtype([q])
     if mask.dtype not in (torch.float32, dtype):

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from meshwright.attention.layouts import Arrangement, Sizes, joined, traded
-from meshwright.attention.mask import Mask, per_mask, positions
+from meshwright.attention.mask import Mask, per_mask
 from meshwright.attention.schedule import demand
 from meshwright.placement.region import length, span_of
 from meshwright.reshard.topology import Topology
+from meshwright.tensor.spans import index_array
 
 STRATEGIES = ("auto", "ring", "ulysses", "hybrid", "all-gather")
 
@@ -95,7 +96,7 @@ def _busiest(mask: Mask, start: Arrangement, sizes: Sizes, count: int) -> tuple[
         demands = [demand(mask, span_of([range(sizes.batch)]), span) for span in queries[first : first + count]]
         needed = joined(tuple(found.keys for found in demands))
         edges = [(part.start, part.stop) for part in needed] or [(0, 0)]
-        own = sum(int(np.diff(np.searchsorted(positions(span), edges)).sum()) for span in keys[first : first + count])
+        own = sum(int(np.diff(np.searchsorted(index_array(span), edges)).sum()) for span in keys[first : first + count])
         pairs, fetched = max(pairs, sum(found.pairs for found in demands)), max(fetched, length(needed) - own)
     return pairs, fetched, max(map(length, queries)), max(map(length, keys))
 

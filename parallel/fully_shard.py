@@ -1,16 +1,12 @@
 """Fully sharded data parallelism, where each rank runs its own batch."""
 
-from typing import TypeVar
-
 import torch
-from torch import nn
 
 from meshwright.parallel.contexts import UnevenGenerate
 from meshwright.parallel.shard import Device, Units, shard_model, sharding_for
+from meshwright.parallel.stand_in import Model, replace_generate
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def fully_shard(
@@ -37,6 +33,5 @@ def fully_shard(
     if len(mesh.axes) > 1 and set(mesh.axes) != {"dp", "fsdp"}:
         raise LayoutError(f'fully_shard takes a mesh of one axis, or of "dp" and "fsdp", not {mesh}. See parallelize.')
     shard_model(sharding, lambda _: mesh.axes if len(mesh.axes) == 1 else ["fsdp"])
-    if callable(generate := getattr(model, "generate", None)) and not isinstance(generate, nn.Module):
-        vars(model)["generate"] = UnevenGenerate(generate, model)
+    replace_generate(model, lambda generate: UnevenGenerate(generate, model))
     return model

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from meshwright.attention.interface import ring_attention
-from meshwright.parallel.hf_masks import CompactMask, mask_for
+from meshwright.parallel.hf_masks import CompactMask, compact_mask
 from meshwright.placement.errors import UnsupportedError
 from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
@@ -40,7 +40,7 @@ def _registered(original: str) -> str:
 
     name, eager = PREFIX + original, original == "eager"
     AttentionInterface.register(name, partial(_attention, eager))
-    AttentionMaskInterface.register(name, partial(mask_for, AttentionMaskInterface()[original], eager))
+    AttentionMaskInterface.register(name, partial(compact_mask, AttentionMaskInterface()[original], eager))
     return name
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.attention.arguments import integer_array
+from meshwright.attention.mask_options import integer_array
 from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 
@@ -42,7 +42,7 @@ class CompactMask(Tensor):
         return op(*dense(args), **{name: dense(value) for name, value in (kwargs or {}).items()})
 
 
-def mask_for(dense: Callable[..., Any], additive: bool, **given: Any) -> Any:
+def compact_mask(dense: Callable[..., Any], additive: bool, **given: Any) -> Any:
     """What transformers calls in place of `dense`, its own way to build a mask."""
     if isinstance(padding := given.get("attention_mask"), DistTensor):
         given["attention_mask"] = padding.full()

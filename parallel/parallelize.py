@@ -1,7 +1,7 @@
 """One model and one batch, spread over a mesh by the names of its axes."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -10,12 +10,11 @@ from meshwright.parallel.advice.advise import advise
 from meshwright.parallel.advice.candidate import Candidate
 from meshwright.parallel.shard import Device, Units
 from meshwright.parallel.spread import spread
+from meshwright.parallel.stand_in import Model
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.messages import share_records
 from meshwright.reshard.world import communicator
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def parallelize(

@@ -58,9 +58,8 @@ def projections(model: nn.Module) -> list[Projection]:
         prefix = "in_proj_" if isinstance(module, nn.MultiheadAttention) else ""
         # transformers' Conv1D is a linear layer with a transposed weight.
         transposed = type(module).__name__ == "Conv1D"
-        if (prefix or transposed or isinstance(module, nn.Linear)) and (
-            weight := own.get(f"{prefix}weight")
-        ) is not None:
+        weight = own.get(f"{prefix}weight")
+        if weight is not None and (prefix or transposed or isinstance(module, nn.Linear)):
             hint = next((str(style) for pattern, style in hints.items() if fnmatchcase(name, pattern)), "")
             found.append(Projection(name, module, weight, own.get(f"{prefix}bias"), int(transposed), hint))
     return found

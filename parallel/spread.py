@@ -4,10 +4,8 @@ import inspect
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import TypeVar
 
 import torch
-from torch import nn
 
 from meshwright.parallel.batches import PlainGenerate, SplitInput
 from meshwright.parallel.boundaries import boundaries
@@ -17,14 +15,13 @@ from meshwright.parallel.plan import biases, default_plan, users_plan
 from meshwright.parallel.projections import projections
 from meshwright.parallel.recompute import own_switch, recomputed
 from meshwright.parallel.shard import Device, Units, shard_model, sharding_for
+from meshwright.parallel.stand_in import Model, replace_generate
 from meshwright.parallel.unit import repeated_blocks
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
 from meshwright.tensor import torch_private
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _AXES = ("dp", "fsdp", "tp", "cp", "ep")
 
@@ -70,8 +67,7 @@ def spread(
     for config, name in switches:
         torch_private.set_hf_attention(config, name)
     model.forward = forward = SplitInput(model.forward, mesh, names)
-    if callable(generate := getattr(model, "generate", None)) and not isinstance(generate, nn.Module):
-        vars(model)["generate"] = PlainGenerate(generate, forward, model)
+    replace_generate(model, lambda generate: PlainGenerate(generate, forward, model))
     return model
 
 

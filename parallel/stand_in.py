@@ -3,9 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+from torch import nn
 
 from meshwright.tensor.torch_private import keep_from_compiler
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass(eq=False)
@@ -17,8 +21,18 @@ class StandIn:
     def __post_init__(self) -> None:
         functools.update_wrapper(self, self.inner, updated=())
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A method's annotations may hold compiled code, which cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "__annotations__"}
+
     def __init_subclass__(cls) -> None:
         keep_from_compiler(cls.__call__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.inner(*args, **kwargs)
+
+
+def replace_generate(model: nn.Module, stand_in: Callable[[Callable[..., Any]], StandIn]) -> None:
+    """If the model has such a method."""
+    if callable(generate := getattr(model, "generate", None)) and not isinstance(generate, nn.Module):
+        vars(model)["generate"] = stand_in(generate)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -58,17 +59,12 @@ class TorchCommunicator(Communicator):
     def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
         if self._fault:
             raise CommunicationError(self._fault)
-        if self._checks_all or self.checked:
+        if self.waits_to_check:
             self._check({peer for peer, _ in (*sends, *receives)}, sends, receives, purpose)
-        posted = self._post(sends, receives, purpose)
-
-        def wait() -> None:
-            self._wait(posted, purpose)
-
-        return wait
+        return partial(self._wait, self._post(sends, receives, purpose), purpose)
 
     def _compare(self, peers: set[int], purpose: Purpose) -> None:
-        if self._checks_all or self.checked:
+        if self.waits_to_check:
             self._check(peers, (), (), purpose)
 
     def _check(self, peers: set[int], sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> None:
@@ -77,14 +73,10 @@ class TorchCommunicator(Communicator):
         if not chosen:
             return
         texts = tuple(map(str, purpose))
-        common, sizes = hashlib.blake2b(repr(texts).encode(), digest_size=8), _sizes(self.rank, sends, receives)
-        own, theirs = {}, {}
-        for peer in chosen:
-            own[peer] = common.copy()
-            own[peer].update(sizes.get(peer, "").encode())
+        common, sizes = _fingerprint(repr(texts).encode()), _sizes(self.rank, sends, receives)
         # The check is no part of the program, which a checkpoint's recomputation must repeat operator by operator.
         with torch._C._DisableTorchDispatch():
-            given = [(peer, _on(self.device, own[peer].digest())) for peer in chosen]
+            given = [(peer, _on(self.device, _fingerprint(common + sizes.get(peer, "").encode()))) for peer in chosen]
             theirs = {peer: torch.empty_like(data) for peer, data in given}
             self._wait(self._post(given, list(theirs.items()), purpose), purpose)
             differing = [peer for peer, data in given if not torch.equal(data, theirs[peer])]
@@ -150,6 +142,10 @@ def _sizes(rank: int, sends: Sequence[Message], receives: Sequence[Message]) -> 
         peer: ", ".join(f"{sizes} bytes on {kind} from rank {a} to {b}" for (a, b), sizes in sorted(ways.items()))
         for peer, ways in found.items()
     }
+
+
+def _fingerprint(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=8).digest()
 
 
 def _on(device: torch.device, data: bytes) -> torch.Tensor:

@@ -11,8 +11,7 @@ from meshwright.reshard.world import communicator, known_rank
 from meshwright.tensor import registry, torch_private
 from meshwright.tensor.call import Call, as_list
 from meshwright.tensor.decide import Decision, decide
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, rebind, record_write, wrap
-from meshwright.tensor.memory import Memory, Mirror
+from meshwright.tensor.dist_tensor import DistTensor, memory_of_view, piece_of, rebind, record_write, wrap
 from meshwright.tensor.sampling import draw_key
 from meshwright.tensor.spec import Spec, spec_for
 from meshwright.tensor.torch_private import Operator
@@ -154,12 +153,7 @@ def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: l
 
 def _view(decision: Decision, base: Any, viewed: torch.Tensor, piece: torch.Tensor, spec: Spec) -> DistTensor:
     """Wrap `piece`, a view of `viewed`, which is either the piece of `base` or a resharded copy of it."""
-    memory = base._memory
-    if not torch_private.shares_memory(piece, viewed):
-        viewed = piece.view(viewed.shape)  # The local strides made a reshape copy.
-    if viewed is not base._piece:
-        layout = decision.moves[0].dst if decision.moves else base._spec.layout
-        memory = Memory(Mirror(viewed, layout, base._piece, base._spec, memory))
+    memory = memory_of_view(base, viewed, decision.moves[0].dst if decision.moves else base._spec.layout, piece)
     if torch.is_inference_mode_enabled():
         # A view shares its base's version counter, which an inference tensor cannot hold.
         with torch.inference_mode(base.is_inference()):

@@ -182,11 +182,17 @@ def alias(
         view._spec = spec_for(shape, None, layout, old.guarded)
         with torch_private.not_a_write(view):
             torch_private.restride(view, shape, view._spec.stride)
-    view._piece, view._memory = piece, tensor._memory
-    if not torch_private.shares_memory(piece, tensor._piece):  # The local strides made the reshape copy.
-        copied = piece.view(tensor._piece.shape)
-        view._memory = Memory(Mirror(copied, old.layout, tensor._piece, old, tensor._memory))
+    view._piece, view._memory = piece, memory_of_view(tensor, tensor._piece, old.layout, piece)
     return view
+
+
+def memory_of_view(base: DistTensor, viewed: torch.Tensor, layout: Layout, piece: torch.Tensor) -> Memory:
+    """For `piece`, taken from `viewed`, which holds `base` in `layout`: its own piece, or a resharded copy."""
+    if not torch_private.shares_memory(piece, viewed):
+        viewed = piece.view(viewed.shape)  # The local strides made a reshape copy.
+    if viewed is base._piece:
+        return base._memory
+    return Memory(Mirror(viewed, layout, base._piece, base._spec, base._memory))
 
 
 def rebind(tensor: DistTensor, source: DistTensor) -> None:

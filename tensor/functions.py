@@ -54,6 +54,11 @@ def composite(function: Function) -> Callable[[F], F]:
     return register
 
 
+def autocasts(device: torch.device) -> bool:
+    """Whether autocast is on. A composite runs in place of the function that it would cast for."""
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
 def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if function in _composites and (result := _composites[function](*args, **kwargs)) is not NotImplemented:
         return result

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from meshwright.placement.layout import Layout, Shape
-from meshwright.placement.region import Region, Span, extent, select, volume
+from meshwright.placement.region import Region, extent, select, volume
 from meshwright.reshard.messages import post
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import Kernel, argument, tensors_in
+from meshwright.tensor.spans import indices
 from meshwright.tensor.torch_private import Operator
 
 _BLOCK = 2**16
@@ -62,15 +63,6 @@ def mixed(state: torch.Tensor) -> torch.Tensor:
 def uniform(bits: torch.Tensor) -> torch.Tensor:
     """float64 values strictly between 0 and 1."""
     return (bits >> 12).double().add_(2**51 + 0.5).mul_(2.0**-52)
-
-
-def indices(span: Span, device: torch.device) -> torch.Tensor:
-    """A span's indices, in order."""
-    if len(span) == 1:
-        return torch.arange(span[0].start, span[0].stop, device=device)
-    starts, lengths = torch.tensor([(part.start, len(part)) for part in span], device="cpu").long().view(-1, 2).T
-    shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
-    return (shifts + torch.arange(len(shifts), device="cpu")).to(device)
 
 
 def seeded_kernel(op: Operator, replicated: Layout) -> Kernel:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from meshwright.attention.backends.backend import Backend, Request, lacking
-from meshwright.attention.backends.fused import add_parts, widened, widened_for_backward
+from meshwright.attention.backends.fused import add_parts, at_width, backward_operands
 from meshwright.attention.backends.portable import backward_tiles, forward_tiles
 from meshwright.attention.backends.terms import keys_of, rows_of
 from meshwright.attention.block import Block, Gradients, Upstream
@@ -38,7 +38,7 @@ class FusedOnCuda(Backend):
 
     def forward(self, block: Block, out: Tensor, lse: Tensor) -> None:
         width = -(-max(block.q.shape[3], block.v.shape[3]) // _MULTIPLE) * _MULTIPLE
-        q, k, v = (widened(x, width) for x in block[:3])
+        q, k, v = (at_width(x, width) for x in block[:3])
         for tile in block.mask.tiles:
             inputs, causal = [rows_of(q, tile), keys_of(k, tile), keys_of(v, tile)], tile.kind == "causal"
             kernel, scale = _kernel_for(block, tile, inputs, backward=False), block.scores.scale
@@ -57,7 +57,7 @@ class FusedOnCuda(Backend):
             self.merge(rows_of(out, tile), rows_of(lse, tile), part[..., : out.shape[3]], part_lse)
 
     def backward(self, block: Block, upstream: Upstream, gradients: Gradients) -> None:
-        grad, q, k, v, out = widened_for_backward(block, upstream, _MULTIPLE)
+        grad, q, k, v, out = backward_operands(block, upstream, _MULTIPLE)
         for tile in block.mask.tiles:
             inputs = [rows_of(grad, tile), rows_of(q, tile), keys_of(k, tile), keys_of(v, tile), rows_of(out, tile)]
             kernel, scale = _kernel_for(block, tile, inputs[1:4], backward=True), block.scores.scale

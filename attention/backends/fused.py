@@ -20,7 +20,7 @@ class Fused(Backend):
 
     def forward(self, block: Block, out: Tensor, lse: Tensor) -> None:
         width = max(block.q.shape[3], block.v.shape[3])
-        q, k, v = (widened(x, width) for x in block[:3])
+        q, k, v = (at_width(x, width) for x in block[:3])
         for tile, mask in _masked_tiles(block):
             if not _is_shifted(block, tile):
                 inputs = rows_of(q, tile), keys_of(k, tile), keys_of(v, tile)
@@ -37,7 +37,7 @@ class Fused(Backend):
             forward_tiles([tile], block, out, lse)
 
     def backward(self, block: Block, upstream: Upstream, gradients: Gradients) -> None:
-        grad, q, k, v, out = widened_for_backward(block, upstream)
+        grad, q, k, v, out = backward_operands(block, upstream)
         for tile, mask in _masked_tiles(block):
             if _is_shifted(block, tile):
                 backward_tiles([tile], block, upstream, gradients)
@@ -54,13 +54,13 @@ class Fused(Backend):
             add_parts(gradients, tile, parts)
 
 
-def widened(x: Tensor, width: int) -> Tensor:
+def at_width(x: Tensor, width: int) -> Tensor:
     """Fused kernels take one head dim for all inputs, and are silently wrong on a last stride other than 1."""
     x = x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3]))
     return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
-def widened_for_backward(block: Block, upstream: Upstream, multiple: int = 1) -> list[Tensor]:
+def backward_operands(block: Block, upstream: Upstream, multiple: int = 1) -> list[Tensor]:
     """grad, q, k, v and out at one width.
 
     The kernels work out delta as sum(grad * out). So the lse's gradient goes in one more column, where v is 0.
@@ -70,7 +70,7 @@ def widened_for_backward(block: Block, upstream: Upstream, multiple: int = 1) ->
         column = upstream.lse_grad.unsqueeze(-1).to(grad.dtype)
         grad, out = torch.cat([grad, column], 3), F.pad(out, (0, 1), value=-1)
     width = -(-max(block.q.shape[3], out.shape[3]) // multiple) * multiple
-    return [widened(x, width) for x in (grad, block.q, block.k, block.v, out)]
+    return [at_width(x, width) for x in (grad, block.q, block.k, block.v, out)]
 
 
 def add_parts(gradients: Gradients, tile: Tile, parts: tuple[Tensor, ...]) -> None:
@@ -87,10 +87,10 @@ def _masked_tiles(block: Block) -> Iterator[tuple[Tile, Tensor | None]]:
         for tile in small(whole, mask, device) if dense else [whole]:
             unseen, bias = hidden(tile, mask, scores, device), added(tile, mask, scores, dtype)
             if unseen is None or not unseen.any():
-                yield tile, bias if bias is None else widened(bias, bias.shape[3])
+                yield tile, bias if bias is None else at_width(bias, bias.shape[3])
             elif not unseen.all():
                 bias = torch.zeros((), dtype=dtype, device=device) if bias is None else bias
-                yield tile, widened(torch.where(unseen, -torch.inf, bias), unseen.shape[3])
+                yield tile, at_width(torch.where(unseen, -torch.inf, bias), unseen.shape[3])
 
 
 def _is_shifted(block: Block, tile: Tile) -> bool:

@@ -50,11 +50,8 @@ def advise(
     size, device = integer(world_size, "world_size", 1), profile_for(profile)
     if size > MOST_RANKS:
         raise LayoutError(f"world_size is {size:,}, and advise takes up to {MOST_RANKS:,}.")
-    if (
-        isinstance(memory, bool)
-        or not isinstance(limit := device.memory if memory is None else memory, int | float)
-        or not limit > 0
-    ):
+    limit = device.memory if memory is None else memory
+    if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit > 0:
         raise LayoutError(f"memory must be a positive number of bytes, as in 80 * 2**30, not {memory!r}.")
     links = topology or device.topology
     example, rows, tokens = _example(model, batch, batch_size, seq_len)
@@ -109,8 +106,8 @@ def _fitting(job: Job, mesh: Mesh, limit: float) -> Candidate:
 
 
 def _ranked(tried: list[Candidate], limit: float, remedies: Callable[[Candidate], str]) -> list[Candidate]:
-    if not tried or (fitting := [found for found in tried if found.peak_bytes <= limit]):
-        return sorted(fitting, key=lambda found: found.seconds) if tried else []
+    if (fitting := [found for found in tried if found.peak_bytes <= limit]) or not tried:
+        return sorted(fitting, key=lambda found: found.seconds)
     least = min(tried, key=lambda found: found.peak_bytes)
     parts = ", ".join(f"{name} {in_units(size)}" for name, size in least.memory._asdict().items())
     raise LayoutError(

@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from meshwright.parallel.advice.work import Work, work_of
 from meshwright.placement.errors import UnsupportedError
 from meshwright.tensor import torch_private
 from meshwright.tensor.call import tensors_in
@@ -80,14 +80,6 @@ def none_kept() -> Iterator[None]:
 
 def is_hollow(x: Tensor) -> bool:
     return x.untyped_storage().data_ptr() in _addresses
-
-
-class Work(NamedTuple):
-    nbytes: int
-    """Read and written."""
-    flops: int = 0
-    itemsize: int = 4
-    attention: bool = False
 
 
 class _Outcome(NamedTuple):
@@ -196,7 +188,7 @@ def _on_meta(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor])
     results = _mapped(found, lambda x: numbers[id(x)] if id(x) in numbers else _shape_of(x))
     new = [x for x in tensors_in(found) if id(x) not in numbers]
     costly = any(x.nbytes > _MOST_REAL for x in new)
-    return _Outcome(results, costly, _work(op, positional, twins, list(tensors_in(found)) or twins))
+    return _Outcome(results, costly, work_of(op, positional, twins, list(tensors_in(found)) or twins))
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Tensor) -> Tensor:
@@ -205,34 +197,3 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None,
         [len(offsets)] if offsets is not None and left.ndim == right.ndim == 2 else left.shape[:-2][: right.ndim - 2]
     )
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
-
-
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm"}
-_READ_IN_PART = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
-
-
-def _work(op: Any, args: Sequence[Any], operands: list[Tensor], results: list[Tensor]) -> Work:
-    name = op.overloadpacket.__name__
-    if "empty" in name or not results:
-        return Work(0)
-    touched = results if name in _READ_IN_PART or "new_" in name or "_like" in name else [*operands, *results]
-    nbytes = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in touched)
-    first = results[0]
-    if name in _PRODUCTS:
-        left, right = operands[1:3] if name.startswith(("add", "badd")) else operands[:2]
-        rows = left.numel() if name == "_grouped_mm" else first.numel() // max(right.shape[-1], 1) * left.shape[-1]
-        return Work(nbytes, 2 * (left.numel() if right.ndim == 1 else rows * right.shape[-1]), first.itemsize)
-    if name.startswith("convolution"):
-        out, weight, passes = (args[0], args[2], 2) if "backward" in name else (first, args[1], 1)
-        return Work(nbytes, 2 * passes * out.numel() * prod(weight.shape[1:]), out.itemsize)
-    if name.startswith("_scaled_dot_product"):
-        backward = "backward" in name
-        q, k, v = args[backward : backward + 3]
-        causal = any(x is True for x in args)
-        pairs = prod(q.shape[:3]) * k.shape[2] // (2 if causal else 1)
-        return attention_work(pairs, q.shape[3] + v.shape[3], q.itemsize, backward=backward)
-    return Work(nbytes)
-
-
-def attention_work(pairs: int, widths: int, itemsize: int, *, backward: bool) -> Work:
-    return Work(0, (5 if backward else 2) * pairs * widths, itemsize, True)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.block import Block, Gradients, Upstream
-from meshwright.parallel.advice.hollow import ShapesOnly, Work, attention_work, is_hollow
+from meshwright.parallel.advice.hollow import ShapesOnly, is_hollow
+from meshwright.parallel.advice.work import Work, attention_work
 from meshwright.reshard.allocation import fresh
 from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, Watcher
 from meshwright.reshard.executor import Job, Round, job_for

@@ -93,11 +93,8 @@ def guesses(totals: Totals, size: int, rows: int, profile: Profile, links: Topol
         if degrees["ep"] <= totals.most_experts and degrees["cp"] <= totals.tokens:
             # On a tie the usual order stays, with tp innermost.
             active = [(axis, degrees[axis]) for axis in ("dp", "fsdp", "ep", "cp", "tp") if degrees[axis] > 1]
-            orders = (
-                list(permutations(active or [("dp", 1)]))
-                if size > links.ranks_per_host
-                else [tuple(active or [("dp", 1)])]
-            )
+            active = active or [("dp", 1)]
+            orders = list(permutations(active)) if size > links.ranks_per_host else [tuple(active)]
             for recompute in (False, True):
                 options = (_guess(totals, axes, recompute, rows, profile, links) for axes in orders)
                 found.append(min(options, key=lambda guess: guess.seconds))

@@ -24,8 +24,8 @@ from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.functions import composite
 from meshwright.tensor.registry import handler_for, overloads_of, rule, rule_for
 from meshwright.tensor.resharding import reshard_for
-from meshwright.tensor.sampling import indices
 from meshwright.tensor.signature import Labels, Signature, aligned, read_signature, whole_in
+from meshwright.tensor.spans import indices
 from meshwright.tensor.torch_private import Operator
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from meshwright.placement.layout import Layout
 from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
-from meshwright.tensor.functions import composite
+from meshwright.tensor.functions import autocasts, composite
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -28,8 +28,7 @@ class _Specs(NamedTuple):
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if type(input) is not DistTensor or type(weight) is not DistTensor or type(bias) not in (DistTensor, type(None)):
         return NotImplemented
-    piece, kind = input._piece, input._piece.device.type
-    if not piece.is_floating_point() or (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+    if not input._piece.is_floating_point() or autocasts(input._piece.device):
         return NotImplemented
     specs = _specs(input._spec, weight._spec, bias._spec if isinstance(bias, DistTensor) else None)
     if specs is None:

@@ -20,7 +20,7 @@ from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
 from meshwright.tensor.registry import handler_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.rules.reductions import reduced_dims
-from meshwright.tensor.sampling import indices
+from meshwright.tensor.spans import indices
 from meshwright.tensor.spec import spec_for
 from meshwright.tensor.torch_private import Operator
 from meshwright.tensor.watching import Implicit

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import meshwright as mw
 from meshwright.attention import balanced_layout
-from meshwright.attention.arguments import mask_for
 from meshwright.attention.block import block_mask
+from meshwright.attention.mask_options import mask_for
 from meshwright.attention.schedule import schedule_for
 from meshwright.attention.testing import attention_ref
 from meshwright.attention.tiles import subdivided

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshwright.attention.arguments import mask_for
 from meshwright.attention.backends.triton.visits import visits
 from meshwright.attention.block import block_mask
+from meshwright.attention.mask_options import mask_for
 from meshwright.attention.testing import attention_ref
 from meshwright.placement.region import span_of
 from tests.attention.problems import masks

@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 from dataclasses import dataclass
 from math import prod
 from operator import attrgetter, itemgetter
@@ -268,3 +269,13 @@ def test_mistakes_are_named_on_every_rank(attempt, kind, message):
 
 def wrap(model, **options):
     return mw.parallelize(model, mw.Mesh({"fsdp": 2}), **options)
+
+
+@pytest.mark.parametrize("wrapper", [mw.fully_shard, mw.parallelize])
+def test_a_rank_can_pickle_its_wrapped_model(wrapper):
+    def program(model):
+        twin = pickle.loads(pickle.dumps(wrapper(model, mw.Mesh({"fsdp": 2}))))
+        return twin(input_ids=ids, labels=ids).loss.item()
+
+    model, ids = tiny_llama(), torch.arange(10).view(2, 5)
+    assert mw.simulate(program, 2, model) == pytest.approx([model(input_ids=ids, labels=ids).loss.item()] * 2)
