@@ -2,25 +2,39 @@
 
 torchrun --nproc-per-node 4 examples/finetune.py --text my_book.txt --checkpoint run --export tuned
 
-Run it again with --resume and more --steps to go on, on any number of ranks.
+Run it again with --resume and more --steps to go on, on any number of ranks. For several hosts, see docs/hosts.md.
 """
 
 import argparse
+import codecs
 import contextlib
 import os
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import meshwright as mw
 
 
+def text_in(name):
+    """A file's text, from UTF-8 or from UTF-16 with a byte order mark, with its line ends made newlines."""
+    try:
+        wide = (data := Path(name).read_bytes()).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {name}: {error.strerror}") from error
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:  # UTF-32, and UTF-16 without a mark, decode to text with NULs in it.
+        raise argparse.ArgumentTypeError(f"{name} is not UTF-8 text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description="Fine-tune a causal language model. Start it with torchrun.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    parser.add_argument("--text", type=Path, default=Path(__file__), help="a UTF-8 file (default: this script)")
+    parser.add_argument("--text", type=text_in, default=__file__, help="a text file (default: this script)")
     parser.add_argument("--cp", type=int, help="ranks that share a sequence (default: 2 if that divides the ranks)")
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--seq-len", type=int, default=127)
@@ -35,8 +49,9 @@ def main():
         parser.error("--resume needs --checkpoint")
     if args.checkpoint and not args.resume and (args.checkpoint / "meshwright.json").exists():
         parser.error(f"{args.checkpoint} holds a run already; pass --resume, or choose another folder")
-    if args.save_every < 1:
-        parser.error("--save-every must be at least 1")
+    for name, least in {"cp": 1, "batch_size": 1, "seq_len": 2, "steps": 1, "save_every": 1}.items():
+        if (value := getattr(args, name)) is not None and value < least:
+            parser.error(f"--{name.replace('_', '-')} must be at least {least}")
     if "LOCAL_RANK" not in os.environ:
         parser.error("start this with torchrun, as in: torchrun --nproc-per-node 4 examples/finetune.py")
     ranks = mw.world_size()
@@ -44,18 +59,14 @@ def main():
     if ranks % cp:
         parser.error(f"--cp {cp} does not divide the {ranks} ranks")
 
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-        dist.init_process_group("nccl", device_id=device)
-    else:
-        device = torch.device("cpu")
-        dist.init_process_group("gloo")
+    # Meshwright starts the process group at first use, so MESHWRIGHT_TIMEOUT bounds every wait, the first one too.
+    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpus else torch.device("cpu")
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    tokens = torch.tensor(tokenizer(args.text.read_text(encoding="utf-8-sig"))["input_ids"], device=device)
+    tokens = torch.tensor(tokenizer(args.text)["input_ids"], device=device)
     if len(tokens) < args.seq_len:
-        parser.error(f"{args.text} has {len(tokens)} tokens, fewer than --seq-len {args.seq_len}")
+        parser.error(f"--text has {len(tokens)} tokens, fewer than --seq-len {args.seq_len}")
     sequences = tokens.unfold(0, args.seq_len, args.seq_len)
 
     # The model is built without memory, and each rank then reads only its own share of the weights.
@@ -90,9 +101,6 @@ def main():
         mw.export(args.export, model)
         if mw.rank() == 0:
             tokenizer.save_pretrained(args.export)
-
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
