@@ -1,5 +1,8 @@
 PYTHON ?= python3
-VENV ?= .venv
+# `make test TORCH=2.13` uses that release of torch, in an environment of its own. The default is pip's choice.
+TORCH ?=
+PIN := $(if $(TORCH),'torch==$(TORCH).*')
+VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 BIN := $(VENV)/bin
 
 .PHONY: demo setup test test-long test-gpu lint bench
@@ -39,9 +42,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+	$(BIN)/pip install -e . $(PIN)
 	touch $@
 
 $(VENV)/.installed-extras: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[hf,dev]'
+	$(BIN)/pip install -e '.[hf,dev]' $(PIN)
 	touch $@ $(VENV)/.installed
