@@ -3,6 +3,7 @@ import runpy
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,21 +13,27 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 EXAMPLE = Path(__file__).parents[1] / "examples" / "finetune.py"
 
 
-def torchrun(ranks, *arguments):
-    """The output of one node on loopback. Jobs of several nodes are in tests/hosts."""
+def torchrun(ranks, *arguments, nodes=1):
+    """The output of all nodes, each of which is an agent on this machine."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr
-    assert "FallbackWarning" not in done.stderr
-    return done.stdout
+    command += [f"--nnodes={nodes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+    def agent(node):
+        line = [*command, f"--node-rank={node}", *map(str, arguments)]
+        done = subprocess.run(line, capture_output=True, text=True, timeout=400)
+        assert done.returncode == 0, done.stderr
+        assert "FallbackWarning" not in done.stderr
+        return done.stdout
+
+    with ThreadPoolExecutor(nodes) as agents:
+        return "".join(agents.map(agent, range(nodes)))
 
 
 @pytest.mark.long
 def test_weights_reach_the_servers():
-    output = torchrun(6, EXAMPLE.with_name("weight_sync.py"))
+    output = torchrun(3, EXAMPLE.with_name("weight_sync.py"), nodes=2)
     served = re.findall(r"rank ([45]) has its part of all 17 weights: ([\d,]+) of ([\d,]+) bytes", output)
     assert sorted(rank for rank, _, _ in served) == ["4", "5"]
     assert sum(int(part.replace(",", "")) for _, part, _ in served) == int(served[0][2].replace(",", ""))
