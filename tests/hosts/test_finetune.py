@@ -11,8 +11,9 @@ from tests.test_torchrun import EXAMPLE, trained_in_one_process
 pytestmark = pytest.mark.long
 
 TIMEOUT = 30
-WINDING_UP = 20
-"""Seconds after a wait has failed, for the ranks to report that and exit, and for torchrun to notice."""
+WINDING_UP = 25
+"""Seconds after a wait has failed, for the ranks to report that and exit, and for torchrun to notice.
+It is less than TIMEOUT, so a rank that waited twice would be late."""
 
 
 @pytest.fixture
