@@ -3,14 +3,18 @@
 import atexit
 import math
 import os
+import sys
 import weakref
+from contextlib import suppress
 from datetime import timedelta
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from meshwright.placement.errors import CommunicationError
+from meshwright.reshard.deadline import within
 from meshwright.reshard.roll_call import RollCall, named
 
 DEFAULT_TIMEOUT = 600.0
@@ -45,6 +49,7 @@ def initialise(
 
     A given store must outlast every rank.
     """
+    _tell_torchrun_at_exit()
     backend, device, lasting = "gloo", None, store is not None
     if dist.is_nccl_available() and torch.cuda.is_available() and torch.cuda.device_count() >= local_size:
         backend, device = "cpu:gloo,cuda:nccl", torch.device("cuda", local_rank)
@@ -57,7 +62,21 @@ def initialise(
     store = dist.PrefixStore(f"meshwright/{_current.number if _current else 0}", store)
     _meet(store, rank, world_size, timeout)
     # Naming the device connects NCCL at once. Otherwise its first batch would need every rank in it.
-    dist.init_process_group(backend, rank=rank, world_size=world_size, store=store, timeout=timeout, device_id=device)
+    options: dict[str, Any] = {
+        "rank": rank,
+        "world_size": world_size,
+        "store": store,
+        "timeout": timeout,
+        "device_id": device,
+    }
+    try:
+        # Left to itself, gloo tries to connect for five times the timeout.
+        within(timeout.total_seconds(), partial(dist.init_process_group, backend, **options))
+    except (RuntimeError, TimeoutError) as error:
+        raise CommunicationError(
+            f"Rank {rank} cannot connect to the others. On several hosts, set GLOO_SOCKET_IFNAME and "
+            f"NCCL_SOCKET_IFNAME to the interface between them. ({str(error) or 'timed out'})"
+        ) from error
     atexit.register(_shut_down)
     roll_call(lasting=lasting)
 
@@ -68,6 +87,7 @@ def roll_call(*, lasting: bool = False) -> RollCall:
     group = dist.group.WORLD
     assert group is not None
     if _current is None or _current.group() is not group:
+        _tell_torchrun_at_exit()
         if _current:
             _current.roll_call.close()
         store = dist.PrefixStore(_attempt(group.size()), group.get_group_store())
@@ -96,6 +116,23 @@ def _meet(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> 
                 f"The job cannot start: {named(late)} did not get to a first call of Meshwright within "
                 f"{timeout.total_seconds():g} s of rank {rank}. All ranks must, or else start torch.distributed."
             ) from error
+
+
+@cache
+def _tell_torchrun_at_exit() -> None:
+    """Its summary, the last thing on the screen, shows a traceback only if the rank has left one in a file."""
+
+    def raise_again() -> None:
+        raise sys.last_value  # type: ignore[misc]
+
+    @atexit.register
+    def tell() -> None:
+        path = os.environ.get("TORCHELASTIC_ERROR_FILE")
+        if getattr(sys, "last_value", None) and path and not os.path.exists(path):
+            from torch.distributed.elastic.multiprocessing.errors import record
+
+            with suppress(Exception):
+                record(raise_again)()
 
 
 def _shut_down() -> None:

@@ -6,7 +6,6 @@ job's store. Every rank that can still answer then says what it is doing, and th
 
 import atexit
 import json
-import os
 import sys
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import NamedTuple, TypeVar
 import torch.distributed as dist
 
 from meshwright.reshard.communicator import Purpose, describe
+from meshwright.reshard.deadline import within
 
 T = TypeVar("T")
 
@@ -138,9 +138,8 @@ class RollCall:
     def _leave(self) -> None:
         """Say at exit how this rank ended. One that lost a peer is only a link in the chain."""
         self.close()
-        if error := getattr(sys, "last_value", None):
-            _tell_torchrun(error)
         if self._lasting and not self.waiting:
+            error = getattr(sys, "last_value", None)
             trace = "".join(traceback.format_exception(error)).rstrip() if error else ""
             how = f"raised:\n{trace}" if error else "has ended without making that call."
             self._in_time(lambda: self._post(_Answer(f"Rank {self._rank} {how}", ended=True)))
@@ -153,33 +152,10 @@ class RollCall:
 
     def _in_time(self, work: Callable[[], T]) -> T | None:
         """None if the store fails. One behind a dead link would keep its caller for the whole timeout again."""
-        found: list[T] = []
-
-        def run() -> None:
-            with suppress(RuntimeError):
-                found.append(work())
-
-        thread = threading.Thread(target=run, daemon=True)
-        try:
-            thread.start()
-            thread.join(self._patience + 2)
-        except RuntimeError:  # Some Pythons start no thread at exit.
-            run()
-        return found[0] if found else None
+        with suppress(RuntimeError, TimeoutError):
+            return within(self._patience + 2, work)
+        return None
 
 
 def named(ranks: Sequence[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {list(ranks)}"
-
-
-def _tell_torchrun(error: BaseException) -> None:
-    """Its summary, the last thing on the screen, shows a traceback only if the rank has left one in a file."""
-    if (path := os.environ.get("TORCHELASTIC_ERROR_FILE")) and not os.path.exists(path):
-        from torch.distributed.elastic.multiprocessing.errors import record
-
-        with suppress(Exception):
-            record(_raise)(error)
-
-
-def _raise(error: BaseException) -> None:
-    raise error

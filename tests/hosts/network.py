@@ -58,9 +58,9 @@ class Network:
         token = secrets.token_hex(6)
         self.folder, self.names, self.nodes = folder, [f"meshwright-{token}-{host}" for host in (0, 1)], []
 
-    def torchrun(self, *arguments, hosts=(0, 1), timeout=PATIENCE):
+    def torchrun(self, *arguments, hosts=(0, 1), timeout=PATIENCE, interface=INTERFACE):
         """Start a node of two ranks on each of `hosts`."""
-        variables = {"GLOO_SOCKET_IFNAME": INTERFACE, "MESHWRIGHT_TIMEOUT": str(timeout), "CUDA_VISIBLE_DEVICES": ""}
+        variables = {"GLOO_SOCKET_IFNAME": interface, "MESHWRIGHT_TIMEOUT": str(timeout), "CUDA_VISIBLE_DEVICES": ""}
         for number, host in enumerate(hosts):
             command = ["ip", "netns", "exec", self.names[host], sys.executable, "-m", "torch.distributed.run"]
             command += [f"--nnodes={len(hosts)}", f"--node-rank={number}", "--nproc-per-node=2"]
