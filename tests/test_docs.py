@@ -1,18 +1,34 @@
-"""The examples in the docs and docstrings run, and give what they show."""
+"""The examples in the manual and in docstrings run and give what they show, and the manual's links lead somewhere."""
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
-from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import meshwright as mw
-from meshwright import attention, strategies
-from meshwright.attention import testing
+from meshwright.attention.backends import registry
+from tests import pages
+from tests.pages import PAGES, ROOT
 
-ROOT = Path(__file__).parents[1]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def pages_with(wanted):
+    found = [page for page in PAGES if any(map(wanted, pages.examples(page)))]
+    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """An empty folder to work in. Variables and back ends that an example sets do not outlast it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_backends", dict(registry._backends))
+    with mock.patch.dict(os.environ, COLUMNS="120"):
+        yield tmp_path
 
 
 def test_docstrings():
@@ -23,25 +39,93 @@ def test_docstrings():
     assert sum(result.failed for result in results) == 0
 
 
-@pytest.mark.parametrize("page", [page.name for page in sorted(ROOT.glob("docs/*.md")) if ">>>" in page.read_text()])
-def test_the_manual(page):
-    result = doctest.testfile(str(ROOT / "docs" / page), module_relative=False, optionflags=doctest.ELLIPSIS)
-    assert result.attempted > 0
-    assert result.failed == 0
+@pages_with(lambda block: not block.is_long)
+def test_examples_give_what_they_show(page, sandbox, four_processes):
+    pages.run([block for block in pages.examples(page) if not block.is_long], four_processes)
 
 
-def test_the_readme(tiny_model_folder):
-    from transformers import AutoModelForCausalLM
-
-    names = {"__name__": "readme"}
-    exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1], names)
-    ids = names["torch"].arange(2 * 63).view(2, 63)
-    expected = AutoModelForCausalLM.from_pretrained(tiny_model_folder)(input_ids=ids, labels=ids).loss.item()
-    assert all(abs(loss / expected - 1) < 1e-5 for loss in mw.simulate(names["train"], 4, tiny_model_folder))
+@pytest.mark.long
+@pages_with(lambda block: block.is_long or block.is_script)
+def test_slow_examples_do_too_and_scripts_run_as_files(page, sandbox):
+    pages.run(pages.examples(page))
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [
-        name for name in (*mw.__all__, *strategies.__all__, *attention.__all__, *testing.__all__) if name not in manual
-    ] == []
+def escapes(page):
+    """The blocks that look like Python or like our commands, and that no test would run in full."""
+    python, command = r"(?m)^\s*(>>> |import \w|from [\w.]+ import |def \w+\(|(\w+ = )?mw\.\w+\()", r"(?m)^meshwright "
+    return [
+        str(block)
+        for block in pages.blocks(page)
+        if (not block.is_python and (block.language.lower().startswith("py") or re.search(python, block.text)))
+        or (block.is_python and ("doctest: +SKIP" in block.text or block.note not in ("", "long")))
+        or (block.language != "sh" and re.search(command, block.text))
+    ]
+
+
+@every_page
+def test_no_example_escapes_the_tests(page):
+    assert escapes(page) == []
+    assert not re.search(r"(?m)^\s*(```|~~~|>>> )", pages.prose(page))
+
+
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"(?m)^#+ (.+)", pages.prose(page))
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each relative link's file and anchor."""
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`\n]*`", "", pages.prose(page)))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in targets]
+
+
+def broken_links(page):
+    return [
+        (to.name, anchor) for to, anchor in links(page) if not to.exists() or (anchor and anchor not in anchors(to))
+    ]
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    assert broken_links(page) == []
+
+
+def test_the_readme_links_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} - {to for to, _ in links(ROOT / "README.md")} == set()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```pycon\n>>> 1 + 1\n3\n```",
+        "- In a list:\n\n  ```python\n  assert 1 + 1 == 3\n  ```",
+        "```python\nprint(1 + 1)\n```\n\n```text\n3\n```",
+        '```python\nif __name__ == "__main__":\n    raise SystemExit(1)\n```',
+        "```sh\nmeshwright show --mesh dp=2 tp\n```",
+        "```console\n$ meshwright show --mesh dp=2 dp\nanother picture\n```",
+    ],
+)
+def test_a_wrong_example_fails(text, sandbox):
+    (page := sandbox / "page.md").write_text(text)
+    with pytest.raises(AssertionError):
+        pages.run(pages.examples(page))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```py\n1 + 1\n```",
+        "```\nimport torch\n```",
+        "```pycon\n>>> 1 + 1  # doctest: +SKIP\n```",
+        "```bash\nmeshwright demo\n```",
+    ],
+)
+def test_an_example_that_would_not_run_is_noticed(text, tmp_path):
+    (page := tmp_path / "page.md").write_text(text)
+    assert escapes(page) == ["page.md:1"]
+
+
+def test_a_broken_link_or_anchor_is_noticed(tmp_path):
+    (page := tmp_path / "page.md").write_text("## A `b`, c\n[1](#a-b-c) [2](page.md#d) [`3`](gone.md) [4](https://a.b)")
+    assert broken_links(page) == [("page.md", "d"), ("gone.md", "")]
