@@ -89,4 +89,6 @@ __all__ = [
 ]
 
 for _name in __all__:
-    _keep_from_compiler(globals()[_name])
+    _keep_from_compiler(_member := globals()[_name])
+    if isinstance(_member, type) and issubclass(_member, Exception):
+        _member.__module__ = __name__  # Tracebacks then show a name that users may import.

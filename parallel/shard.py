@@ -58,6 +58,8 @@ def sharding_for(
         raise LayoutError(f"{function} was called on rank {communicator().rank}, which is not in {mesh}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
         raise LayoutError(f"compute_dtype must be a float dtype of 16 bits or more, as torch.bfloat16, not {dtype!r}.")
+    if not isinstance(releases, bool):
+        raise LayoutError(f"reshard_after_forward must be True or False, not {releases!r}.")
     tensors = [*model.parameters(), *model.buffers()]
     if any(map(nn.parameter.is_lazy, tensors)):
         raise UnsupportedError("The model has lazy tensors, which have no shapes to shard yet. Call it once first.")
@@ -67,7 +69,7 @@ def sharding_for(
         raise LayoutError(f"device={device!r} is where meta tensors get memory. Move the others there with model.to().")
     per_rank = function == "fully_shard"
     plain = _plain_parameters(model, mesh, dtype, nested=per_rank)
-    return Sharding(model, mesh, _blocks(model, units), dtype, bool(releases), home, per_rank, plain)
+    return Sharding(model, mesh, _blocks(model, units), dtype, releases, home, per_rank, plain)
 
 
 def shard_model(

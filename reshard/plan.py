@@ -44,7 +44,7 @@ class Plan:
 
     @property
     def lower_bound(self) -> int:
-        """Bytes that the busiest rank receives under any plan. With a reduction, no plan may reach it."""
+        """The busiest rank receives at least these bytes under any plan. With a reduction, the best may need more."""
         return least_elements(holding(self.shape, self.src), holding(self.shape, self.dst))[0] * self.dtype.itemsize
 
     @property

@@ -17,18 +17,22 @@ from meshwright.tensor.spec import spec_for
 
 
 def empty(*shape: Any, layout: Layout | None = None, **options: Any) -> DistTensor:
+    """Uninitialised values."""
     return _made(lambda x: x, shape, layout, **options)
 
 
 def zeros(*shape: Any, layout: Layout | None = None, **options: Any) -> DistTensor:
+    """Zeros, as in `zeros((8, 4), layout)` or `zeros(8, 4, layout=layout)`."""
     return _made(torch.Tensor.zero_, shape, layout, **options)
 
 
 def ones(*shape: Any, layout: Layout | None = None, **options: Any) -> DistTensor:
+    """Ones."""
     return _made(lambda x: x.fill_(1), shape, layout, **options)
 
 
 def full(shape: Any, fill_value: complex, layout: Layout, **options: Any) -> DistTensor:
+    """`fill_value` throughout."""
     dtype = options.pop("dtype", None) or torch.full((), fill_value, device="meta").dtype
     return _made(lambda x: x.fill_(fill_value), (shape,), layout, dtype=dtype, **options)
 
@@ -36,18 +40,21 @@ def full(shape: Any, fill_value: complex, layout: Layout, **options: Any) -> Dis
 def rand(
     *shape: Any, layout: Layout | None = None, generator: torch.Generator | None = None, **options: Any
 ) -> DistTensor:
+    """Uniform values from 0 to 1, the same in every layout."""
     return _made(lambda x: x.uniform_(generator=generator), shape, layout, **options)
 
 
 def randn(
     *shape: Any, layout: Layout | None = None, generator: torch.Generator | None = None, **options: Any
 ) -> DistTensor:
+    """Standard normal values, the same in every layout."""
     return _made(lambda x: x.normal_(generator=generator), shape, layout, **options)
 
 
 def randint(
     low: int, high: int, shape: Any, layout: Layout, *, generator: torch.Generator | None = None, **options: Any
 ) -> DistTensor:
+    """Integers from `low` up to but not including `high`, the same in every layout."""
     dtype = options.pop("dtype", None) or torch.int64
     return _made(lambda x: x.random_(low, high, generator=generator), (shape,), layout, dtype=dtype, **options)
 

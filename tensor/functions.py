@@ -103,6 +103,8 @@ def _reconcile(
     function: Function, plain: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Arrange that plain tensors beside DistTensors keep plain gradients."""
+    if any(type(x).__name__ == "DTensor" for x in plain):
+        raise LayoutError("A DistTensor has met a DTensor. Convert one, by mw.from_dtensor or mw.to_dtensor.")
     distributed = _find([*args, *kwargs.values()], True)
     target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
     writes_distributed = bool(_find([target], True))

@@ -243,6 +243,7 @@ def test_a_wrapped_model_can_be_copied_converted_and_loaded():
     ("attempt", "kind", "message"),
     [
         (lambda: wrap(nn.Linear(2, 2), plan={"*.weight": "_"}), mw.LayoutError, "matches no parameter.*are weight"),
+        (lambda: wrap(nn.Linear(2, 2), reshard_after_forward=2), mw.LayoutError, "True or False, not 2"),
         (lambda: wrap(nn.Linear(2, 2), plan={"weight": "fsdp"}), mw.LayoutError, "only split over tp and ep"),
         (lambda: wrap(nn.Linear(2, 2), plan={"*": "tp"}), mw.LayoutError, 'plan, at "\\*", for weight'),
         (lambda: wrap(nn.Linear(2, 2), expert_mesh=mw.Mesh({"ep": 1})), mw.LayoutError, "the same ranks"),

@@ -56,6 +56,8 @@ def other_layouts():
     assert str(weight.layout) == "tp*dp"
     assert torch.equal(weight.full(), expected)
     assert torch.equal(layer.weight.grad.full_tensor(), 2 * expected)
+    with pytest.raises(mw.LayoutError, match=r"met a DTensor.*from_dtensor"):
+        weight + layer.weight
     with pytest.raises(mw.UnsupportedError, match="ascend along each axis"):
         mw.to_device_mesh(mw.Mesh({"x": 4}, [3, 2, 1, 0]))
     return True
