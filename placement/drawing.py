@@ -7,22 +7,23 @@ from html import escape
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from rich.console import Console
+from rich import box
+from rich.table import Table
+from rich.text import Text
 
+from meshwright.placement.printable import printable
+from meshwright.placement.terminal import Terminal
+
+if TYPE_CHECKING:
     from meshwright.placement.picture import Band, Picture
 
 _CHARACTER, _LINE, _MARGIN, _SIDE = 7.3, 20, 16, 160
 """In pixels: a character's width, a line's height, the space around a picture, and the side of a grid."""
 
 
-def show(picture: "Picture", console: "Console") -> None:
+def show(picture: "Picture", console: Terminal) -> None:
     """Print a picture. Columns that do not fit the console go on in another table."""
-    from rich import box
-    from rich.table import Table
-    from rich.text import Text
-
-    console.print(Text(picture.title, "bold"), soft_wrap=True)
+    console.print(picture.title, style="bold", soft_wrap=True)
     first = max(len(label) for label in (picture.corner, *(row.label for row in picture.rows)))
     width = _widest(picture)
     each = max(1, (console.width - first - 4) // (width + 3))
@@ -35,14 +36,12 @@ def show(picture: "Picture", console: "Console") -> None:
             table.add_row(row.label, *texts)
         console.print(table)
     for note in picture.notes:
-        console.print(Text(note), soft_wrap=True)
+        console.print(note, soft_wrap=True)
 
 
 def text(picture: "Picture") -> str:
-    from rich.console import Console
-
     out = io.StringIO()
-    show(picture, Console(file=out, width=120, color_system=None, force_jupyter=False, legacy_windows=False))
+    show(picture, Terminal(file=out, width=120, color_system=None, force_jupyter=False, legacy_windows=False))
     return out.getvalue().rstrip()
 
 
@@ -103,7 +102,7 @@ def _widest(picture: "Picture") -> int:
 
 
 def _text(x: float, y: float, content: str, style: str = "") -> str:
-    return f'<text x="{x:g}" y="{y + 4:g}" {style}>{escape(content, quote=False)}</text>'
+    return f'<text x="{x:g}" y="{y + 4:g}" {style}>{escape(printable(content), quote=False)}</text>'
 
 
 def _colour(number: int | None) -> str:

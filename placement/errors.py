@@ -1,8 +1,14 @@
 """The errors that every layer raises."""
 
+from meshwright.placement.printable import printable
+
 
 class MeshwrightError(Exception):
     """The base of all of this library's errors."""
+
+    def __str__(self) -> str:
+        # Messages quote names from files, and end up on a terminal.
+        return printable(super().__str__(), keeping="\n\t")
 
 
 class LayoutError(MeshwrightError, ValueError):

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh, integers
 from meshwright.placement.notation import format_layout, format_partition, parse_layout
 from meshwright.placement.partition import WHOLE, Partition, Split
 from meshwright.placement.picture import Picture, example_shape, picture_of
 from meshwright.placement.placements import Compound, Partial, Placement, Replicate, Sections, Shard, Striped, Zigzag
+from meshwright.placement.printable import excerpt
 from meshwright.placement.region import Region, extent
 
 Shape = tuple[int, ...]
@@ -39,15 +41,15 @@ class Layout:
         if not isinstance(mesh, Mesh):
             raise LayoutError(f"A layout's first argument is a Mesh, not {mesh!r}.")
         dims, pending = parse_layout(placements) if isinstance(placements, str) else _by_dim(mesh, placements)
-        _check(mesh, dims, pending, f'"{placements}"' if isinstance(placements, str) else str(placements))
+        _check(
+            mesh, dims, pending, f'"{excerpt(placements)}"' if isinstance(placements, str) else excerpt(str(placements))
+        )
         self._store(mesh, dims, pending)
 
     @classmethod
     def of(cls, mesh: Mesh, partitions: Iterable[Partition] = (), pending: Iterable[tuple[str, str]] = ()) -> "Layout":
         """A layout from parts that are known to be valid; with none, the replicated one."""
-        layout = cls.__new__(cls)
-        layout._store(mesh, dict(enumerate(partitions)), pending)
-        return layout
+        return _assembled(mesh, dict(enumerate(partitions)), pending)
 
     def _store(self, mesh: Mesh, dims: Mapping[int, Partition], pending: Iterable[tuple[str, str]]) -> None:
         self.__dict__.update(
@@ -107,9 +109,9 @@ class Layout:
         # Where Shard(1) and Shard(-1) turn out to be one dim, the earlier mesh axis is the outer one.
         for dim, partition in sorted(self.dims, key=lambda pair: self.mesh.axes.index(pair[1].axes[0])):
             if not -ndim <= dim < ndim:
-                raise LayoutError(f'"{self}" splits dim {dim}, but the tensor has {ndim} dims.')
+                raise LayoutError(f'"{excerpt(str(self))}" splits dim {dim}, but the tensor has {ndim} dims.')
             dims[dim % ndim] = dims.get(dim % ndim, WHOLE).refined(partition)
-        return self._replaced(dims, self.pending)
+        return _assembled(self.mesh, dims, self.pending)
 
     def bind(self, shape: Sequence[int]) -> "Layout":
         """This layout resolved for `shape`, or an error if it does not fit."""
@@ -131,16 +133,11 @@ class Layout:
 
     def with_pending(self, pending: Iterable[tuple[str, str]] = ()) -> "Layout":
         """The same regions with other pending reductions; by default none."""
-        return self._replaced(dict(self.dims), pending)
+        return _assembled(self.mesh, dict(self.dims), pending)
 
     def with_partition(self, dim: int, partition: Partition = WHOLE) -> "Layout":
         """The same layout with one dim divided otherwise; by default not at all."""
-        return self._replaced({**dict(self.dims), dim: partition}, self.pending)
-
-    def _replaced(self, dims: Mapping[int, Partition], pending: Iterable[tuple[str, str]]) -> "Layout":
-        layout = Layout.__new__(Layout)
-        layout._store(self.mesh, dims, pending)
-        return layout
+        return _assembled(self.mesh, {**dict(self.dims), dim: partition}, self.pending)
 
     def notation(self, ndim: int = 1) -> str:
         return format_layout(dict(self.dims), self.pending, ndim)
@@ -153,7 +150,8 @@ class Layout:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.mesh, self.notation())
+        # Not as notation, which for listed ranges can be longer than the parser takes.
+        return _assembled, (self.mesh, dict(self.dims), self.pending)
 
     def __str__(self) -> str:
         return self.notation()
@@ -168,7 +166,15 @@ def check_layout(layout: object, argument: str) -> None:
 
 
 def check_shape(shape: object) -> Shape:
-    return integers(shape, "a shape's sizes", 0)
+    sizes = integers(shape, "a shape's sizes", 0, limits.TENSOR_DIMS)
+    limits.DIM_SIZE.check(max(sizes, default=0), "The size of a dim")
+    return sizes
+
+
+def _assembled(mesh: Mesh, dims: Mapping[int, Partition], pending: Iterable[tuple[str, str]]) -> Layout:
+    layout = Layout.__new__(Layout)
+    layout._store(mesh, dims, pending)
+    return layout
 
 
 def _placement(dim: int, split: Split) -> Placement:
@@ -199,7 +205,10 @@ def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Part
             case Shard(dim) | Zigzag(dim) | Striped(dim) | Sections(dim):
                 dims[dim] = dims.get(dim, WHOLE).refined(Partition.of(_split(axis, placement)))
             case Compound(dim, notation):
-                partition = parse_layout(notation)[0].get(0, WHOLE)
+                entries, reductions = parse_layout(notation)
+                if list(entries) != [0] or reductions:
+                    raise LayoutError(f"{placement} must give the splits of one dim, and nothing else.")
+                partition = entries[0]
                 sharing = {a for a, other in zip(mesh.axes, placements, strict=True) if other == placement}
                 if sharing != set(partition.axes) or dims.setdefault(dim, partition) != partition:
                     raise LayoutError(f"{placement} must stand at each axis that it names, and alone split its dim.")
@@ -233,10 +242,10 @@ def _check(mesh: Mesh, dims: Mapping[int, Partition], pending: Sequence[tuple[st
 
 @lru_cache(maxsize=8192)
 def _bind(layout: Layout, shape: Shape) -> Layout:
-    bound = layout.resolve(len(shape))
+    bound = layout.resolve(len(shape := check_shape(shape)))
     for dim, partition in bound.dims:
         try:
             partition.spans(shape[dim], layout.mesh)
         except LayoutError as error:
-            raise LayoutError(f'"{layout}" does not fit dim {dim} of shape {shape}. {error}') from None
+            raise LayoutError(f'"{excerpt(str(layout))}" does not fit dim {dim} of shape {shape}. {error}') from None
     return bound

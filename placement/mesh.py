@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
-from itertools import product
+from itertools import islice, product
 from math import prod
 from typing import Any
 
+from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError
+from meshwright.placement.printable import excerpt
 
 
 def integer(value: Any, what: str, least: int | None = None) -> int:
@@ -23,9 +25,13 @@ def integer(value: Any, what: str, least: int | None = None) -> int:
     return number
 
 
-def integers(values: Any, what: str, least: int | None = None) -> tuple[int, ...]:
+def integers(values: Any, what: str, least: int | None = None, count: limits.Limit | None = None) -> tuple[int, ...]:
+    """`count` limits how many there are. An endless iterator is read only that far."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise LayoutError(f"{what} must be a list of integers, not {values!r}.")
+    if count:
+        values = list(islice(values, count.most + 1))
+        count.check(len(values), f"The number of {what}, as far as they were read,")
     return tuple(integer(value, f"Each of {what}", least) for value in values)
 
 
@@ -46,16 +52,18 @@ class Mesh:
     def __init__(self, axes: Mapping[str, int], ranks: Iterable[int] | None = None) -> None:
         if not isinstance(axes, Mapping) or not axes:
             raise LayoutError(f'A mesh takes axis names and their sizes, as in Mesh({{"dp": 2}}), not {axes!r}.')
+        limits.MESH_AXES.check(len(axes), "The number of a mesh's axes")
         for axis in axes:
             if not isinstance(axis, str) or not axis.isidentifier() or axis == "_":
                 raise LayoutError(f'{axis!r} cannot name a mesh axis; use an identifier such as "dp".')
         shape = tuple(integer(size, f'The size of mesh axis "{axis}"', 1) for axis, size in axes.items())
-        size = prod(shape)
-        members = tuple(range(size)) if ranks is None else integers(ranks, "the mesh's ranks", 0)
+        size = limits.RANKS.check(prod(shape), f"The number of ranks in a mesh over {', '.join(axes)}")
+        members = tuple(range(size)) if ranks is None else integers(ranks, "the mesh's ranks", 0, limits.RANKS)
         if len(members) != size:
             raise LayoutError(f"The mesh {dict(axes)} has {size} places, but {len(members)} ranks were given.")
         if len(set(members)) != size:
             raise LayoutError(f"Rank {Counter(members).most_common(1)[0][0]} appears twice in the mesh's ranks.")
+        limits.RANK_NUMBER.check(max(members), "The mesh's highest rank")
         self.__dict__.update(axes=tuple(axes), shape=shape, ranks=members)
 
     @property
@@ -142,8 +150,8 @@ class Mesh:
 
     def check_axis(self, axis: str, context: str) -> None:
         if axis not in self.axes:
-            spellings = {name.lower(): name for name in self.axes}
-            close = get_close_matches(str(axis).lower(), spellings, n=1, cutoff=0.5)
+            axis, spellings = excerpt(str(axis)), {name.lower(): name for name in self.axes}
+            close = get_close_matches(axis.lower(), spellings, n=1, cutoff=0.5)
             hint = f' Did you mean "{spellings[close[0]]}"?' if close else ""
             raise LayoutError(f'{context} names mesh axis "{axis}", but the mesh has {", ".join(self.axes)}.{hint}')
 

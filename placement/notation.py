@@ -19,24 +19,32 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import NoReturn, TypeVar
 
+from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.partition import WHOLE, Factor, Partition, Split
 from meshwright.placement.placements import REDUCTIONS
+from meshwright.placement.printable import excerpt
 from meshwright.placement.region import Span, span_of
 
 T = TypeVar("T")
 
+_TOKEN = re.compile(r"[^\s,|*:.()\[\]]+|\.\.\.|\S")
+"""A word is anything between signs, because \\w lacks the vowel marks that identifiers have in many scripts."""
+
 
 def parse_layout(text: str) -> tuple[dict[int, Partition], list[tuple[str, str]]]:
     """The partition of each dim, and each pending (axis, reduction)."""
+    limits.NOTATION_LENGTH.check(len(text), "The number of characters in a layout")
     reader = _Reader(text)
-    entries = [] if reader.peek() in ("", "|") else reader.separated(",", reader.entry)
+    entries = [] if reader.token in ("", "|") else reader.separated(",", reader.entry)
     pending = reader.separated(",", reader.reduction) if reader.accept("|") else []
     reader.expect("")
     if entries.count(None) > 1:
-        raise LayoutError(f'"{text}" has "..." twice.')
+        reader.refuse('it has "..." twice.')
     gap = entries.index(None) if None in entries else len(entries)
-    dims = {i if i < gap else i - len(entries): entry for i, entry in enumerate(entries) if entry}
+    before, after = entries[:gap], entries[gap + 1 :]
+    limits.TENSOR_DIMS.check(max(len(before), len(after)), f'The number of dims in "{excerpt(text)}"')
+    dims = {dim: entry for dim, entry in (*enumerate(before), *enumerate(after, -len(after))) if entry}
     return dims, [(axis, op) for axes, op in pending for axis in axes]
 
 
@@ -71,10 +79,9 @@ class _Reader:
     """Recursive descent, one method per line of the grammar. The empty token is the end."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        self.tokens = [(match.group(), match.start()) for match in re.finditer(r"\w+|\.\.\.|\S", text)]
-        self.tokens.append(("", len(text)))
-        self.at = 0
+        self.text, self.rest = text, _TOKEN.finditer(text)
+        self.token, self.column = "", 0
+        self.take()
 
     def entry(self) -> Partition | None:
         if self.accept("..."):
@@ -85,6 +92,7 @@ class _Reader:
         if len(factors) < 2:
             self.fail('"," and a second factor')
         self.expect(")")
+        limits.TENSOR_DIMS.check(len(factors), f'The number of dims that are merged in "{excerpt(self.text)}"')
         return Partition(tuple(factors)) if any(factor.splits for factor in factors) else WHOLE
 
     def factor(self) -> Factor:
@@ -97,9 +105,9 @@ class _Reader:
 
     def split(self) -> Split:
         name = self.name()
-        if self.peek() == "[":
+        if self.token == "[":
             return Split("sizes", (name,), sizes=tuple(self.enclosed("[", ",", self.number, "]")))
-        if self.peek() != "(":
+        if self.token != "(":
             return Split("chunk", (name,))
         self.expect("(")
         axes = tuple(self.separated("*", self.name))
@@ -117,32 +125,34 @@ class _Reader:
             hint = f"It takes one axis; nest two as {name}(a)*{name}(b)." if block else "A block is 1 or more."
         else:
             hint = "These are: zigzag(axis), striped(axis), sections(axis)[sizes] and ranges(axis)[ranges]."
-        raise LayoutError(f'"{self.text}": {name}({"*".join(axes)}) is not a split. {hint}')
+        self.refuse(f"{excerpt(name)}({excerpt('*'.join(axes))}) is not a split. {hint}")
 
     def span(self) -> Span:
         bounds: list[int] = []
-        while not bounds or self.peek().isdecimal():
+        while not bounds or self.token.isdecimal():
             bounds.append(self.number())
             self.expect(":")
             bounds.append(self.number())
         if any(a > b for a, b in pairwise(bounds)):
-            raise LayoutError(f'"{self.text}": the ranges of one rank must ascend.')
+            self.refuse("the ranges of one rank must ascend.")
         return span_of(map(range, bounds[::2], bounds[1::2]))
 
     def reduction(self) -> tuple[list[str], str]:
-        if self.peek() not in REDUCTIONS:
+        if self.token not in REDUCTIONS:
             self.fail(f"one of {', '.join(REDUCTIONS)}")
         op = self.take()
         return self.enclosed("(", "*", self.name, ")"), op
 
     def name(self) -> str:
-        if not self.peek().isidentifier() or self.peek() == "_":
+        if not self.token.isidentifier() or self.token == "_":
             self.fail("a mesh axis")
         return self.take()
 
     def number(self) -> int:
-        if not self.peek().isdecimal() or len(self.peek()) > 18:
+        if not self.token.isdecimal():
             self.fail("a size")
+        if len(self.token) > len(str(limits.DIM_SIZE.most)) or int(self.token) > limits.DIM_SIZE.most:
+            self.fail(f"a size of at most {limits.DIM_SIZE.most:,}")
         return int(self.take())
 
     def enclosed(self, opening: str, separator: str, item: Callable[[], T], closing: str) -> list[T]:
@@ -157,16 +167,14 @@ class _Reader:
             items.append(item())
         return items
 
-    def peek(self) -> str:
-        return self.tokens[self.at][0]
-
     def take(self) -> str:
-        self.at += 1
-        return self.tokens[self.at - 1][0]
+        taken, match = self.token, next(self.rest, None)
+        self.token, self.column = (match.group(), match.start()) if match else ("", len(self.text))
+        return taken
 
     def accept(self, token: str) -> bool:
-        found = self.peek() == token
-        self.at += found
+        if found := self.token == token:
+            self.take()
         return found
 
     def expect(self, token: str) -> None:
@@ -174,6 +182,8 @@ class _Reader:
             self.fail(f'"{token}"' if token else '"," or the end')
 
     def fail(self, wanted: str) -> NoReturn:
-        token, column = self.tokens[self.at]
-        found = f'"{token}"' if token else "the end"
-        raise LayoutError(f'"{self.text}" needs {wanted} at character {column + 1}, where it has {found}.')
+        found = f'"{excerpt(self.token)}"' if self.token else "the end"
+        self.refuse(f"it needs {wanted} at character {self.column + 1}, where it has {found}.")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise LayoutError(f'"{excerpt(self.text, self.column)}" is not a layout: {reason}')

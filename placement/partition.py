@@ -7,13 +7,15 @@ came from merging dims is a product of factors, each with its own splits, so tha
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Literal
 
+from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.region import Span, length, select, span_of
+from meshwright.placement.printable import excerpt
+from meshwright.placement.region import Span, length, select_each, span_of, union
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +31,7 @@ class Split:
     def cut(self, size: int, count: int) -> Sequence[Span]:
         """The `count` pieces of range(size)."""
         whole = range(size)
-        if self.kind == "chunk":
+        if self.kind == "chunk" or (self.kind == "striped" and count == 1):
             return [span_of([part]) for part in _chunks(whole, count)]
         if self.kind == "zigzag":
             parts = even_parts(size, 2 * count)
@@ -40,7 +42,7 @@ class Split:
         axes = "*".join(self.axes)
         if self.kind != "ranges" and sum(self.sizes) != size:
             raise LayoutError(
-                f'The {self.kind} {list(self.sizes)} on mesh axis "{axes}" add up to {sum(self.sizes)}, '
+                f'The {self.kind} {excerpt(str(list(self.sizes)))} on mesh axis "{axes}" add up to {sum(self.sizes)}, '
                 f"but they split a length of {size}."
             )
         if self.kind == "sizes":
@@ -48,10 +50,17 @@ class Split:
         if self.kind == "sections":
             sections = [_chunks(section, count) for section in _consecutive(self.sizes)]
             return [span_of(parts) for parts in zip(*sections, strict=True)]
-        tiles = sorted((part for span in self.ranges for part in span), key=lambda part: part.start)
-        if span_of(tiles) != span_of([range(size)]):
+        if union(self.ranges) != span_of([range(size)]):
             raise LayoutError(f'The ranges on "{axes}" must hold each index of a length of {size} exactly once.')
         return self.ranges
+
+    def range_count(self, size: int, count: int) -> int:
+        """How many ranges `cut` goes through, without making them."""
+        if self.kind == "striped" and count > 1:
+            return max(-(-size // self.block), count)
+        if self.kind == "ranges":
+            return max(sum(map(len, self.ranges)), count)
+        return count * (len(self.sizes) if self.kind == "sections" else 2 if self.kind == "zigzag" else 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,15 +117,17 @@ def partition_with(spans: Sequence[Span], axes: tuple[str, ...], mesh: Mesh) -> 
     """The plainest partition over `axes` whose pieces are `spans`."""
     spans = tuple(spans)
     sizes = tuple(map(length, spans))
-    candidates = [
-        Partition.of(*splits) for splits in product(*([Split("chunk", (a,)), Split("zigzag", (a,))] for a in axes))
-    ]
+    size = sum(sizes)
+    candidates = [_chunks_and_zigzags(spans, size, axes, mesh)]
     if len(axes) == 1:
         candidates.append(Partition.of(Split("sizes", axes, sizes=sizes)))
         if len(spans[0]) > 1:
-            candidates.append(Partition.of(Split("striped", axes, block=len(spans[0][0]))))
+            stripes = Split("striped", axes, block=len(spans[0][0]))
+            # A wrong guess at the block could mean far more ranges than `spans` has.
+            if stripes.range_count(size, len(spans)) == sum(map(len, spans)):
+                candidates.append(Partition.of(stripes))
     for candidate in candidates:
-        if candidate.spans(sum(sizes), mesh) == spans:
+        if candidate.spans(size, mesh) == spans:
             return candidate
     return Partition.of(Split("ranges", axes, ranges=spans))
 
@@ -130,6 +141,17 @@ def even_parts(size: int, count: int) -> list[range]:
     """range(size) as `torch.tensor_split` cuts it: lengths differ by one at most, and the longer come first."""
     small, extra = divmod(size, count)
     return _consecutive([small + (i < extra) for i in range(count)])
+
+
+def _chunks_and_zigzags(spans: Sequence[Span], size: int, axes: tuple[str, ...], mesh: Mesh) -> Partition:
+    """The only one worth trying of those that nest these two: chunks, for each axis at which chunks are right."""
+    splits: list[Split] = []
+    for depth, axis in enumerate(axes, 1):
+        inner = mesh.count(axes[depth:])
+        pieces = tuple(union(spans[start : start + inner]) for start in range(0, len(spans), inner))
+        chunks = Partition.of(*splits, Split("chunk", (axis,))).spans(size, mesh)
+        splits.append(Split("chunk" if chunks == pieces else "zigzag", (axis,)))
+    return Partition.of(*splits)
 
 
 def _chunks(whole: range, count: int) -> list[range]:
@@ -148,19 +170,32 @@ def _spans(partition: Partition, size: int, mesh: Mesh) -> tuple[Span, ...]:
         return (span_of([range(size)]),)
     if prod(sizes) != size:
         raise LayoutError(f"A dim merged from sizes {sizes} has length {prod(sizes)}, not {size}.")
-    spans: list[Span] = [(range(1),)]
+    spans: list[Span] = [span_of([range(min(size, 1))])]
     for factor, factor_size in zip(partition.factors, sizes, strict=True):
         pieces = [span_of([range(factor_size)])]
         for split in factor.splits:
-            count = mesh.count(split.axes)
-            pieces = [select(piece, part) for piece in pieces for part in split.cut(length(piece), count)]
-        spans = [_product(outer, inner, factor_size) for outer in spans for inner in pieces]
+            pieces = _cut_again(pieces, split, mesh.count(split.axes))
+        spans = _merged(spans, pieces, factor_size)
     return tuple(spans)
 
 
-def _product(outer: Span, inner: Span, inner_size: int) -> Span:
-    """The flat indices i * inner_size + j, for i in `outer` and j in `inner`."""
-    if length(inner) == inner_size:
-        return span_of(range(part.start * inner_size, part.stop * inner_size) for part in outer)
-    starts = (i * inner_size for part in outer for i in part)
-    return span_of(range(start + part.start, start + part.stop) for start in starts for part in inner)
+def _cut_again(pieces: Sequence[Span], split: Split, count: int) -> list[Span]:
+    lengths, what = list(map(length, pieces)), f'The number of ranges that mesh axis "{"*".join(split.axes)}" cuts'
+    limits.RANGES.check(sum(split.range_count(size, count) for size in lengths), what)
+    cuts = {size: split.cut(size, count) for size in dict.fromkeys(lengths)}
+    return [part for piece, size in zip(pieces, lengths, strict=True) for part in select_each(piece, cuts[size])]
+
+
+def _merged(outers: Sequence[Span], inners: Sequence[Span], inner_size: int) -> list[Span]:
+    """For each pair of spans, the flat indices i * inner_size + j, with i in the outer and j in the inner."""
+    whole = (range(inner_size),)
+    repeated = sum(len(inner) for inner in inners if inner != whole)
+    limits.RANGES.check(sum(map(length, outers)) * repeated, "The number of ranges in the merged dim")
+
+    def flat(outer: Span, inner: Span) -> Span:
+        if inner == whole:
+            return span_of(range(part.start * inner_size, part.stop * inner_size) for part in outer)
+        starts = (i * inner_size for part in outer for i in part) if inner else ()
+        return span_of(range(start + part.start, start + part.stop) for start in starts for part in inner)
+
+    return [flat(outer, inner) for outer in outers for inner in inners]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from heapq import nsmallest
 from itertools import islice, pairwise, product
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,13 +10,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from meshwright.placement import drawing
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Factor
-from meshwright.placement.region import Region, intersect, volume
+from meshwright.placement.region import Region, Span, intersect
 
 if TYPE_CHECKING:
     from meshwright.placement.layout import Layout, Shape
 
 MOST_BANDS = 16
 """Rows or columns beyond these are left out, and a last one says so."""
+
+Pieces = dict[Span, list[int]]
+"""The spans into which one dim is cut, each with the ranks that hold it."""
 
 
 class Band(NamedTuple):
@@ -55,15 +59,18 @@ class Picture:
 
 def picture_of(layout: "Layout", shape: "Shape", regions: Mapping[int, Region], title: str) -> Picture:
     """A matrix is drawn as it lies. Of more dims, the last that is split makes the columns, and the others the rows."""
-    holders = {rank: region for rank, region in regions.items() if volume(region)}
+    holders = {rank: region for rank, region in regions.items() if all(region)}
+    pieces = [_pieces(dim, holders) for dim in range(len(shape))]
     dims = list(range(len(shape)))
     if len(shape) > 2:
-        dims = [dim for dim in dims if len({region[dim] for region in holders.values()}) > 1] or dims[-1:]
-    rows, columns = _bands(dims[:-1], holders), _bands(dims[-1:], holders)
-    colours: dict[frozenset[int], int] = {}
+        dims = [dim for dim in dims if len(pieces[dim]) > 1] or dims[-1:]
+    rows, columns = (_bands([pieces[dim] for dim in part], frozenset(holders)) for part in (dims[:-1], dims[-1:]))
+    cells: dict[frozenset[int], Cell] = {}
 
     def cell(ranks: frozenset[int]) -> Cell:
-        return Cell(_holders(ranks, layout), colours.setdefault(ranks, len(colours))) if ranks else Cell("...", None)
+        if ranks and ranks not in cells:
+            cells[ranks] = Cell(_holders(ranks, layout), len(cells))
+        return cells.get(ranks, Cell("...", None))
 
     notes = []
     if layout.pending:
@@ -91,17 +98,30 @@ def _example_size(factor: Factor, mesh: Mesh) -> int:
     return size if factor.size is None else factor.size
 
 
-def _bands(dims: Sequence[int], holders: Mapping[int, Region]) -> list[Band]:
-    runs = []
-    for dim in dims:
-        spans = {region[dim] for region in holders.values()}
-        edges = sorted({edge for span in spans for part in span for edge in (part.start, part.stop)})
-        runs.append([range(*pair) for pair in pairwise(edges[: MOST_BANDS + 2])])
+def _pieces(dim: int, holders: Mapping[int, Region]) -> Pieces:
+    # Replicas share one object, and a long span is slow to hash.
+    by_id: dict[int, tuple[Span, list[int]]] = {}
+    for rank, region in holders.items():
+        by_id.setdefault(id(region[dim]), (region[dim], []))[1].append(rank)
+    pieces: Pieces = {}
+    for span, ranks in by_id.values():
+        pieces.setdefault(span, []).extend(ranks)
+    return pieces
+
+
+def _runs(pieces: Pieces) -> list[tuple[range, frozenset[int]]]:
+    """The first runs of indices that the same ranks hold, with those ranks."""
+    edges = nsmallest(MOST_BANDS + 2, {edge for span in pieces for part in span for edge in (part.start, part.stop)})
+    near = [span for span in pieces if span[0].start < edges[-1]]
+    runs = [range(*pair) for pair in pairwise(edges)]
+    return [(run, frozenset(r for span in near if intersect(span, (run,)) for r in pieces[span])) for run in runs]
+
+
+def _bands(dims: Sequence[Pieces], holders: frozenset[int]) -> list[Band]:
     bands = []
-    for parts in islice(product(*runs), MOST_BANDS + 1) if holders else ():
-        inside = (r for r in holders if all(intersect(holders[r][d], (p,)) for d, p in zip(dims, parts, strict=True)))
-        label = ", ".join(f"{part.start}:{part.stop}" for part in parts)
-        bands.append(Band(label, prod(map(len, parts)), frozenset(inside)))
+    for runs in islice(product(*map(_runs, dims)), MOST_BANDS + 1) if holders else ():
+        label = ", ".join(f"{run.start}:{run.stop}" for run, _ in runs)
+        bands.append(Band(label, prod(len(run) for run, _ in runs), holders.intersection(*(r for _, r in runs))))
     return bands if len(bands) <= MOST_BANDS else [*bands[:MOST_BANDS], Band("...", 0, frozenset())]
 
 
@@ -109,8 +129,9 @@ def _holders(ranks: frozenset[int], layout: "Layout") -> str:
     if not layout.pending:
         return _listed(sorted(ranks), ",")
     copies: dict[int, list[int]] = {}
+    axes = layout.replicated_axes
     for rank in sorted(ranks):
-        copies.setdefault(layout.mesh.index(layout.replicated_axes, rank), []).append(rank)
+        copies.setdefault(layout.mesh.index(axes, rank), []).append(rank)
     first, *others = (_listed(terms, "+") for terms in copies.values())
     return ", ".join([first, *others]) if len(others) < 2 else f"{first} and {len(others)} copies"
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import integer, integers
 
@@ -22,7 +23,7 @@ class Shard:
     sizes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dim", integer(self.dim, "Shard's dim"))
+        object.__setattr__(self, "dim", _dim(self.dim, "Shard's"))
         if self.sizes is not None:
             object.__setattr__(self, "sizes", _sizes(self.sizes, "Shard's"))
 
@@ -40,7 +41,7 @@ class Zigzag:
     dim: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dim", integer(self.dim, "Zigzag's dim"))
+        object.__setattr__(self, "dim", _dim(self.dim, "Zigzag's"))
 
     def __repr__(self) -> str:
         return f"Zigzag({self.dim})"
@@ -54,8 +55,9 @@ class Striped:
     block: int = 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dim", integer(self.dim, "Striped's dim"))
+        object.__setattr__(self, "dim", _dim(self.dim, "Striped's"))
         object.__setattr__(self, "block", integer(self.block, "Striped's block", 1))
+        limits.DIM_SIZE.check(self.block, "Striped's block")
 
     def __repr__(self) -> str:
         return f"Striped({self.dim})" if self.block == 1 else f"Striped({self.dim}, block={self.block})"
@@ -72,7 +74,7 @@ class Sections:
     sizes: Sequence[int]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dim", integer(self.dim, "Sections' dim"))
+        object.__setattr__(self, "dim", _dim(self.dim, "Sections'"))
         object.__setattr__(self, "sizes", _sizes(self.sizes, "Sections'"))
 
     def __repr__(self) -> str:
@@ -100,12 +102,24 @@ class Compound:
     dim: int
     notation: str
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dim", _dim(self.dim, "Compound's"))
+        if not isinstance(self.notation, str):
+            raise LayoutError(f'Compound\'s notation must be text, such as "tp*dp", not {self.notation!r}.')
+
 
 Placement = Replicate | Shard | Zigzag | Striped | Sections | Partial | Compound
 
 
+def _dim(dim: int, whose: str) -> int:
+    number = integer(dim, f"{whose} dim")
+    limits.TENSOR_DIMS.check(max(number + 1, -number), f"The number of tensor dims that {whose} dim takes")
+    return number
+
+
 def _sizes(sizes: Sequence[int], whose: str) -> tuple[int, ...]:
-    numbers = integers(sizes, f"{whose} sizes", 0)
+    numbers = integers(sizes, f"{whose} sizes", 0, limits.RANKS)
     if not numbers:
         raise LayoutError(f"{whose} sizes are empty.")
+    limits.DIM_SIZE.check(sum(numbers), f"The sum of {whose} sizes")
     return numbers

@@ -14,6 +14,8 @@ Span = tuple[range, ...]
 
 Region = tuple[Span, ...]
 
+_STOP = attrgetter("stop")
+
 
 def span_of(ranges: Iterable[range]) -> Span:
     """Join ascending ranges into a span."""
@@ -25,6 +27,11 @@ def span_of(ranges: Iterable[range]) -> Span:
             part = range(joined.pop().start, part.stop)
         joined.append(part)
     return tuple(joined)
+
+
+def union(spans: Iterable[Span]) -> Span:
+    """Join spans that share no index. Where some do, the result equals no span."""
+    return span_of(sorted((part for span in spans for part in span), key=attrgetter("start")))
 
 
 def length(span: Span) -> int:
@@ -60,9 +67,17 @@ def locate(span: Span, part: Span) -> Span:
 
 def select(span: Span, positions: Span) -> Span:
     """The indices that the holder of `span` keeps at these local positions: the inverse of `locate`."""
+    return select_each(span, [positions])[0]
+
+
+def select_each(span: Span, choices: Iterable[Span]) -> list[Span]:
+    """`select` for several sets of positions, with one pass over `span` for them all."""
     offsets = _offsets(span)
     local = tuple(range(part.start - offset, part.stop - offset) for part, offset in zip(span, offsets, strict=True))
-    return span_of(range(found.start + offsets[i], found.stop + offsets[i]) for i, found in _overlaps(local, positions))
+    return [
+        span_of(range(found.start + offsets[i], found.stop + offsets[i]) for i, found in _overlaps(local, positions))
+        for positions in choices
+    ]
 
 
 def _offsets(span: Span) -> list[int]:
@@ -77,14 +92,17 @@ def _offsets(span: Span) -> list[int]:
 def _overlaps(first: Span, second: Span) -> Iterator[tuple[int, range]]:
     """Each shared range, with the number of the range of `first` that contains it."""
     i = j = 0
-    if first and second and len(first) + len(second) > 8:
-        i = bisect_right(first, second[0].start, key=attrgetter("stop"))
-        j = bisect_right(second, first[0].start, key=attrgetter("stop"))
     while i < len(first) and j < len(second):
         a, b = first[i], second[j]
-        if shared := range(max(a.start, b.start), min(a.stop, b.stop)):
-            yield i, shared
-        if a.stop <= b.stop:
-            i += 1
+        # Ranges that meet nothing are skipped by bisection, so a short span costs little against a long one.
+        if a.stop <= b.start:
+            i = bisect_right(first, b.start, i + 1, key=_STOP)
+        elif b.stop <= a.start:
+            j = bisect_right(second, a.start, j + 1, key=_STOP)
         else:
-            j += 1
+            if shared := range(max(a.start, b.start), min(a.stop, b.stop)):
+                yield i, shared
+            if a.stop <= b.stop:
+                i += 1
+            else:
+                j += 1
