@@ -14,7 +14,8 @@ from pathlib import Path
 
 from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.parallel.checkpoint.files import flush
-from meshwright.parallel.checkpoint.manifest import INDEX, MANIFEST, SAVE_ID, read_json, read_manifest
+from meshwright.parallel.checkpoint.manifest import INDEX, MANIFEST, SAVE_ID, read_manifest, read_object
+from meshwright.placement import limits
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,11 @@ class Draft:
 def _require_ours(file: Path) -> None:
     """A damaged manifest may be replaced, but not the user's own JSON of that name."""
     try:
-        fields = read_json(file)
+        fields = read_object(file, limits.MANIFEST_BYTES)
+        ours = fields.get("format") == "meshwright" or "sha256" in fields
     except CheckpointError:
-        return
-    if fields.get("format") != "meshwright" and "sha256" not in fields:
+        ours = not file.is_file() or file.stat().st_size <= limits.MANIFEST_BYTES.most
+    if not ours:
         raise CheckpointError(f"{file} is not a checkpoint's manifest, and a save would replace it. Use another path.")
 
 

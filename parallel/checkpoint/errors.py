@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from meshwright.placement.errors import MeshwrightError
+from meshwright.placement.printable import printable
 
 
 class CheckpointError(MeshwrightError, RuntimeError):
@@ -11,5 +12,5 @@ class CheckpointError(MeshwrightError, RuntimeError):
 
 def listed(names: Iterable[str]) -> str:
     """The first few names, for a message."""
-    quoted = [f'"{name}"' for name in names]
+    quoted = [f'"{printable(name)}"' for name in names]
     return ", ".join(quoted[:5]) + (f" and {len(quoted) - 5} more" if len(quoted) > 5 else "")

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.parallel.checkpoint import hf_names
+from meshwright.parallel.checkpoint.arguments import PathLike, as_path
 from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.parallel.checkpoint.files import DTYPES, flush, write_tensors
 from meshwright.parallel.checkpoint.hf_files import WEIGHTS, WEIGHTS_INDEX
 from meshwright.parallel.checkpoint.modules import uncompiled
 from meshwright.parallel.checkpoint.progress import showing
-from meshwright.parallel.checkpoint.save import PathLike, as_path
 from meshwright.parallel.checkpoint.team import Team
 from meshwright.parallel.checkpoint.values import check_source
 from meshwright.parallel.hf_attention import PREFIX

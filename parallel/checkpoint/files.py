@@ -1,8 +1,10 @@
 """Reads and writes safetensors files. Those of a checkpoint carry their own names and their tensors' checksums."""
 
+import errno
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,12 @@ BLOCK = 2**20
 _MAPPED_BYTES = 64 * 2**20
 """Files are closed after this much has been read, because their mapped pages count as the process's memory."""
 
+_SAMPLE = 256
+"""Elements."""
+
+_REFUSALS = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
+"""How file systems say that they have no such operation. A failing or full disk says something else."""
+
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], save: str | None = None) -> None:
     """Write a file through to the disk. It gets its name only once it is whole. `save` is a checkpoint's id."""
@@ -60,7 +68,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], save: str | None = 
     partial = path.with_suffix(".partial")
     try:
         save_file(dense, partial, metadata)
-        partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
+        with _unless_refused():
+            partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
         flush(partial)
         partial.replace(path)
     except (OSError, SafetensorError) as error:
@@ -69,11 +78,22 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], save: str | None = 
 
 def flush(path: Path) -> None:
     """Make a file's bytes, or a folder's names, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
+    with _unless_refused() if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Network shares and mounted buckets often have no modes, and cannot flush a folder."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        yield
+    except OSError as error:
+        if error.errno not in _REFUSALS:
+            raise
 
 
 class Reader:
@@ -97,17 +117,21 @@ class Reader:
     def verify(self, stored: Stored, region: Region) -> None:
         """Check the blocks that hold the rows of `region`. Only a checkpoint has checksums."""
         for cell, frame, part in stored.overlaps(region) if self.save else ():
-            tensor, where = self._tensor(cell), f'{self.folder / cell.file} is damaged: "{cell.key}"'
-            if (tensor.dtype, tensor.shape) != (stored.dtype, extent(frame)):
-                raise CheckpointError(
-                    f"{where} is {tensor.dtype} {tuple(tensor.shape)}, and should be {stored.dtype} {extent(frame)}."
-                )
-            data, sums = _bytes(tensor), self._opened(cell.file)[1].get(f"adler32/{cell.key}", "")
-            rows, width = (locate(frame[0], part[0]), len(data) // len(tensor)) if frame else ((range(1),), len(data))
-            blocks = {b for run in rows for b in range(run.start * width // BLOCK, -(-run.stop * width // BLOCK))}
-            for block in sorted(blocks):
-                if _checksum(data, block) != sums[8 * block : 8 * block + 8]:
-                    raise CheckpointError(f"{where} does not match its checksum.")
+            self.verify_cell(stored.dtype, cell, frame, part)
+
+    def verify_cell(self, dtype: torch.dtype, cell: Cell, frame: Region, part: Region) -> None:
+        """`frame` is the cell's own region, and `part` what is wanted of it."""
+        tensor, where = self._tensor(cell), f'{self.folder / cell.file} is damaged: "{cell.key}"'
+        if (tensor.dtype, tensor.shape) != (dtype, extent(frame)):
+            raise CheckpointError(
+                f"{where} is {tensor.dtype} {tuple(tensor.shape)}, and should be {dtype} {extent(frame)}."
+            )
+        data, sums = _bytes(tensor), self._opened(cell.file)[1].get(f"adler32/{cell.key}", "")
+        rows, width = (locate(frame[0], part[0]), len(data) // len(tensor)) if frame else ((range(1),), len(data))
+        blocks = {b for run in rows for b in range(run.start * width // BLOCK, -(-run.stop * width // BLOCK))}
+        for block in sorted(blocks):
+            if _checksum(data, block) != sums[8 * block : 8 * block + 8]:
+                raise CheckpointError(f"{where} does not match its checksum.")
 
     def read(self, stored: Stored, region: Region, into: Tensor) -> None:
         """Fill the plain tensor that holds `region`."""
@@ -115,22 +139,31 @@ class Reader:
             source = self._tensor(cell).view(extent(frame))
             Window(region, part).write(into, Window(frame, part).get(source))
 
+    def sample(self, cell: Cell) -> Tensor:
+        """A few elements from the middle of a cell. The file is mapped, so only their page is read."""
+        flat = self._mapped_tensor(cell).flatten()
+        start = max(len(flat) - _SAMPLE, 0) // 2
+        return flat[start : start + _SAMPLE]
+
     def _tensor(self, cell: Cell) -> Tensor:
         if self._mapped > _MAPPED_BYTES:
             self._open, self._mapped = {}, 0
+        tensor = self._mapped_tensor(cell)
+        self._mapped += tensor.nbytes
+        return tensor
+
+    def _mapped_tensor(self, cell: Cell) -> Tensor:
         try:
-            tensor: Tensor = self._opened(cell.file)[0].get_tensor(cell.key)
+            return self._opened(cell.file)[0].get_tensor(cell.key)
         except SafetensorError as error:
             raise CheckpointError(
                 f'{self.folder / cell.file} is damaged: it gives no "{cell.key}" ({error}).'
             ) from error
-        self._mapped += tensor.nbytes
-        return tensor
 
     def _opened(self, file: str) -> tuple[Any, dict[str, str]]:
         if file not in self._open:
             path = self.folder / file
-            if not path.is_file():
+            if not os.path.isfile(path):
                 raise CheckpointError(f"{path} is missing.")
             try:
                 handle = safe_open(path, "pt")

@@ -1,17 +1,22 @@
 """Finds Hugging Face weights: one safetensors file, or several with an index, on disk or on the hub."""
 
 import re
+import zlib
 from pathlib import Path
 
+from meshwright.parallel.agreement import digest
+from meshwright.parallel.checkpoint.arguments import PathLike, as_path
 from meshwright.parallel.checkpoint.errors import CheckpointError, listed
 from meshwright.parallel.checkpoint.files import Reader
-from meshwright.parallel.checkpoint.manifest import MANIFEST, checked_name, read_json
-from meshwright.parallel.checkpoint.save import PathLike, as_path
+from meshwright.parallel.checkpoint.manifest import MANIFEST, checked_name, read_object
 from meshwright.parallel.checkpoint.stored import Stored
+from meshwright.placement import limits
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+_SAMPLED_TENSORS = 1024
 
 
 def open_weights(given: PathLike) -> tuple[Reader, dict[str, Stored]]:
@@ -40,8 +45,23 @@ def open_weights(given: PathLike) -> tuple[Reader, dict[str, Stored]]:
     return reader, tensors
 
 
+def fingerprints(reader: Reader, tensors: dict[str, Stored]) -> dict[str, str]:
+    """What tells other weights apart, as these files have no checksums and copies of them may have any path.
+
+    A fine-tuned model differs from its base only in values, so a few of those count too.
+    """
+    # Every n-th name could always miss one kind of tensor. Sorting by a hash follows no pattern.
+    sampled = set(sorted(tensors, key=lambda key: zlib.crc32(key.encode()))[:_SAMPLED_TENSORS])
+    found = {}
+    for key, stored in tensors.items():
+        found[key] = f"{stored.dtype} {stored.shape}"
+        if key in sampled and stored.cells:
+            found[key] += f" with the fingerprint {digest([reader.sample(stored.cells[0])])}"
+    return found
+
+
 def _keys_by_file(index: Path) -> dict[str, list[str]]:
-    weight_map = read_json(index).get("weight_map")
+    weight_map = read_object(index, limits.CONFIG_BYTES).get("weight_map")
     if not isinstance(weight_map, dict):
         raise CheckpointError(f'{index} is damaged: it has no "weight_map".')
     found: dict[str, list[str]] = {}

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from meshwright.parallel.checkpoint import generators, hf_files, hf_names, modules, optimizers
+from meshwright.parallel.checkpoint.arguments import PathLike, as_path, checked_extra
 from meshwright.parallel.checkpoint.errors import CheckpointError, listed
 from meshwright.parallel.checkpoint.files import Reader
 from meshwright.parallel.checkpoint.manifest import MANIFEST, Checkpoint, read_checkpoint
 from meshwright.parallel.checkpoint.progress import showing
 from meshwright.parallel.checkpoint.reads import Reads
-from meshwright.parallel.checkpoint.save import PathLike, as_path, checked_extra, finish_background
+from meshwright.parallel.checkpoint.save import finish_background
 from meshwright.parallel.checkpoint.stored import Stored
 from meshwright.parallel.checkpoint.team import Team
 from meshwright.parallel.checkpoint.values import decode, tensor_keys
@@ -26,7 +27,7 @@ Entries = dict[str, tuple[Any, dict[str, Stored]]]
 
 @dataclass
 class _Plan:
-    identity: str
+    identity: dict[str, str]
     """Equal on ranks that read the same thing."""
     reads: Reads
     before: list[Callable[[], Any]] = field(default_factory=list)
@@ -66,7 +67,7 @@ def load(
                 f"{root / MANIFEST} is missing, so there is no checkpoint to take an optimizer or other state from."
             )
         else:
-            plan = _from_weights(path, model, strict)
+            plan = _from_weights(path, team, model, strict)
     team.require_same(plan.identity, "what to load")
     with showing(f"Loading {path}", plan.reads.work, progress and team.leads) as advance:
         with team.together("checking the files"):
@@ -84,9 +85,9 @@ def load(
     return plan.extra
 
 
-def _from_weights(path: PathLike, model: nn.Module, strict: bool) -> _Plan:
+def _from_weights(path: PathLike, team: Team, model: nn.Module, strict: bool) -> _Plan:
     reader, tensors = hf_files.open_weights(path)
-    plan = _Plan(f"{len(tensors)} Hugging Face tensors", Reads(reader))
+    plan = _Plan(hf_files.fingerprints(reader, tensors) if len(team.ranks) > 1 else {}, Reads(reader))
     sources, excused = hf_names.as_in_model(model, tensors, reader), partial(hf_names.excused, model)
     plan.after.append(modules.prepare(model, sources, plan.reads, str(path), strict, excused))
     return plan
@@ -102,7 +103,7 @@ def _from_checkpoint(
     seeds: bool,
 ) -> _Plan:
     where, save = str(checkpoint.folder.parent), checkpoint.folder.name
-    plan = _Plan(save, reads := Reads(Reader(checkpoint.folder, save)))
+    plan = _Plan({MANIFEST: save}, reads := Reads(Reader(checkpoint.folder, save)))
     entries = _own_entries(checkpoint, team, targets)
     sources = _sources(_section(entries, "model"), reads)
     plan.after.append(modules.prepare(model, sources, reads, where, strict))

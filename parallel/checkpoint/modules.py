@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from meshwright.parallel.checkpoint.errors import CheckpointError, listed
 from meshwright.parallel.checkpoint.reads import Computed, Reads, Source
 from meshwright.parallel.checkpoint.stored import Stored
+from meshwright.placement.printable import printable
 from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 
@@ -49,7 +50,7 @@ def prepare(
     if faults and strict:
         raise CheckpointError(f"{where} {', and '.join(faults)}. To load the rest of a model, pass strict=False.")
     if faults:
-        warnings.warn(f"{where} {', and '.join(faults)}.", stacklevel=4)
+        warnings.warn(f"{printable(where)} {', and '.join(faults)}.", stacklevel=4)
     own = {id(x) for x in (*module.parameters(), *module.buffers())}
     others = copy.copy(state)  # It carries the modules' versions. Without them, they take their state for an old one.
     others.clear()

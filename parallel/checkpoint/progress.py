@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from meshwright.placement.printable import printable
+from meshwright.placement.terminal import Terminal
 
 QUIET_SECONDS = 2.0
 """A job that ends sooner shows nothing."""
@@ -26,11 +28,11 @@ def showing(label: str, total: int, shown: bool) -> Iterator[Callable[[int], Non
         if bar:
             bar.update(bar.task_ids[0], completed=done)
         elif shown and time.monotonic() >= due:
-            console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+            console = Terminal(stderr=True)
             if console.is_terminal:
                 columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn()
                 bar = Progress(*columns, TimeRemainingColumn(), console=console, redirect_stdout=False)
-                bar.add_task(label, total=total, completed=done)
+                bar.add_task(printable(label), total=total, completed=done)
                 stack.enter_context(bar)
             else:
                 console.print(f"{label}: {decimal(done)} of {decimal(total)}", soft_wrap=True)

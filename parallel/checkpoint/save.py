@@ -1,19 +1,17 @@
 """`save`. All that ranks must tell each other is said before the first tensor is written."""
 
 import logging
-import os
 import secrets
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from meshwright.parallel.agreement import digest
+from meshwright.parallel.checkpoint.arguments import PathLike, as_path, checked_extra
 from meshwright.parallel.checkpoint.draft import Draft
 from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.parallel.checkpoint.files import write_tensors
@@ -25,11 +23,10 @@ from meshwright.parallel.checkpoint.progress import showing
 from meshwright.parallel.checkpoint.shares import Shares
 from meshwright.parallel.checkpoint.team import Team
 from meshwright.parallel.checkpoint.values import Encoder, tensor_keys
+from meshwright.placement.printable import printable
 from meshwright.reshard.communicator import Communicator
 from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
-
-PathLike = str | os.PathLike[str]
 
 _in_flight: WeakKeyDictionary[Communicator, dict[frozenset[int], "Saving"]] = WeakKeyDictionary()
 """Each rank's background saves, by the ranks that must settle them together."""
@@ -162,7 +159,9 @@ class Saving:
                     "Only one rank may save a model that is not sharded."
                 )
             if self._thread:  # The program may end without asking.
-                logging.getLogger("meshwright").error("The background save to %s failed: %s", draft.path, error)
+                logging.getLogger("meshwright").error(
+                    "The background save to %s failed: %s", printable(str(draft.path)), error
+                )
 
     def _abandon(self, error: Exception) -> None:
         self._failure = error
@@ -180,21 +179,6 @@ def finish_background(team: Team) -> None:
     saving = savings.pop(frozenset(team.ranks), None)
     if saving and not saving._settled:
         saving.wait()
-
-
-def as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fspath(path):
-        raise CheckpointError(f"path must name a folder on a mounted file system, not {path!r}.")
-    return Path(path).expanduser().absolute()
-
-
-def checked_extra(extra: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if extra is not None and not (isinstance(extra, Mapping) and all(isinstance(name, str) for name in extra)):
-        raise CheckpointError('extra must be a dict with names as keys, as in extra={"step": 3}.')
-    for name, value in (extra or {}).items():
-        if isinstance(value, Optimizer):
-            raise CheckpointError(f'extra["{name}"] is an optimizer. Pass a list of optimizers as `optimizer`.')
-    return extra or {}
 
 
 def _entries(model: nn.Module, optimizer: Optimizers, extra: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Python values as JSON, with their types kept and their tensors set aside. Each JSON object is one tag."""
 
 import math
+import re
+import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from torch import Tensor, nn
 from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.parallel.checkpoint.files import DTYPES
 from meshwright.parallel.meta import is_blank
+from meshwright.placement import limits
+from meshwright.placement.printable import excerpt
 from meshwright.tensor.dist_tensor import DistTensor
 
 Place = Callable[[str, Any], Tensor]
@@ -24,7 +28,8 @@ class Encoder:
         """Each once, under the path at which it was first met."""
         self._keys: dict[int, str] = {}
 
-    def encode(self, value: Any, path: str) -> Any:
+    def encode(self, value: Any, path: str, depth: int = 0) -> Any:
+        limits.VALUE_DEPTH.check(depth, f'The depth of "{excerpt(path)}"', CheckpointError)
         value = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufSU" else value
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": str(value)}
@@ -37,10 +42,14 @@ class Encoder:
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
         if isinstance(value, Mapping):
-            pairs = [[self.encode(key, path), self.encode(item, f"{path}/{key}")] for key, item in value.items()]
+            pairs = [
+                [self._hashable(key, path, depth + 1), self.encode(item, f"{path}/{key}", depth + 1)]
+                for key, item in value.items()
+            ]
             return {"counter" if isinstance(value, Counter) else "dict": pairs}
         if isinstance(value, list | tuple | set):
-            items = [self.encode(item, f"{path}/{i}") for i, item in enumerate(value)]
+            encode = self._hashable if isinstance(value, set) else self.encode
+            items = [encode(item, f"{path}/{i}", depth + 1) for i, item in enumerate(value)]
             if isinstance(value, set):
                 return {"set": sorted(items, key=repr)}
             return items if isinstance(value, list) else {"tuple": items}
@@ -48,6 +57,14 @@ class Encoder:
             f'"{path}" is a {type(value).__name__}, which only a pickle could store. Give its state as tensors, '
             "numbers, strings, bytes and None, in lists, tuples, sets and dicts."
         )
+
+    def _hashable(self, value: Any, path: str, depth: int) -> Any:
+        if not _is_hashable(encoded := self.encode(value, path, depth)):
+            raise CheckpointError(
+                f'"{path}" has a {type(value).__name__} as a key or in a set. It would come back with a plain list, '
+                "dict or set in it, which cannot stand there. Use a tuple."
+            )
+        return encoded
 
     def _key(self, tensor: Tensor, path: str) -> str:
         if id(tensor) not in self._keys:
@@ -81,9 +98,44 @@ def decode(value: Any, place: Place, like: Any = None) -> Any:
             return float(text)
         case {"bytes": text}:
             return bytes.fromhex(text)
-        case dict():
-            raise CheckpointError(f"The checkpoint has a value of the unknown kind {list(value)}.")
     return value
+
+
+def check_encoded(value: Any, tensors: Container[str], depth: int = 0) -> None:
+    """Raise a ValueError unless `decode` can take this JSON, given the keys of the stored tensors."""
+    limits.VALUE_DEPTH.check(depth, "The depth of a value")
+    match list(value.items()) if isinstance(value, dict) else None:
+        case None:
+            inner = value if isinstance(value, list) else []
+        case [("tensor" | "array", str(key))] if key in tensors:
+            inner = []
+        case [("dict" | "counter", list(pairs))] if all(map(_is_pair, pairs)):
+            inner = [item for pair in pairs for item in pair]
+        case [("tuple", list(items))]:
+            inner = items
+        case [("set", list(items))] if all(map(_is_hashable, items)):
+            inner = items
+        case [("float", "inf" | "-inf" | "nan")]:
+            inner = []
+        case [("bytes", str(text))] if len(text) % 2 == 0 and re.fullmatch("[0-9a-fA-F]*", text):
+            inner = []
+        case _:
+            raise ValueError(f"{reprlib.repr(value)} is no known kind of value, or names a tensor that is not listed.")
+    for item in inner:
+        check_encoded(item, tensors, depth + 1)
+
+
+def _is_pair(pair: Any) -> bool:
+    return isinstance(pair, list) and len(pair) == 2 and _is_hashable(pair[0])
+
+
+def _is_hashable(encoded: Any) -> bool:
+    match encoded:
+        case {"tuple": list(items)}:
+            return all(map(_is_hashable, items))
+        case dict():
+            return encoded.keys() <= {"tensor", "float", "bytes"}
+    return not isinstance(encoded, list)
 
 
 def tensor_keys(value: Any) -> Iterator[str]:
