@@ -3,13 +3,14 @@
 import json
 import os
 from dataclasses import asdict, dataclass, fields, replace
-from numbers import Real
 from pathlib import Path
 
+from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError
+from meshwright.placement.text_file import read_json
 from meshwright.reshard.topology import Topology, nominal
 
-_FORMAT, _MOST_BYTES = 1, 2**16
+_FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,7 @@ class Profile:
     def __post_init__(self) -> None:
         for name in ("memory", "flops_16", "flops_32", "attention_share", "memory_bandwidth", "operator_seconds"):
             value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, Real) or not 1e-12 < float(value) < 1e30:
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-12 < value < 1e30:
                 raise LayoutError(f"A profile's {name} must be a positive number, not {value!r}.")
         if (type(self.name), type(self.accelerator), type(self.topology)) != (str, bool, Topology):
             raise LayoutError("A profile's name is text, its accelerator true or false, and its topology a Topology.")
@@ -76,17 +77,15 @@ def from_environment() -> Profile | None:
 
 def _read(path: Path) -> Profile:
     remedy = f"Write one with `meshwright calibrate`, or name one of {', '.join(PRESETS)}."
+    if not os.path.exists(path):
+        raise LayoutError(f"Cannot read the profile {path}: there is no such file. {remedy}")
     try:
-        with path.open("rb") as file:
-            # From bytes, json reads UTF-8, -16 and -32, with or without a byte order mark.
-            found = json.loads(file.read(_MOST_BYTES))
+        found = read_json(path, limits.PROFILE_BYTES, LayoutError)
         if (version := found["format"]) != _FORMAT:
             raise LayoutError(f"It has format {version!r}, and this release reads {_FORMAT}.")
         values = {field.name: found[field.name] for field in fields(Profile)}
         values["topology"] = Topology(**values["topology"])
         return Profile(**values)
-    except OSError as error:
-        raise LayoutError(f"Cannot read the profile {path}: {error.strerror}. {remedy}") from None
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
         reason = f"It lacks {error}." if isinstance(error, KeyError) else str(error).removesuffix(".") + "."
         raise LayoutError(f"{path} is not a profile. {reason} {remedy}") from None

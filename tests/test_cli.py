@@ -48,7 +48,7 @@ def test_the_readmes_picture_is_what_its_command_draws(capsys, tmp_path):
     [
         ("show --mesh dp=2 dq", 'Did you mean "dp"'),
         ("show --mesh dp=2,dp=2 dp", "each axis and its size once"),
-        ("show --mesh dp=99999999 dp", "more than 1,048,576 ranks"),
+        ("show --mesh dp=99999999 dp", "the limit is 1,048,576"),
         ("show --mesh dp=2 --ranks 1,1 dp", "Rank 1 appears twice"),
         ("show --mesh dp=2 --ranks 3-1 dp", "not a list of ranks"),
         ("show --mesh dp=2 --shape 99999999999999999999 dp", "not a shape"),

@@ -1,32 +1,28 @@
-"""`meshwright advise` and `meshwright calibrate`."""
+"""`meshwright advise`."""
 
 import json
-import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from meshwright.cli import values
 from meshwright.parallel.advice.advise import advise
-from meshwright.parallel.advice.calibrate import calibrate
 from meshwright.parallel.advice.candidate import Candidate, Memory, in_units
+from meshwright.parallel.checkpoint.hf_config import gist, import_transformers, read_config
 from meshwright.placement.errors import MeshwrightError
-from meshwright.reshard.launch import launch
+from meshwright.placement.terminal import Terminal
 from meshwright.reshard.profile import PRESETS, profile_for
-from meshwright.reshard.world import rank
 
 _MARKS = dict(zip(Memory._fields, [("P", "blue"), ("G", "magenta"), ("O", "cyan"), ("A", "yellow")], strict=True))
 _BAR = 50
 
 
-def configure_advise(parser: ArgumentParser) -> None:
+def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a hub name, a folder or a config.json of a causal language model")
     add("--ranks", type=values.count, required=True, metavar="N")
@@ -47,28 +43,16 @@ def configure_advise(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_advise)
 
 
-def configure_calibrate(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--out", type=Path, default=Path("meshwright-profile.json"), metavar="FILE", help="(default: %(default)s)")
-    add(
-        "--ranks",
-        type=values.positive,
-        metavar="N",
-        help="processes to start (default: the GPUs, or 2); not under torchrun",
-    )
-    parser.set_defaults(run=_calibrate)
-
-
 def _advise(options: Namespace) -> int:
     profile = profile_for(options.profile)
     dtype = options.dtype or (torch.bfloat16 if profile.accelerator else torch.float32)
-    memory, hosts = options.memory or profile.memory, options.ranks_per_host
+    memory, hosts = profile.memory if options.memory is None else options.memory, options.ranks_per_host
     found = advise(
         _on_meta(options.model),
         world_size=options.ranks,
         batch_size=options.batch_size,
         seq_len=options.seq_len,
-        memory=memory if options.memory is None else options.memory,
+        memory=memory,
         topology=replace(profile.topology, ranks_per_host=hosts) if hosts else None,
         profile=options.profile,
         compute_dtype=None if dtype == torch.float32 else dtype,
@@ -77,10 +61,9 @@ def _advise(options: Namespace) -> int:
     if options.json:
         print(json.dumps([_as_json(candidate) for candidate in found], indent=2))
         return 0
-    console = Console(markup=False, highlight=False, emoji=False, width=max(Console().width, 110))
-    name = "".join(letter for letter in profile.name if letter.isprintable())
+    console = Terminal(width=max(Terminal().width, 110))
     console.print(
-        f"Estimates for {options.ranks:,} x {name}, with {in_units(memory)} each. Bytes are per rank and step."
+        f"Estimates for {options.ranks:,} x {profile.name}, with {in_units(memory)} each. Bytes are per rank and step."
     )
     console.print(_table(found))
     for number, candidate in enumerate(found, 1):
@@ -117,36 +100,10 @@ def _as_json(x: Candidate) -> dict[str, Any]:
 
 
 def _on_meta(name: str) -> torch.nn.Module:
+    transformers = import_transformers("advise")
     try:
-        import transformers
-    except ImportError as error:
-        raise MeshwrightError("advise needs transformers. Run `make setup`, or pip install '.[hf]'.") from error
-    path = Path(name, "config.json") if Path(name).is_dir() else Path(name)
-    try:
-        if path.is_file():
-            # From bytes, json reads what any editor saves. transformers takes only UTF-8 without a byte order mark.
-            config = transformers.AutoConfig.for_model(**json.loads(path.read_bytes()))
-        else:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = read_config(name)
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:
-        reason = str(error).partition("\n")[0][:300]
-        raise MeshwrightError(f"Cannot build a causal language model from {name!r}: {reason}") from error
-
-
-def _calibrate(options: Namespace) -> int:
-    if not options.out.parent.is_dir() or options.out.is_dir():
-        raise MeshwrightError(f"Cannot write {options.out}: --out must name a file in a folder that exists.")
-    profile = (
-        calibrate() if "RANK" in os.environ else launch(calibrate, options.ranks or torch.cuda.device_count() or 2)[0]
-    )
-    if not rank():
-        try:
-            options.out.write_text(profile.to_json(), encoding="utf-8")
-        except OSError as error:
-            raise MeshwrightError(f"Cannot write {options.out}: {error.strerror}.") from None
-        print(
-            f"{profile.to_json()}Written. For the planner and advise to read it, set MESHWRIGHT_PROFILE={options.out}"
-        )
-    return 0
+        raise MeshwrightError(f"Cannot build a causal language model from {name!r}: {gist(error)}") from error

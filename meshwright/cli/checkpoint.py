@@ -3,19 +3,22 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from math import prod
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from meshwright.parallel.checkpoint.arguments import as_path
 from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.parallel.checkpoint.files import Reader
 from meshwright.parallel.checkpoint.hf_files import open_weights
-from meshwright.parallel.checkpoint.manifest import MANIFEST, read_checkpoint, read_manifest
+from meshwright.parallel.checkpoint.manifest import MANIFEST, Checkpoint, read_checkpoint
 from meshwright.parallel.checkpoint.progress import showing
 from meshwright.parallel.checkpoint.stored import Stored, all_of
+from meshwright.placement.region import volume
+from meshwright.placement.terminal import Terminal
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -26,7 +29,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _run(options: Namespace) -> int:
-    console, path = Console(markup=False, highlight=False, emoji=False), options.path.expanduser()
+    console, path = Terminal(), as_path(options.path)
     if not (path / MANIFEST).exists():
         weights = open_weights(path)[1]
         _show_tensors(console, weights)
@@ -42,28 +45,33 @@ def _run(options: Namespace) -> int:
             console.print(f"{name}: {_brief(name, value)}")
     tensors = [stored for record in checkpoint.records for stored in record.tensors.values()]
     console.print(
-        f"Format {read_manifest(path)['version']}, saved by {len(checkpoint.records)} ranks: "
+        f"Format {checkpoint.version}, saved by {len(checkpoint.records)} ranks: "
         f"{_summary(tensors)}, in {len(checkpoint.files)} files."
     )
     if options.no_verify:
         return 0
-    reader = Reader(checkpoint.folder, checkpoint.folder.name)
-    faults: dict[str, None] = {}
-    with showing(f"Verifying {path}", sum(map(_size, tensors)), True) as advance:
-        for stored in tensors:
-            for _, frame, _ in stored.overlaps(all_of(stored.shape)):
-                try:
-                    reader.verify(stored, frame)
-                except CheckpointError as error:
-                    faults[str(error)] = None
-            advance(_size(stored))
+    faults = _faults(checkpoint, tensors)
     for fault in faults:
         print(f"meshwright: {fault}", file=sys.stderr)
     console.print("The checkpoint is DAMAGED." if faults else "All checksums match.", style="bold")
     return 1 if faults else 0
 
 
-def _show_tensors(console: Console, tensors: dict[str, Stored]) -> None:
+def _faults(checkpoint: Checkpoint, tensors: list[Stored]) -> list[str]:
+    reader, faults = Reader(checkpoint.folder, checkpoint.folder.name), []
+    # File by file, so that each one's header is read only a few times.
+    cells = sorted(((x.dtype, *found) for x in tensors for found in x.overlaps(all_of(x.shape))), key=itemgetter(1))
+    with showing(f"Verifying {checkpoint.folder.parent}", sum(map(_size, tensors)), True) as advance:
+        for dtype, cell, frame, part in cells:
+            try:
+                reader.verify_cell(dtype, cell, frame, part)
+            except CheckpointError as error:
+                faults.append(str(error))
+            advance(volume(frame) * dtype.itemsize)
+    return list(dict.fromkeys(faults))
+
+
+def _show_tensors(console: Terminal, tensors: dict[str, Stored]) -> None:
     table = Table(Column("tensor", overflow="fold"), "dtype", "shape", "pieces", box=None)
     for key, stored in tensors.items():
         table.add_row(key, str(stored.dtype).removeprefix("torch."), str(stored.shape), str(len(stored.cells)))
@@ -71,9 +79,10 @@ def _show_tensors(console: Console, tensors: dict[str, Stored]) -> None:
 
 
 def _brief(name: str, value: Any) -> str:
-    if name.startswith("optimizer/"):
-        saved = dict(value["dict"])
-        return f"{saved['class']}, with state for {len(saved['state']['dict'])} parameters"
+    if name.startswith("optimizer/") and isinstance(value, dict):
+        match {key: item for key, item in value.get("dict", ()) if isinstance(key, str)}:
+            case {"class": str(kind), "state": {"dict": state}}:
+                return f"{kind}, with state for {len(state)} parameters"
     if isinstance(value, dict):
         return str(value.get("float", f"({', '.join(value)})"))
     return "(list)" if isinstance(value, list) else repr(value)[:200]

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rich.console import Console
-
 from meshwright.cli import values
+from meshwright.cli.output import write_text
 from meshwright.placement import drawing
-from meshwright.placement.errors import LayoutError, MeshwrightError
+from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.picture import Picture
+from meshwright.placement.terminal import Terminal
 from meshwright.reshard.planner import plan_reshard
 from meshwright.reshard.topology import nominal
 
@@ -57,7 +57,9 @@ def _add_common(parser: ArgumentParser) -> None:
 def _show(options: Namespace) -> int:
     picture = Layout(Mesh(options.mesh, options.ranks), options.layout).picture(options.shape)
     _draw([picture])
-    return _save(options.svg, picture.svg())
+    if options.svg:
+        write_text(options.svg, picture.svg())
+    return 0
 
 
 def _plan(options: Namespace) -> int:
@@ -74,20 +76,13 @@ def _plan(options: Namespace) -> int:
     # The peak takes a listing of all messages.
     if mesh.size * other.size <= 128**2:
         print(f"  scratch memory: {plan.peak_bytes:,} bytes on the fullest rank")
-    return _save(options.svg, plan.svg())
+    if options.svg:
+        write_text(options.svg, plan.svg())
+    return 0
 
 
 def _draw(pictures: Sequence[Picture]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Terminal()
     for picture in pictures:
         drawing.show(picture, console)
         console.print()
-
-
-def _save(path: Path | None, svg: str) -> int:
-    try:
-        if path:
-            path.write_text(svg, encoding="utf-8")
-    except OSError as error:
-        raise MeshwrightError(f"Cannot write {path}: {error.strerror}.") from None
-    return 0

@@ -3,18 +3,17 @@
 import re
 from argparse import ArgumentTypeError
 from decimal import Decimal
-from math import prod
 
 import torch
 
-MOST_RANKS = 2**20
+from meshwright.placement import limits
 
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 
 
 def positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    if not re.fullmatch(r"\s*\d{1,18}\s*", text) or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number of up to 18 digits")
     return int(text)
 
 
@@ -33,8 +32,6 @@ def axes(text: str) -> dict[str, int]:
         if not equals or axis in sizes:
             raise ArgumentTypeError(f"{text!r} must give each axis and its size once, as in fsdp=2,cp=2")
         sizes[axis] = positive(size)
-    if prod(sizes.values()) > MOST_RANKS:
-        raise ArgumentTypeError(f"{text!r} has more than {MOST_RANKS:,} ranks")
     return sizes
 
 
@@ -51,10 +48,12 @@ def ranks(text: str) -> list[int]:
     """4,5 or 4-7, both ends included."""
     found: list[int] = []
     for part in text.split(","):
-        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < MOST_RANKS:
+        match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", part)
+        if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
             raise ArgumentTypeError(f"{text!r} is not a list of ranks such as 0,2,4-7")
-        found += range(int(match[1]), int(match[2] or match[1]) + 1)
+        if len(found) + last - first >= limits.RANKS.most:
+            raise ArgumentTypeError(f"{text!r} lists more ranks than the limit of {limits.RANKS.most:,}")
+        found += range(first, last + 1)
     return found
 
 
@@ -68,7 +67,7 @@ def dtype(text: str) -> torch.dtype:
 
 def size(text: str) -> int:
     """Bytes, as 4096, 50e9, 64MB or 64 MiB. A bandwidth may end in /s. Bits, as in 400Gb, are refused."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*(?:[eE]\d\d?)?)\s*(?:([kKmMgGtT])([iI])?)?B?(?:/s)?\s*", text)
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d{0,20})?(?:[eE]\d\d?)?)\s*(?:([kKmMgGtT])([iI])?)?B?(?:/s)?\s*", text)
     if not match:
         raise ArgumentTypeError(f"{text!r} is not a number of bytes such as 4096, 64MB or 64MiB")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0

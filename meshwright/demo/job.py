@@ -1,19 +1,23 @@
 """The demo's model, data and training loop."""
 
-import codecs
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from meshwright.demo.model import ByteTransformer
+from meshwright.parallel.checkpoint.hf_config import gist, import_transformers, read_config
+from meshwright.placement import limits, text_file
+from meshwright.placement.errors import MeshwrightError
 
 
-class DemoError(Exception):
+class DemoError(MeshwrightError):
     """A model or a text that the demo cannot use."""
 
 
@@ -26,17 +30,21 @@ class Job:
     seq_len: int
 
     @staticmethod
-    def of(model_name: str | None, text_file: Path | None, steps: int, batch_size: int, seq_len: int) -> "Job":
+    def of(model_name: str | None, file: Path | None, steps: int, batch_size: int, seq_len: int) -> "Job":
         if seq_len < 2:
             raise DemoError("--seq-len must be at least 2: one token to read and one to predict.")
-        text = read_text(text_file)
+        limits.DEMO_TOKENS.check(batch_size * seq_len, f"The number of tokens in {batch_size} sequences", DemoError)
+        text = read_text(file)
         if model_name is None:
             ids = list(text.encode())
         else:
-            limit = getattr(_pretrained("AutoConfig", model_name), "max_position_embeddings", None)
+            with _loading(model_name) as transformers:
+                config = read_config(model_name)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(model_name, config=config)
+            limit = getattr(config, "max_position_embeddings", None)
             if limit and seq_len > limit:
                 raise DemoError(f"--seq-len is {seq_len}, but {model_name} takes {limit} tokens at most.")
-            ids = _pretrained("AutoTokenizer", model_name)(text, verbose=False)["input_ids"]
+            ids = tokenizer(text, verbose=False)["input_ids"]
         if not ids:
             raise DemoError(f"The tokenizer of {model_name} finds no tokens in the text. Are its files in that folder?")
         return Job(model_name, torch.tensor(ids), steps, batch_size, seq_len)
@@ -45,8 +53,13 @@ class Job:
         torch.manual_seed(0)
         if self.model_name is None:
             return ByteTransformer(self.seq_len)
+        with _loading(self.model_name) as transformers:
+            config = read_config(self.model_name)
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                self.model_name, config=config, dtype=torch.float32
+            )
         # Eval mode turns dropout off, without which two runs could not be compared. Gradients flow all the same.
-        return _pretrained("AutoModelForCausalLM", self.model_name, dtype=torch.float32).eval()
+        return model.eval()
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), lr=3e-3 if self.model_name is None else 2e-5)
@@ -65,31 +78,20 @@ class Job:
 
 
 def read_text(path: Path | None) -> str:
-    """A text file as editors save it: UTF-8, or UTF-16 or UTF-32 with a byte order mark, with any line ends."""
-    try:
-        data = (path or resources.files("meshwright.demo") / "sample.txt").read_bytes()
-    except OSError as error:
-        raise DemoError(f"Cannot read {path}: {error.strerror}.") from error
-    marks = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
-    encoding = next((name for name, boms in marks.items() if data.startswith(boms)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise DemoError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
-    if "\0" in text:
-        raise DemoError(f"{path} is not UTF-8 text (it has NUL bytes). Save it as UTF-8.")
-    if not text.strip():
+    """The user's text, or the built-in one."""
+    if path is None:
+        return (resources.files("meshwright.demo") / "sample.txt").read_text(encoding="utf-8")
+    if not (text := text_file.read_text(path, limits.DEMO_TEXT_BYTES, DemoError)).strip():
         raise DemoError(f"{path} has no text in it.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
-def _pretrained(kind: str, name: str, **options: Any) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise DemoError("--model needs transformers. Run `make setup`, or pip install '.[hf]'.") from error
+@contextmanager
+def _loading(name: str) -> Iterator[ModuleType]:
+    """Gives transformers, which raises errors of many kinds for files that it cannot use."""
+    transformers = import_transformers("--model")
     transformers.logging.disable_progress_bar()
     try:
-        return getattr(transformers, kind).from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        raise DemoError(f"Cannot load the model {name!r}: {error}") from error
+        yield transformers
+    except Exception as error:
+        raise DemoError(f"Cannot load the model {name!r}: {gist(error)}") from error

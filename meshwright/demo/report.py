@@ -10,13 +10,16 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import track
 from rich.table import Table
+from rich.text import Text
 
 from meshwright.demo.job import DemoError, Job
 from meshwright.parallel.checkpoint.load import load
 from meshwright.parallel.checkpoint.save import save
 from meshwright.parallel.parallelize import parallelize
+from meshwright.placement import limits
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
+from meshwright.placement.terminal import Terminal
 from meshwright.reshard.launch import launch
 from meshwright.reshard.planner import plan_reshard
 from meshwright.reshard.world import counters, rank
@@ -49,7 +52,8 @@ def run_demo(
     folder: Path | None,
 ) -> bool:
     """Whether the mesh's losses are the one process's. Both start from `resume`, and the mesh saves to `folder`."""
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Terminal()
+    limits.LAUNCHED_RANKS.check(mesh.size, "The number of processes to start", DemoError)
     batch_size = max(2, mesh.count(axis for axis in mesh.axes if axis != "cp"))
     job = Job.of(model_name, text_file, steps, batch_size, seq_len)
     name = model_name or "a built-in transformer"
@@ -92,7 +96,7 @@ def _bytes(tensors: Iterable[torch.Tensor | None]) -> int:
 
 
 def _table(title: str, *columns: str) -> Table:
-    return Table(*columns, title=f"\n{title}", title_justify="left", title_style="bold")
+    return Table(*columns, title=Text(f"\n{title}", "bold"), title_justify="left")
 
 
 def _show_layouts(console: Console, run: Run) -> None:
@@ -102,8 +106,9 @@ def _show_layouts(console: Console, run: Run) -> None:
     console.print(table)
     name, (shape, layout) = next(iter(run.layouts.items()))
     summed = Layout.of(layout.mesh, (), [(axis, "sum") for axis in layout.mesh.axes])
-    console.print(f"\nThe plan that reduces the gradient of {name}", style="bold")
-    console.print(str(plan_reshard(shape, summed, layout)), soft_wrap=True)
+    console.print()
+    console.print(f"The plan that reduces the gradient of {name}", style="bold")
+    console.print(*str(plan_reshard(shape, summed, layout)).splitlines(), sep="\n", soft_wrap=True)
 
 
 def _show_memory(console: Console, alone: Run, ranks: list[Run]) -> None:

@@ -1,0 +1,39 @@
+"""`meshwright calibrate`."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import torch
+
+from meshwright.cli import values
+from meshwright.cli.output import write_text
+from meshwright.parallel.advice.calibrate import calibrate
+from meshwright.placement.errors import MeshwrightError
+from meshwright.placement.printable import printable
+from meshwright.reshard.launch import launch
+from meshwright.reshard.world import rank
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("meshwright-profile.json"), metavar="FILE", help="(default: %(default)s)")
+    add(
+        "--ranks",
+        type=values.positive,
+        metavar="N",
+        help="processes to start (default: the GPUs, or 2); not under torchrun",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(options: Namespace) -> int:
+    out, ranks = options.out, options.ranks or torch.cuda.device_count() or 2
+    if not out.parent.is_dir() or out.is_dir():
+        raise MeshwrightError(f"Cannot write {out}: --out must name a file in a folder that exists.")
+    profile = calibrate() if "RANK" in os.environ else launch(calibrate, ranks)[0]
+    if not rank():
+        write_text(out, profile.to_json())
+        print(profile.to_json(), end="")
+        print(printable(f"Written. For the planner and advise to read it, set MESHWRIGHT_PROFILE={out}"))
+    return 0

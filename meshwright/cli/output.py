@@ -1,0 +1,12 @@
+"""Files that a command writes."""
+
+from pathlib import Path
+
+from meshwright.placement.errors import MeshwrightError
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise MeshwrightError(f"Cannot write {path}: {error.strerror}.") from None
