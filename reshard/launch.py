@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from meshwright.placement.errors import CommunicationError, MeshwrightError
+from meshwright.placement.limits import LAUNCHED_RANKS
 from meshwright.placement.mesh import integer
 from meshwright.reshard import launched
 from meshwright.reshard.group import timeout_of
@@ -35,6 +36,7 @@ def launch(fn: Callable[..., T], world_size: int, *args: Any, timeout: float | N
     seconds at most for another, also once it has returned. If one fails, all are ended and its error is raised here.
     """
     world_size, limit = integer(world_size, "world_size", 1), timeout_of(timeout)
+    LAUNCHED_RANKS.check(world_size, "launch's world_size")
     if multiprocessing.current_process().daemon:
         raise CommunicationError("launch was called in a daemon process, which Python lets start no others.")
     try:

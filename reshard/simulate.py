@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from meshwright.placement.errors import CommunicationError
+from meshwright.placement.limits import SIMULATED_RANKS
 from meshwright.placement.mesh import integer
 from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe, disagreement
 from meshwright.reshard.group import timeout_of
@@ -35,7 +36,7 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     a global is shared, so pass models and tensors that need gradients as arguments. The first error is raised here.
     """
     ranks: list[_Rank] = []
-    for number in range(integer(world_size, "world_size", 1)):
+    for number in range(SIMULATED_RANKS.check(integer(world_size, "world_size", 1), "simulate's world_size")):
         ranks.append(_Rank(number, world_size, ranks, fn, copy.deepcopy(args)))
     caller, patience = RankState(), timeout_of(None).total_seconds()
     unlocked = _unlock_cached_properties()
