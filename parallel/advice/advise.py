@@ -15,12 +15,11 @@ from meshwright.parallel.advice.predict import Job, predict
 from meshwright.parallel.advice.screen import Guess, guesses, totals_of
 from meshwright.parallel.containers import replaced, tensor_paths
 from meshwright.placement.errors import LayoutError
+from meshwright.placement.limits import ADVISED_RANKS, ADVISED_TOKENS
 from meshwright.placement.mesh import Mesh, integer
 from meshwright.reshard.profile import profile_for
 from meshwright.reshard.topology import Topology, check_topology
 from meshwright.tensor.dist_tensor import DistTensor
-
-MOST_RANKS = 2**17
 
 
 def advise(
@@ -48,8 +47,8 @@ def advise(
         raise LayoutError(f"advise takes a Module that is not wrapped yet, not this {type(model).__name__}.")
     check_topology(topology)
     size, device = integer(world_size, "world_size", 1), profile_for(profile)
-    if size > MOST_RANKS:
-        raise LayoutError(f"world_size is {size:,}, and advise takes up to {MOST_RANKS:,}.")
+    most = ADVISED_RANKS.most
+    ADVISED_RANKS.check(size, "advise's world_size")
     limit = device.memory if memory is None else memory
     if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit > 0:
         raise LayoutError(f"memory must be a positive number of bytes, as in 80 * 2**30, not {memory!r}.")
@@ -70,7 +69,7 @@ def advise(
         def fits(size: int, rows: int) -> bool:
             return min(guess.peak_bytes for guess in guesses(totals, size, rows, device, links)) * error <= limit
 
-        ranks = next((size << i for i in range(1, 11) if size << i <= MOST_RANKS and fits(size << i, rows)), None)
+        ranks = next((size << i for i in range(1, 11) if size << i <= most and fits(size << i, rows)), None)
         fewer = next((rows >> i for i in range(1, rows.bit_length()) if fits(size, rows >> i)), None)
         ways = [f"{ranks:,} ranks"] if ranks else []
         ways += [f"micro-batches of {fewer}"] if fewer else []
@@ -132,6 +131,7 @@ def _example(model: nn.Module, batch: Any, batch_size: int | None, seq_len: int 
         on_host = replaced(batch, lambda x: hollow(x.shape, x.dtype) if x.is_floating_point() or x.is_meta else x.cpu())
         return on_host, len(main), main.shape[1] if main.ndim > 1 and main.ndim < 4 else 1
     shape = integer(batch_size, "batch_size", 1), integer(seq_len, "seq_len", 1)
+    ADVISED_TOKENS.check(shape[0] * shape[1], "batch_size times seq_len")
     names = list(inspect.signature(model.forward).parameters)
     first = getattr(model, "main_input_name", "input_ids")
     if not names or first != "input_ids" or not any(isinstance(module, nn.Embedding) for module in model.modules()):

@@ -130,7 +130,7 @@ def test_mistakes_are_named():
         ({"batch": None, "batch_size": 2, "seq_len": 2}, "does not seem to take token ids"),
         ({"seq_len": 2}, "either batch_size and seq_len"),
         ({"memory": "80GB"}, "number of bytes"),
-        ({"world_size": 2**20}, "takes up to"),
+        ({"world_size": 2**20}, "the limit is 131,072"),
         ({"profile": "b9000"}, "Cannot read the profile b9000.*h100"),
         ({"meshes": [mw.Mesh({"dp": 3})]}, "ranks 0 to 1"),
     ]:
