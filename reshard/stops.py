@@ -100,7 +100,7 @@ def _pools(shape: Shape, layout: Layout, axes: tuple[str, ...], ranks_per_host: 
     if ranks_per_host is None or not (axes and shape):
         return []
     teams = holding(shape, layout, Pool(axes, 0, ranks_per_host)).teams
-    choices = product(range(len(shape)), sorted({teams.most, 1}, reverse=True)) if teams.sizes != {1} else ()
+    choices = product(_longest_dims(shape), sorted({teams.most, 1}, reverse=True)) if teams.sizes != {1} else ()
     return [holding(shape, layout, Pool(axes, dim, ranks_per_host, blocks)) for dim, blocks in choices]
 
 
@@ -109,7 +109,7 @@ def _cuts(shape: Shape, layout: Layout, axes: Sequence[str]) -> Iterator[Layout]
     if not (shape and axes):
         return
     partitions = layout.partitions(len(shape))
-    for dim in range(len(shape)):
+    for dim in _longest_dims(shape):
         yield _cut(layout, partitions, [(axis, dim) for axis in axes])
     sizes = [max(map(length, p.spans(size, layout.mesh))) for p, size in zip(partitions, shape, strict=True)]
     spread = []
@@ -119,6 +119,11 @@ def _cuts(shape: Shape, layout: Layout, axes: Sequence[str]) -> Iterator[Layout]
         sizes[dim] = -(-sizes[dim] // count)
         spread.append((axis, dim))
     yield _cut(layout, partitions, spread)
+
+
+def _longest_dims(shape: Shape) -> list[int]:
+    """Those at which a cut is tried: 8 at most, since the search's time grows with the cube of their number."""
+    return sorted(sorted(range(len(shape)), key=lambda dim: -shape[dim])[:8])
 
 
 def _all_cuts(shape: Shape, layout: Layout) -> Iterator[Layout]:
