@@ -44,8 +44,18 @@ def read_json(path: Path, limit: Limit, error: Error) -> dict[str, Any]:
 
 def parse_json(data: bytes, path: Path, error: Error) -> dict[str, Any]:
     """The object in the bytes that were read from `path`."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        for name, value in pairs if len(fields) < len(pairs) else ():
+            if value is not fields[name] and value != fields[name]:
+                raise error(f'{path} gives "{name}" twice, with different values. Remove one.')
+        return fields
+
     try:
-        found = json.loads(data)
+        found = json.loads(data, object_pairs_hook=unambiguous)
+    except error:
+        raise
     except UnicodeDecodeError as cause:
         raise error(
             f"{path} is not {cause.encoding.upper()} text (see byte {cause.start}). Save it as UTF-8."

@@ -15,6 +15,7 @@ from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.parallel.checkpoint.files import Reader
 from meshwright.parallel.checkpoint.hf_files import open_weights
 from meshwright.parallel.checkpoint.manifest import MANIFEST, Checkpoint, read_checkpoint
+from meshwright.parallel.checkpoint.optimizers import saved_fields
 from meshwright.parallel.checkpoint.progress import showing
 from meshwright.parallel.checkpoint.stored import Stored, all_of
 from meshwright.placement.region import volume
@@ -79,10 +80,9 @@ def _show_tensors(console: Terminal, tensors: dict[str, Stored]) -> None:
 
 
 def _brief(name: str, value: Any) -> str:
-    if name.startswith("optimizer/") and isinstance(value, dict):
-        match {key: item for key, item in value.get("dict", ()) if isinstance(key, str)}:
-            case {"class": str(kind), "state": {"dict": state}}:
-                return f"{kind}, with state for {len(state)} parameters"
+    if name.startswith("optimizer/"):
+        saved = saved_fields(value)
+        return f"{saved['class']}, with state for {len(saved['state']['dict'])} parameters"
     if isinstance(value, dict):
         return str(value.get("float", f"({', '.join(value)})"))
     return "(list)" if isinstance(value, list) else repr(value)[:200]

@@ -195,7 +195,7 @@ def _try_random_state(model: nn.Module, state: dict[str, Any]) -> None:
     present = generators.random_state(model)
     try:
         generators.set_random_state(model, state)
-    except (RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:
         raise CheckpointError(f"The saved random state does not fit ({error}). Pass random_state=False.") from error
     finally:
         generators.set_random_state(model, present)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,23 @@ def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     return {"class": type(optimizer).__name__, "groups": groups, "state": state, "other": other}
 
 
+def saved_fields(encoded: Any) -> dict[str, Any]:
+    """Those of `named_state`, each still encoded."""
+    match fields := _by_name(encoded):
+        case {"class": str(), "groups": list(groups), "state": {"dict": state}, "other": {"dict": _}}:
+            members: list[Any] = [_by_name(group).get("params") for group in groups]
+            if all(isinstance(names, list) for names in members):
+                names = chain(*members, (name for name, _ in state))
+                if all(isinstance(name, str) for name in names):
+                    return fields
+    raise CheckpointError("The checkpoint's optimizer is damaged: it lacks its class, its groups or its state by name.")
+
+
+def _by_name(encoded: Any) -> dict[str, Any]:
+    pairs = encoded.get("dict", ()) if isinstance(encoded, dict) else ()
+    return {name: value for name, value in pairs if isinstance(name, str)}
+
+
 def prepare(
     model: nn.Module, optimizer: Optimizer, encoded: Any, tensors: dict[str, Stored], reads: Reads, casts: set[int]
 ) -> Callable[[], None]:
@@ -54,7 +72,7 @@ def prepare(
 
     `casts` has the ids of the parameters that were saved in another dtype. Their state follows them.
     """
-    packed, saved = optimizer.state_dict(), dict(encoded["dict"])
+    packed, saved = optimizer.state_dict(), saved_fields(encoded)
     if saved["class"] != type(optimizer).__name__:
         raise CheckpointError(f"The checkpoint's optimizer is {saved['class']}, not {type(optimizer).__name__}.")
     parameters = _parameters(model, optimizer, packed)
@@ -81,6 +99,8 @@ def prepare(
             return reads.into(old, stored, key)
         return reads.empty(stored, key, dtype, layout, parameter if per_element else None)
 
+    if strays := [name for name, _ in saved["state"]["dict"] if name not in parameters]:
+        raise CheckpointError(f"The saved optimizer has state for {listed(strays)}, which none of its groups holds.")
     state = decode(saved["other"], partial(reads.new, tensors))
     for name, value in saved["state"]["dict"]:
         number, parameter = parameters[name]

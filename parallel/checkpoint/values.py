@@ -4,7 +4,7 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.parallel.checkpoint.files import DTYPES
+from meshwright.parallel.checkpoint.stored import Stored
 from meshwright.parallel.meta import is_blank
 from meshwright.placement import limits
 from meshwright.placement.printable import excerpt
@@ -20,6 +21,8 @@ from meshwright.tensor.dist_tensor import DistTensor
 
 Place = Callable[[str, Any], Tensor]
 """Gives the tensor that is to take a stored one, from its key and from what stands in its place now."""
+
+_NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Encoder:
@@ -101,13 +104,15 @@ def decode(value: Any, place: Place, like: Any = None) -> Any:
     return value
 
 
-def check_encoded(value: Any, tensors: Container[str], depth: int = 0) -> None:
-    """Raise a ValueError unless `decode` can take this JSON, given the keys of the stored tensors."""
+def check_encoded(value: Any, tensors: Mapping[str, Stored], depth: int = 0) -> None:
+    """Raise a ValueError unless `decode` can take this JSON, given the stored tensors."""
     limits.VALUE_DEPTH.check(depth, "The depth of a value")
     match list(value.items()) if isinstance(value, dict) else None:
         case None:
             inner = value if isinstance(value, list) else []
-        case [("tensor" | "array", str(key))] if key in tensors:
+        case [("tensor", str(key))] if key in tensors:
+            inner = []
+        case [("array", str(key))] if key in tensors and tensors[key].dtype not in _NOT_IN_NUMPY:
             inner = []
         case [("dict" | "counter", list(pairs))] if all(map(_is_pair, pairs)):
             inner = [item for pair in pairs for item in pair]
@@ -120,7 +125,7 @@ def check_encoded(value: Any, tensors: Container[str], depth: int = 0) -> None:
         case [("bytes", str(text))] if len(text) % 2 == 0 and re.fullmatch("[0-9a-fA-F]*", text):
             inner = []
         case _:
-            raise ValueError(f"{reprlib.repr(value)} is no known kind of value, or names a tensor that is not listed.")
+            raise ValueError(f"{reprlib.repr(value)} is no known kind of value, or names no tensor that fits it.")
     for item in inner:
         check_encoded(item, tensors, depth + 1)
 

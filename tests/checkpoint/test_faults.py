@@ -241,3 +241,17 @@ def test_kills_and_full_disks_leave_a_whole_checkpoint(tmp_path):
     assert outcomes["killed, old"] >= 2 * min(points, 50)
     assert outcomes["killed, new"] >= 4
     assert (outcomes["killed in a write, old"], outcomes["full, old"]) == (4, 4)
+
+
+@pytest.mark.parametrize("scale", [1, 2], ids=["a copy", "other values"])
+def test_ranks_must_load_the_same_hugging_face_weights(scale, tmp_path):
+    for name, factor in (("0", 1), ("1", scale)):
+        mw.export(tmp_path / name, holding(a=torch.ones(4), b=torch.arange(1000.0) * factor))
+
+    def run():
+        model = holding(a=torch.zeros(4), b=mw.zeros(1000, layout=on({"x": 2}, "x")))
+        return error_of(mw.load, tmp_path / str(mw.rank()), model), model.a.sum().item()
+
+    for message, total in mw.simulate(run, 2):
+        assert ('disagree on what to load: for "b"' if scale > 1 else "no error") in message
+        assert total == (0 if scale > 1 else 4)

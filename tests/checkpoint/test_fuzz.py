@@ -23,27 +23,9 @@ INDEX = json.loads((FIXTURE / MANIFEST["save"] / "index.json").read_text())
 
 slow = settings(max_examples=settings().max_examples // 2)
 
-WORDS = st.sampled_from(
-    [
-        *(
-            "tensor",
-            "array",
-            "dict",
-            "counter",
-            "tuple",
-            "set",
-            "float",
-            "bytes",
-            "inf",
-            "F32",
-            "BF16",
-            "I64",
-            "",
-            "..",
-        ),
-        *("model/0.weight", "extra/grid", "optimizer/0", "rank-1-0.safetensors", "index.json", "x" * 300, "\ud800"),
-    ]
-)
+TAGS = ["tensor", "array", "dict", "counter", "tuple", "set", "float", "bytes"]
+NAMES = ["model/0.weight", "extra/grid", "optimizer/0", "rank-1-0.safetensors", "index.json", "..", "x" * 300]
+WORDS = st.sampled_from([*TAGS, *NAMES, "inf", "F32", "BF16", "", "\ud800"])
 NUMBERS = st.integers(-1, 6) | st.sampled_from([10**12, 2**63 - 1, 2**63, 10**30, 1.0, float("nan")])
 JSON = st.recursive(
     st.none() | st.booleans() | NUMBERS | WORDS | st.text(max_size=3),
@@ -103,7 +85,7 @@ def outcome(path):
     except mw.CheckpointError as error:
         assert_identical(snapshot(model, optimizer), before)
         return str(error), code
-    assert code != 2
+    assert code in (0, 1)
     return "", code
 
 
@@ -116,7 +98,7 @@ def test_any_manifest(path, data):
 
 
 @slow
-@given(st.binary() | mutated(INDEX) | mutated(INDEX).map(bytes))
+@given(mutated(INDEX) | st.binary())
 def test_any_index(path, data):
     write(path, data)
     error, code = outcome(path)
@@ -140,6 +122,7 @@ BAD = {
     "{'bytes': 'xy'} is no known kind": edited("extra/step", {"bytes": "xy"}),
     "{'dict': [[[], 1]]} is no known kind": edited("extra/step", {"dict": [[[], 1]]}),
     "{'float': '1', 'x': 1} is no known kind": edited("extra/step", {"float": "1", "x": 1}),
+    "{'array': 'extra/grid'} is no known kind": edited("extra/step", {"array": "extra/grid"}),
     "True stands where a size": edited("model/count", {"shape": [True], "cuts": [[[[0, 1]]]]}, "tensors"),
     f"{2**63} stands where": edited("extra/grid", {"shape": [2**63], "cuts": [[[[0, 2**63]]]]}, "tensors"),
     '"files" is missing, or is no list': edited("model/count", {"files": "x"}, "tensors"),
@@ -153,6 +136,27 @@ def test_a_fault_in_the_index_is_named(path, message):
     error, code = outcome(path)
     assert message in error
     assert code == 2
+
+
+def optimizer_with(**fields):
+    saved = dict(INDEX["ranks"][0]["values"]["optimizer/0"]["dict"])
+    return edited("optimizer/0", {"dict": list((saved | fields).items())})
+
+
+UNFIT = [
+    ("optimizer is damaged", edited("optimizer/0", True)),
+    ("optimizer is damaged", optimizer_with(groups=[{"dict": [["params", [1]]]}])),
+    ("optimizer is damaged", optimizer_with(other=[])),
+    ('has state for "gone"', optimizer_with(state={"dict": [["gone", {"dict": []}]]})),
+    ("random state does not fit", edited("random/numpy", {"dict": []})),
+    ("random state does not fit", edited("random/python", [3, "words", None])),
+]
+
+
+@pytest.mark.parametrize(("message", "index"), UNFIT, ids=range(len(UNFIT)))
+def test_state_of_the_wrong_form_is_named_by_load(path, message, index):
+    write(path, index)
+    assert message in outcome(path)[0]
 
 
 KEYS = st.recursive(

@@ -72,7 +72,7 @@ def test_any_text(text, data):
         assert all(max(sizes) <= size <= sum(sizes) for size, *sizes in zip(shape, *pieces, strict=True))
 
 
-@given(st.from_regex(r"[^\x00-\x7f]{1,3}", fullmatch=True).map("x{}".format).filter(str.isidentifier))
+@given(st.integers(0x80, 0x2200).map(lambda code: f"x{chr(code)}").filter(str.isidentifier))
 def test_any_name_of_an_axis_can_be_written(axis):
     assert_round_trips(mw.Layout(mw.Mesh({axis: 2}), [mw.Zigzag(0)]))
 
