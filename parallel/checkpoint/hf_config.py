@@ -58,3 +58,5 @@ def _check_layers(fields: dict[str, Any], file: Path) -> None:
             _check_layers(value, file)
         elif isinstance(value, int) and _LAYER_COUNT.search(key):
             limits.CONFIG_LAYERS.check(value, f'"{key}" in {file}', MeshwrightError)
+            if value < 0 and key in ("num_hidden_layers", "n_layer"):  # transformers would build none.
+                raise MeshwrightError(f'"{key}" in {file} is {value}, which is no number of layers.')
