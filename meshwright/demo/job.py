@@ -54,10 +54,9 @@ class Job:
         if self.model_name is None:
             return ByteTransformer(self.seq_len)
         with _loading(self.model_name) as transformers:
-            config = read_config(self.model_name)
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                self.model_name, config=config, dtype=torch.float32
-            )
+            # Given no generation config, and finding none, transformers would read config.json again by itself.
+            configs = {"config": read_config(self.model_name), "generation_config": transformers.GenerationConfig()}
+            model = transformers.AutoModelForCausalLM.from_pretrained(self.model_name, dtype=torch.float32, **configs)
         # Eval mode turns dropout off, without which two runs could not be compared. Gradients flow all the same.
         return model.eval()
 
