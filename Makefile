@@ -37,6 +37,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.advice
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.scaling
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from meshwright.attention.mask_options import mask_for
 from meshwright.placement.errors import LayoutError
+from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout
-from meshwright.placement.mesh import Mesh, integer
+from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Partition, Split, even_parts, partition_with
 from meshwright.placement.region import Span, span_of
 

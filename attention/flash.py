@@ -17,7 +17,7 @@ from meshwright.attention.mask_options import Window, integer_array, mask_for
 from meshwright.attention.probabilities import with_probabilities
 from meshwright.attention.run import run
 from meshwright.placement.errors import LayoutError, UnsupportedError
-from meshwright.placement.mesh import integer
+from meshwright.placement.integers import integer
 
 
 def flash_attn_func(

@@ -5,7 +5,7 @@ from operator import attrgetter
 import torch
 
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import integer
+from meshwright.placement.integers import integer
 from meshwright.placement.partition import Split
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import integer
+from meshwright.placement.integers import integer
 
 
 def unpad_input(

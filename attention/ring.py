@@ -14,9 +14,9 @@ from meshwright.attention.schedule import Parcel, Schedule
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.region import length
 from meshwright.reshard.messages import post
+from meshwright.reshard.torch_private import hidden_from_checkpoints
 from meshwright.tensor.functions import autocasts
 from meshwright.tensor.spans import add_at, taken
-from meshwright.tensor.torch_private import hidden_from_checkpoints
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,12 +19,12 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import Region, Span, span_of
+from meshwright.reshard.torch_private import hidden_from_checkpoints
 from meshwright.reshard.world import communicator
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor, facts_of
 from meshwright.tensor.resharding import reshard, reshard_all, reshard_for
 from meshwright.tensor.sampling import draw_key, next_key
-from meshwright.tensor.torch_private import hidden_from_checkpoints
 
 _ALONE = Layout.of(Mesh({"alone": 1}))
 

@@ -4,7 +4,6 @@ import gc
 import logging
 import random
 import time
-from functools import _lru_cache_wrapper
 from statistics import median
 
 import torch
@@ -17,10 +16,10 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshwright as mw
+from benchmarks.caches import clear_caches
 from meshwright.reshard.route import routes
 
 SHAPE = (256, 256, 256, 256)
-CACHES = [c for c in gc.get_objects() if type(c) is _lru_cache_wrapper and c.__module__.startswith("meshwright")]
 
 
 def pairs(count, pending):
@@ -41,8 +40,7 @@ def placements(library, roles):
 
 def ours(sizes, pair, shape=SHAPE):
     """Seconds to find the plan, and seconds until one rank also has its list of messages."""
-    for cache in CACHES:
-        cache.cache_clear()
+    clear_caches()
     start = time.perf_counter()
     mesh = mw.Mesh(dict(zip("abcd", sizes, strict=True)))
     plan = mw.plan_reshard(shape, *(mw.Layout(mesh, placements(mw, roles)) for roles in pair))

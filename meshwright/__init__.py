@@ -20,6 +20,7 @@ from meshwright.reshard.launch import launch
 from meshwright.reshard.planner import plan_reshard
 from meshwright.reshard.simulate import simulate
 from meshwright.reshard.topology import Topology
+from meshwright.reshard.torch_private import keep_from_compiler as _keep_from_compiler
 from meshwright.reshard.world import counters, rank, set_topology, world_size
 from meshwright.tensor.convert import distribute, from_local
 from meshwright.tensor.creation import empty, full, ones, rand, randint, randn, zeros
@@ -28,7 +29,6 @@ from meshwright.tensor.interop import from_device_mesh, from_dtensor, to_device_
 from meshwright.tensor.local_map import local_map
 from meshwright.tensor.registry import register_rule
 from meshwright.tensor.resharding import reshard_all
-from meshwright.tensor.torch_private import keep_from_compiler as _keep_from_compiler
 from meshwright.tensor.watching import FallbackWarning, strict, trace
 
 __all__ = [

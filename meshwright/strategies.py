@@ -17,8 +17,9 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from meshwright.placement.errors import LayoutError
+from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout, Shape
-from meshwright.placement.mesh import Mesh, integer
+from meshwright.placement.mesh import Mesh
 from meshwright.placement.placements import Partial
 
 __all__ = ["ReshardProblem", "layouts", "meshes", "reshard_problems", "shapes"]

@@ -16,7 +16,7 @@ from meshwright.parallel.projections import Projection
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import Options, reshard
 

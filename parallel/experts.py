@@ -11,7 +11,7 @@ from meshwright.parallel.routing import dispatch_tokens
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import reshard
 

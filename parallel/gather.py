@@ -13,9 +13,9 @@ from meshwright.parallel.traffic import Traffic
 from meshwright.parallel.transfers import Reduction
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
+from meshwright.reshard import torch_private
 from meshwright.reshard.window import Window
 from meshwright.reshard.world import communicator
-from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import Spec, spec_for
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from meshwright.attention.interface import ring_attention
+from meshwright.parallel import hf_private
 from meshwright.parallel.hf_masks import CompactMask, compact_mask
 from meshwright.placement.errors import UnsupportedError
-from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 
 PREFIX = "meshwright_"
@@ -24,7 +24,7 @@ def attention_switches(model: nn.Module) -> list[tuple[Any, str]]:
     found = []
     for module in model.modules():
         if isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel):
-            name, replaceable = torch_private.hf_attention(module)
+            name, replaceable = hf_private.attention_of(module)
             if name.removeprefix(PREFIX) not in ("eager", "sdpa"):
                 raise UnsupportedError(
                     f'The attention "{name}" cannot take DistTensors. Load the model with attn_implementation="sdpa" '

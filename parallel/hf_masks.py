@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.mask_options import integer_array
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 
 

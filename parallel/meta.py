@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.parallel import hf_private
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
+from meshwright.reshard import torch_private
 from meshwright.reshard.world import communicator
-from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import spec_for
 
@@ -88,7 +89,7 @@ def _blank(x: Tensor, layout: Layout | None, device: torch.device) -> Tensor:
 
 def _initialise(module: nn.Module, rule: Callable[[nn.Module], Any] | None) -> None:
     """Children first, as constructors run. `rule` is the nearest model's method that sets up any of its modules."""
-    rule = torch_private.weight_rule(module) or rule
+    rule = hf_private.weight_rule(module) or rule
     for child in module.children():
         _initialise(child, rule)
     if rule:

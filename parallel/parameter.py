@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 
 

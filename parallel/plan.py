@@ -1,7 +1,6 @@
 """The layout of each parameter in use: which of them stay split over "tp" and "ep"."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import accumulate
 
 from torch import Tensor, nn
 
@@ -10,8 +9,9 @@ from meshwright.parallel.projections import Pair, Projection, pairs_in
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.partition import WHOLE, Factor, Partition, even_parts, partition_of_sizes, partition_with
-from meshwright.placement.region import shift, span_of
+from meshwright.placement.partition import WHOLE, Factor, Partition, even_parts, partition_of_sizes
+from meshwright.placement.region import length
+from meshwright.placement.views import concatenated
 
 _EVENLY = Partition.chunks(["tp"])
 
@@ -92,7 +92,7 @@ def _split(pair: Pair, mesh: Mesh) -> Iterator[tuple[Projection, int, Partition]
 
 
 def _chunks(size: int, mesh: Mesh) -> list[int]:
-    return [sum(map(len, span)) for span in _EVENLY.spans(size, mesh)]
+    return list(map(length, _EVENLY.spans(size, mesh)))
 
 
 def _by_sections(sizes: Sequence[int], shares: Sequence[int], mesh: Mesh) -> Partition:
@@ -106,9 +106,4 @@ def _by_sections(sizes: Sequence[int], shares: Sequence[int], mesh: Mesh) -> Par
     if len(set(sizes)) == 1:
         # As a product it can be viewed as (sections, heads, dim), as well as be sliced.
         return Partition((Factor(len(sizes)), Factor(sizes[0], cuts[0].factors[0].splits)))
-    starts = accumulate(sizes, initial=0)
-    moved = [
-        [shift(s, start) for s in cut.spans(size, mesh)] for cut, size, start in zip(cuts, sizes, starts, strict=False)
-    ]
-    spans = [span_of(part for span in own for part in span) for own in zip(*moved, strict=True)]
-    return partition_with(spans, ("tp",), mesh)
+    return concatenated(list(zip(cuts, sizes, strict=True)), mesh)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout
-from meshwright.placement.mesh import Mesh, integer
+from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
 from meshwright.placement.region import length
 from meshwright.reshard.messages import post, share

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from meshwright.parallel.gather import Gathered
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 
 

@@ -22,8 +22,8 @@ from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
+from meshwright.reshard import torch_private
 from meshwright.reshard.world import check_mesh, communicator
-from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.resharding import reshard
 from meshwright.tensor.spec import spec_for

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from meshwright.parallel import hf_private
 from meshwright.parallel.batches import PlainGenerate, SplitInput
 from meshwright.parallel.boundaries import boundaries
 from meshwright.parallel.experts import OwnExperts, expert_axes, is_fused_experts
@@ -21,7 +22,6 @@ from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
-from meshwright.tensor import torch_private
 
 _AXES = ("dp", "fsdp", "tp", "cp", "ep")
 
@@ -65,7 +65,7 @@ def spread(
     if switch:
         switch()
     for config, name in switches:
-        torch_private.set_hf_attention(config, name)
+        hf_private.set_attention(config, name)
     model.forward = forward = SplitInput(model.forward, mesh, names)
     replace_generate(model, lambda generate: PlainGenerate(generate, forward, model))
     return model

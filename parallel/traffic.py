@@ -19,9 +19,9 @@ from meshwright.parallel.first_step import FirstStep
 from meshwright.parallel.parameter import Group, Sharded
 from meshwright.parallel.transfers import Gathering, Reduction
 from meshwright.placement.errors import UnsupportedError
+from meshwright.reshard import torch_private
 from meshwright.reshard.allocation import Buffers
 from meshwright.reshard.world import communicator
-from meshwright.tensor import torch_private
 
 
 @dataclass(eq=False)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from meshwright.parallel.parameter import Group
 from meshwright.placement.layout import Layout
+from meshwright.reshard import torch_private
 from meshwright.reshard.executor import Execution
 from meshwright.reshard.planner import plan_for
-from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
 from meshwright.tensor.spec import spec_for
 

@@ -15,7 +15,7 @@ from meshwright.parallel.parameter import Sharded
 from meshwright.parallel.saved import SavedParameters
 from meshwright.parallel.stand_in import StandIn
 from meshwright.parallel.traffic import Traffic
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import piece_of
 
 

@@ -1,1 +1,1 @@
-"""Which global indices each rank holds. Pure values: nothing here communicates or imports torch."""
+"""Which global indices each rank holds. Nothing here communicates or imports torch."""

@@ -21,3 +21,12 @@ class UnsupportedError(MeshwrightError, NotImplementedError):
 
 class CommunicationError(MeshwrightError, RuntimeError):
     """Ranks that disagree, wait for each other, or cannot be started or reached."""
+
+
+def blame(error: BaseException, rank: int) -> BaseException:
+    """Name the rank in an error's message, keeping its type so that callers can catch it as on one device."""
+    if len(error.args) == 1 and (isinstance(error, MeshwrightError) or str(error) == error.args[0]):
+        error.args = (f"rank {rank}: {error.args[0]}",)
+    else:
+        error.add_note(f"Raised on rank {rank}.")
+    return error

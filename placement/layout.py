@@ -7,7 +7,8 @@ from typing import Any
 
 from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import Mesh, integers
+from meshwright.placement.integers import integers
+from meshwright.placement.mesh import Mesh
 from meshwright.placement.notation import format_layout, format_partition, parse_layout
 from meshwright.placement.partition import WHOLE, Partition, Split
 from meshwright.placement.picture import Picture, example_shape, picture_of
@@ -217,7 +218,9 @@ def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Part
             case Replicate():
                 pass
             case _:
-                raise LayoutError(f'{placement!r}, for axis "{axis}", is not a Shard, Replicate or other placement.')
+                raise LayoutError(
+                    f'{placement!r}, for axis "{axis}", is not mw.Shard, mw.Replicate or another of ours.'
+                )
     return dims, pending
 
 

@@ -22,6 +22,7 @@ class Limit:
 MESH_AXES = Limit(12, "Make one axis of those that always split a dim together.")
 RANKS = Limit(2**20, "A rank is one process, so a mesh has as many as the job has devices.")
 RANK_NUMBER = Limit(RANKS.most - 1, "Ranks are numbered from 0, as torch.distributed numbers them.")
+HOST_RANKS = Limit(1024, "Give the ranks that share fast links as ranks_per_host, or plan without a topology.")
 TENSOR_DIMS = Limit(64, "Merge dims that are not split.")
 DIM_SIZE = Limit(2**63 - 1, "No tensor of torch's is longer.")
 RANGES = Limit(2**24, "Stripe in larger blocks, or gather an inner dim before a view merges it with a long outer one.")

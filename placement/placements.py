@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import integer, integers
+from meshwright.placement.integers import integer, integers
 
 REDUCTIONS = ("sum", "avg", "max", "min")
 

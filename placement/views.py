@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from math import prod
 
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Factor, Partition, Split, partition_with
-from meshwright.placement.region import intersect, shift, span_of
+from meshwright.placement.region import intersect, shift, span_of, union
 
 _Sized = tuple[int, tuple[Split, ...]]
 """A factor whose size is known."""
@@ -62,6 +63,19 @@ def padded(partition: Partition, size: int, window: range, mesh: Mesh) -> Partit
 
     spans = [tuple(map(widen, shift(span, window.start))) for span in partition.spans(len(window), mesh)]
     return partition_with(spans, partition.axes, mesh)
+
+
+def concatenated(parts: Sequence[tuple[Partition, int]], mesh: Mesh) -> Partition:
+    """The partition of dims of these sizes, laid end to end, in which each index stays where it is.
+
+    All parts are split over the same axes.
+    """
+    starts = accumulate((size for _, size in parts), initial=0)
+    moved = [
+        [shift(span, start) for span in partition.spans(size, mesh)]
+        for (partition, size), start in zip(parts, starts, strict=False)
+    ]
+    return partition_with(list(map(union, zip(*moved, strict=True))), parts[0][0].axes, mesh)
 
 
 def coarsened(partition: Partition, size: int, block: int, mesh: Mesh) -> Partition | None:

@@ -10,6 +10,8 @@ from math import prod
 
 import torch
 
+from meshwright.reshard.torch_private import is_unused
+
 _HUGE_FROM = 4 * 2**20
 
 _POOLED_BELOW = 32 * 2**20
@@ -54,8 +56,7 @@ class Buffers:
 
     def take(self, like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         known = self._by_size.setdefault(prod(shape) * like.itemsize, {})
-        # Nothing public says whether a storage has tensors. The one user that is left is the Python object.
-        free = next((x for x in known if torch._C._storage_Use_Count(x._cdata) == 1), None)
+        free = next(filter(is_unused, known), None)
         tensor = _new(like, shape) if free is None else like.new_empty(0).set_(free).view(tuple(shape)).detach()
         known[tensor.untyped_storage()] = self._age
         return tensor

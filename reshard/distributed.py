@@ -17,6 +17,7 @@ from meshwright.reshard.group import roll_call, timeout_of
 from meshwright.reshard.profile import from_environment
 from meshwright.reshard.roll_call import Waiting, named
 from meshwright.reshard.topology import Topology
+from meshwright.reshard.torch_private import without_dispatch_modes
 
 _Posted = list[tuple[dist.Work, Sequence[int]]]
 """Messages under way, each with the peers that it may be waiting for."""
@@ -75,7 +76,7 @@ class TorchCommunicator(Communicator):
         texts = tuple(map(str, purpose))
         common, sizes = _fingerprint(repr(texts).encode()), _sizes(self.rank, sends, receives)
         # The check is no part of the program, which a checkpoint's recomputation must repeat operator by operator.
-        with torch._C._DisableTorchDispatch():
+        with without_dispatch_modes():
             given = [(peer, _on(self.device, _fingerprint(common + sizes.get(peer, "").encode()))) for peer in chosen]
             theirs = {peer: torch.empty_like(data) for peer, data in given}
             self._wait(self._post(given, list(theirs.items()), purpose), purpose)

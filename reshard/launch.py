@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from meshwright.placement.errors import CommunicationError, MeshwrightError
+from meshwright.placement.integers import integer
 from meshwright.placement.limits import LAUNCHED_RANKS
-from meshwright.placement.mesh import integer
 from meshwright.reshard import launched
 from meshwright.reshard.group import timeout_of
 from meshwright.reshard.launched import GRACE

@@ -16,9 +16,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from meshwright.placement.errors import CommunicationError
+from meshwright.placement.errors import CommunicationError, blame
 from meshwright.reshard.group import initialise
-from meshwright.reshard.rank_state import blame
 from meshwright.reshard.shipping import IMPORTABLE, dumps
 
 JOB = "job"

@@ -8,9 +8,10 @@ from math import prod
 import networkx as nx
 import torch
 
+from meshwright.placement import limits
 from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout, Shape, check_layout, check_shape
-from meshwright.placement.mesh import integer
 from meshwright.placement.relabel import relabelled
 from meshwright.reshard.demand import least_elements
 from meshwright.reshard.holding import Holding, holding
@@ -70,6 +71,8 @@ def plan_for(
     """`plan_reshard` for arguments whose types are known to be right."""
     if prod(size or 1 for size in shape) * dtype.itemsize * max(src.mesh.size, dst.mesh.size) >= 2**63:
         raise UnsupportedError(f"A tensor of shape {shape} is too large to plan: a rank's bytes must fit 63 bits.")
+    if topology:
+        limits.HOST_RANKS.check(min(topology.ranks_per_host, src.mesh.size), "The number of a mesh's ranks on one host")
     src, dst = src.bind(shape), dst.bind(shape)
     for axis, op in src.pending + dst.pending:
         check_reduction(dtype, axis, op)

@@ -35,12 +35,3 @@ class RankState:
         torch.cuda.set_rng_state_all(self._gpus)
         # Autocast's cache of cast weights is shared too. It can be rebuilt, so it is dropped, not carried.
         torch.clear_autocast_cache()
-
-
-def blame(error: BaseException, rank: int) -> BaseException:
-    """Name the rank in an error's message, keeping its type so that callers can catch it as on one device."""
-    if len(error.args) == 1 and str(error) == error.args[0]:
-        error.args = (f"rank {rank}: {error}",)
-    else:
-        error.add_note(f"Raised on rank {rank}.")
-    return error

@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from meshwright.placement.errors import CommunicationError
+from meshwright.placement.errors import CommunicationError, blame
+from meshwright.placement.integers import integer
 from meshwright.placement.limits import SIMULATED_RANKS
-from meshwright.placement.mesh import integer
 from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe, disagreement
 from meshwright.reshard.group import timeout_of
-from meshwright.reshard.rank_state import RankState, blame
+from meshwright.reshard.rank_state import RankState
 from meshwright.reshard.world import this_thread
 
 T = TypeVar("T")

@@ -24,6 +24,9 @@ Breadth = Literal["usual", "staged", "all"]
 MOST_STOPS = 256
 """A search of all layouts is tried if there are fewer than this. Its time grows with their square."""
 
+MOST_UNEVEN = 256
+"""On more ranks, groups that hosts cut unevenly are not pooled: costing that takes the square of the ranks."""
+
 
 def layers(
     shape: Shape, start: Layout, goal: Layout, breadth: Breadth, ranks_per_host: int | None
@@ -100,6 +103,8 @@ def _pools(shape: Shape, layout: Layout, axes: tuple[str, ...], ranks_per_host: 
     if ranks_per_host is None or not (axes and shape):
         return []
     teams = holding(shape, layout, Pool(axes, 0, ranks_per_host)).teams
+    if not teams.regular and layout.mesh.size > MOST_UNEVEN:
+        return []
     choices = product(_longest_dims(shape), sorted({teams.most, 1}, reverse=True)) if teams.sizes != {1} else ()
     return [holding(shape, layout, Pool(axes, dim, ranks_per_host, blocks)) for dim, blocks in choices]
 

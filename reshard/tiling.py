@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from math import prod
 
-from meshwright.placement.region import Region, Span, length, select, span_of
+from meshwright.placement.region import Region, Span, length, select, span_of, union
 from meshwright.reshard.holding import Cut
 
 
@@ -45,9 +45,9 @@ def bundles_of(cuts: Sequence[Cut]) -> tuple[Span, ...]:
 
 
 def _fraction(bundles: Sequence[Span], number: int, count: int) -> Span:
-    parts: list[range] = []
+    parts = []
     for bundle in bundles:
         small, extra = divmod(length(bundle), count)
         start, stop = (i * small + min(i, extra) for i in (number, number + 1))
-        parts += select(bundle, span_of([range(start, stop)]))
-    return span_of(sorted(parts, key=lambda part: part.start))
+        parts.append(select(bundle, span_of([range(start, stop)])))
+    return union(parts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import integer
+from meshwright.placement.integers import integer
 
 
 @dataclass(frozen=True, slots=True)

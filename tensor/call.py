@@ -10,8 +10,8 @@ import torch
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.partition import Partition
+from meshwright.reshard.torch_private import Operator, arguments
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.torch_private import Operator, arguments
 
 Kernel = Callable[[list[Any], dict[str, Any], int], Any]
 """Computes a rank's results from (its local arguments, keyword arguments, the rank)."""

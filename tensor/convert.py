@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout, Pending, Shape, check_layout, check_shape
-from meshwright.placement.mesh import Mesh, integer
+from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, partition_of_sizes
 from meshwright.placement.region import length
 from meshwright.reshard.executor import execute

@@ -8,13 +8,13 @@ from meshwright.placement.layout import Layout
 from meshwright.reshard.communicator import Purpose
 from meshwright.reshard.plan import Plan
 from meshwright.reshard.planner import plan_for
+from meshwright.reshard.torch_private import is_composite, returns_only_tensors
 from meshwright.tensor.call import Call, Kernel, Strategy
 from meshwright.tensor.propagate import propagate
 from meshwright.tensor.registry import find_rule
 from meshwright.tensor.sampling import seeded_kernel
 from meshwright.tensor.signature import Signature
 from meshwright.tensor.spec import Facts, Spec, spec_for
-from meshwright.tensor.torch_private import is_composite, returns_only_tensors
 
 
 @dataclass(frozen=True, slots=True)

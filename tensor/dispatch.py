@@ -6,15 +6,16 @@ from typing import Any
 import torch
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.reshard import torch_private
 from meshwright.reshard.executor import execute
+from meshwright.reshard.torch_private import Operator
 from meshwright.reshard.world import communicator, known_rank
-from meshwright.tensor import registry, torch_private
+from meshwright.tensor import registry
 from meshwright.tensor.call import Call, as_list
 from meshwright.tensor.decide import Decision, decide
 from meshwright.tensor.dist_tensor import DistTensor, memory_of_view, piece_of, rebind, record_write, wrap
 from meshwright.tensor.sampling import draw_key
 from meshwright.tensor.spec import Spec, spec_for
-from meshwright.tensor.torch_private import Operator
 from meshwright.tensor.watching import Implicit, report_fallback
 
 _CACHE_SIZE = 16384

@@ -8,8 +8,8 @@ from typing import Any, Literal, overload
 import torch
 
 from meshwright.placement.layout import Layout, Shape
+from meshwright.reshard import torch_private
 from meshwright.reshard.topology import Topology
-from meshwright.tensor import torch_private
 from meshwright.tensor.memory import Memory, Mirror
 from meshwright.tensor.spec import Facts, Spec, spec_for
 

@@ -8,7 +8,8 @@ import torch
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
-from meshwright.tensor import convert, torch_private
+from meshwright.reshard import torch_private
+from meshwright.tensor import convert
 from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.spec import spec_for

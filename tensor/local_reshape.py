@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from meshwright.placement.errors import LayoutError
+from meshwright.placement.integers import integers
 from meshwright.placement.layout import Layout, Shape, check_layout
-from meshwright.placement.mesh import integers
 from meshwright.reshard.holding import grouped, holding
 from meshwright.reshard.step import same_terms
 from meshwright.reshard.world import check_mesh, communicator

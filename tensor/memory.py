@@ -7,9 +7,9 @@ import torch
 
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
+from meshwright.reshard import torch_private
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner import plan_for
-from meshwright.tensor import torch_private
 from meshwright.tensor.spec import Spec
 from meshwright.tensor.watching import Implicit
 

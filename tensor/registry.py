@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any, TypeVar
 
 from meshwright.placement.errors import LayoutError
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
+from meshwright.reshard.torch_private import Operator
 from meshwright.tensor.call import Call, Strategy
 from meshwright.tensor.signature import Linear, Signature, parse_signature, read_signature
-from meshwright.tensor.torch_private import Operator
 
 Rule = Callable[[Call], Signature | Strategy | None]
 """Sees only shapes and layouts, so its answer is cached. None means that it does not cover this call."""

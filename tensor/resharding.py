@@ -11,12 +11,13 @@ import torch
 
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout, check_layout
+from meshwright.reshard import torch_private
 from meshwright.reshard.buckets import begin_in_buckets
 from meshwright.reshard.executor import begin
 from meshwright.reshard.planner import check_options, plan_for
 from meshwright.reshard.topology import Topology
 from meshwright.reshard.world import check_mesh, communicator
-from meshwright.tensor import convert, torch_private
+from meshwright.tensor import convert
 from meshwright.tensor.dist_tensor import DistTensor, alias, piece_of, with_layout, wrap
 from meshwright.tensor.watching import Implicit
 

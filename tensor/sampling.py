@@ -13,10 +13,10 @@ import torch
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.region import Region, extent, select, volume
 from meshwright.reshard.messages import post
+from meshwright.reshard.torch_private import Operator
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import Kernel, argument, tensors_in
 from meshwright.tensor.spans import indices
-from meshwright.tensor.torch_private import Operator
 
 _BLOCK = 2**16
 """Elements that a CPU makes at a time. Their 64-bit temporaries stay in its cache; accelerators take 256 times more."""

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout, Shape
+from meshwright.reshard import torch_private
 from meshwright.reshard.communicator import Watcher
 from meshwright.reshard.plan import Plan
+from meshwright.reshard.torch_private import Operator
 from meshwright.reshard.world import communicator
-from meshwright.tensor import torch_private
-from meshwright.tensor.torch_private import Operator
 
 
 class FallbackWarning(UserWarning):

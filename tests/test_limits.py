@@ -33,6 +33,11 @@ PAST = {
     "ranks too many to print": (lambda: mw.Mesh({"x": 2**20000}), "at least 2**20000", limits.RANKS),
     "endless ranks": (lambda: mw.Mesh(X, itertools.count()), "1,048,577", limits.RANKS),
     "a rank": (lambda: mw.Mesh(X, [0, 2**20]), "1,048,576", limits.RANK_NUMBER),
+    "a host": (
+        lambda: mw.plan_reshard((8,), on({"x": 2048}, "x"), on({"x": 2048}, "_"), topology=mw.Topology(4096)),
+        "2,048",
+        limits.HOST_RANKS,
+    ),
     "Shard": (lambda: mw.Shard(10**9), "1,000,000,001", limits.TENSOR_DIMS),
     "Zigzag": (lambda: mw.Zigzag(-65), "65", limits.TENSOR_DIMS),
     "Striped": (lambda: mw.Striped(64), "65", limits.TENSOR_DIMS),

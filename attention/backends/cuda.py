@@ -15,7 +15,7 @@ from meshwright.attention.backends.portable import backward_tiles, forward_tiles
 from meshwright.attention.backends.terms import keys_of, rows_of
 from meshwright.attention.block import Block, Gradients, Upstream
 from meshwright.attention.tiles import Tile
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 
 _MULTIPLE = 8
 """Both kernels read 16 bytes at a time."""

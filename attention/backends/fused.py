@@ -11,7 +11,7 @@ from meshwright.attention.backends.portable import backward_tiles, forward_tiles
 from meshwright.attention.backends.terms import added, hidden, keys_of, rows_of, small
 from meshwright.attention.block import Block, Gradients, Upstream, accumulation_dtype
 from meshwright.attention.tiles import Tile
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 
 
 class Fused(Backend):

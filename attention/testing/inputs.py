@@ -8,7 +8,7 @@ import torch
 from meshwright.attention.padding import index_first_axis, pad_input, unpad_input
 from meshwright.attention.testing.shapes import check_qkv, check_shape
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import integer
+from meshwright.placement.integers import integer
 
 
 def generate_random_padding_mask(

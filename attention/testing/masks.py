@@ -13,7 +13,7 @@ import torch
 
 from meshwright.attention.testing.shapes import check_shape
 from meshwright.placement.errors import LayoutError
-from meshwright.placement.mesh import integer, integers
+from meshwright.placement.integers import integer, integers
 
 Boundaries = torch.Tensor | Sequence[int] | Sequence[Sequence[int]]
 Device = torch.device | str | None

@@ -15,8 +15,9 @@ from meshwright.parallel.advice.predict import Job, predict
 from meshwright.parallel.advice.screen import Guess, guesses, totals_of
 from meshwright.parallel.containers import replaced, tensor_paths
 from meshwright.placement.errors import LayoutError
+from meshwright.placement.integers import integer
 from meshwright.placement.limits import ADVISED_RANKS, ADVISED_TOKENS
-from meshwright.placement.mesh import Mesh, integer
+from meshwright.placement.mesh import Mesh
 from meshwright.reshard.profile import profile_for
 from meshwright.reshard.topology import Topology, check_topology
 from meshwright.tensor.dist_tensor import DistTensor

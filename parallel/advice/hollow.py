@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from meshwright.parallel.advice.work import Work, work_of
 from meshwright.placement.errors import UnsupportedError
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from meshwright.tensor.call import tensors_in
 
 aten = torch.ops.aten
@@ -52,7 +52,13 @@ def _made(shape: _Shape) -> Tensor:
         return torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype, device="cpu")
     if not _ranges or len(_ranges[-1]) < shape.nbytes:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
-        _ranges.append(mmap.mmap(-1, 1 << max(26, shape.nbytes.bit_length()), flags))
+        try:
+            _ranges.append(mmap.mmap(-1, 1 << max(26, shape.nbytes.bit_length()), flags))
+        except (OSError, OverflowError) as error:
+            raise UnsupportedError(
+                f"advise needs addresses, though no memory, for a tensor of {shape.nbytes:,} bytes, and cannot have "
+                "them. Raise the limit on virtual memory (ulimit -v), or ask about a smaller batch."
+            ) from error
     memory = torch.frombuffer(_ranges[-1], dtype=torch.uint8, count=shape.nbytes).untyped_storage()
     _addresses.add(memory.data_ptr())
     if (made := _watched.get()) is not None:

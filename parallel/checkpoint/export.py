@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.parallel import hf_private
 from meshwright.parallel.checkpoint import hf_names
 from meshwright.parallel.checkpoint.arguments import PathLike, as_path
 from meshwright.parallel.checkpoint.errors import CheckpointError
@@ -26,7 +27,6 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner import plan_for
-from meshwright.tensor import torch_private
 from meshwright.tensor.dist_tensor import DistTensor, piece_of
 
 _STAGING = re.compile(r"\.meshwright-export-[0-9a-f]{16}")
@@ -131,7 +131,7 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     if hf_names.is_pretrained(model):
         ties: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
         omitted = {name for name, source in ties.items() if source in state and state.get(name) is state[source]}
-        omitted |= torch_private.hf_unsaved_keys(model)
+        omitted |= hf_private.unsaved_keys(model)
         state = {name: value for name, value in state.items() if name not in omitted}
     for name, value in state.items():
         if not isinstance(value, Tensor):
@@ -170,7 +170,7 @@ def _write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
     config = copy.deepcopy(model.config, copies)
     for part in filter(hf_names.is_pretrained, model.modules()):
         if (own := copies.get(id(part.config))) is not None:
-            torch_private.set_hf_attention(own, torch_private.hf_attention(part)[0].removeprefix(PREFIX))
+            hf_private.set_attention(own, hf_private.attention_of(part)[0].removeprefix(PREFIX))
             own.dtype = dtype or part.dtype
     config.architectures = [type(model).__name__]
     if model.is_remote_code():

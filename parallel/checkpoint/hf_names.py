@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.parallel import hf_private
 from meshwright.parallel.checkpoint.errors import CheckpointError, listed
 from meshwright.parallel.checkpoint.files import Reader
 from meshwright.parallel.checkpoint.reads import Computed, Source
 from meshwright.parallel.checkpoint.stored import Stored, all_of, concatenated, stacked
-from meshwright.tensor import torch_private
 
 Inputs = dict[str, dict[str, Stored]]
 """A converter's stored tensors, by the pattern that they match and then by name."""
@@ -56,7 +56,7 @@ def as_in_model(model: Any, tensors: dict[str, Stored], reader: Reader) -> dict[
 
 def excused(model: nn.Module, missing: list[str], extra: list[str]) -> tuple[Collection[str], Collection[str]]:
     """The missing and extra names that `from_pretrained` would report."""
-    return torch_private.hf_reported_keys(model, missing, extra) if is_pretrained(model) else (missing, extra)
+    return hf_private.reported_keys(model, missing, extra) if is_pretrained(model) else (missing, extra)
 
 
 def stored_together(model: nn.Module, names: Iterable[str]) -> list[list[str]]:

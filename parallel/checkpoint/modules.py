@@ -11,7 +11,7 @@ from meshwright.parallel.checkpoint.errors import CheckpointError, listed
 from meshwright.parallel.checkpoint.reads import Computed, Reads, Source
 from meshwright.parallel.checkpoint.stored import Stored
 from meshwright.placement.printable import printable
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 
 

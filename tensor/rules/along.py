@@ -4,11 +4,11 @@ import re
 
 import torch
 
+from meshwright.reshard.torch_private import is_composite
 from meshwright.tensor.call import Call
 from meshwright.tensor.propagate import sized
 from meshwright.tensor.registry import rule, rule_for
 from meshwright.tensor.signature import Signature, aligned, whole_in
-from meshwright.tensor.torch_private import is_composite
 
 aten = torch.ops.aten
 

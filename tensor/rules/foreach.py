@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from meshwright.placement.layout import Layout
+from meshwright.reshard.torch_private import Operator, arguments
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import tensors_in
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, with_layout, wrap
 from meshwright.tensor.registry import handler_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.rules.pointwise import is_pointwise
-from meshwright.tensor.torch_private import Operator, arguments
 
 _OPTIMIZERS = re.compile(r"_fused_(adam|adamw|adagrad|sgd)_")
 

@@ -17,6 +17,7 @@ from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
 from meshwright.placement.region import Span, length
+from meshwright.reshard.torch_private import Operator
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import Call, Kernel, Strategy, splits
 from meshwright.tensor.convert import from_local
@@ -26,7 +27,6 @@ from meshwright.tensor.registry import handler_for, overloads_of, rule, rule_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.signature import Labels, Signature, aligned, read_signature, whole_in
 from meshwright.tensor.spans import indices
-from meshwright.tensor.torch_private import Operator
 
 aten = torch.ops.aten
 

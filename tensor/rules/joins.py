@@ -1,14 +1,12 @@
 """Operators that put tensors together, or pad one."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 
-from meshwright.placement.partition import Partition, partition_with
-from meshwright.placement.region import shift, span_of
-from meshwright.placement.views import padded
+from meshwright.placement.partition import Partition
+from meshwright.placement.views import concatenated, padded
 from meshwright.tensor.call import Call, Strategy
 from meshwright.tensor.registry import rule_for
 from meshwright.tensor.rules.views import with_dim
@@ -35,15 +33,10 @@ def _cat(call: Call) -> Signature | Strategy:
     # Along a split dim each rank joins its own parts. Tensors that are split otherwise follow the longest.
     base = leader.layout.with_pending()
     partitions = [x.partitions[dim] if x.partitions[dim].axes == axes else Partition.chunks(axes) for x in joined]
-    starts = accumulate((x.shape[dim] for x in joined), initial=0)
-    parts = [
-        [shift(span, start) for span in partition.spans(x.shape[dim], call.mesh)]
-        for x, partition, start in zip(joined, partitions, starts, strict=False)
-    ]
-    spans = [span_of(run for span in own for run in span) for own in zip(*parts, strict=True)]
+    result = concatenated([(p, x.shape[dim]) for p, x in zip(partitions, joined, strict=True)], call.mesh)
     layouts = (base.with_partition(dim, partition) for partition in partitions)
     inputs = [next(layouts) if x.ndim == ndim else call.replicated for x in call.operands]
-    return Strategy(inputs, [base.with_partition(dim, partition_with(spans, axes, call.mesh))])
+    return Strategy(inputs, [base.with_partition(dim, result)])
 
 
 @rule_for(aten.constant_pad_nd.default)

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from meshwright.reshard.torch_private import Operator, arguments
 from meshwright.tensor.call import Call, Kernel, Strategy, argument
 from meshwright.tensor.registry import handler_for, rule_for
 from meshwright.tensor.rules.indexing import local_positions
 from meshwright.tensor.rules.statistics import widened
 from meshwright.tensor.signature import Signature, aligned, read_signature
-from meshwright.tensor.torch_private import Operator, arguments
 
 aten = torch.ops.aten
 

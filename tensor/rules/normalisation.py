@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.reshard.torch_private import Operator, arguments
 from meshwright.tensor.call import Call, Kernel, Strategy, splits
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.registry import handler_for, rule_for
 from meshwright.tensor.rules.statistics import settled, variance_and_mean, widened
 from meshwright.tensor.signature import Labels, Signature
-from meshwright.tensor.torch_private import Operator, arguments
 
 aten = torch.ops.aten
 

@@ -2,10 +2,10 @@
 
 import torch
 
+from meshwright.reshard.torch_private import Operator, is_composite, returns_only_tensors
 from meshwright.tensor.call import Call
 from meshwright.tensor.registry import rule_for
 from meshwright.tensor.signature import Linear, Signature, aligned
-from meshwright.tensor.torch_private import Operator, is_composite, returns_only_tensors
 
 aten = torch.ops.aten
 

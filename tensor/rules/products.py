@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from meshwright.placement.layout import Layout
+from meshwright.reshard.torch_private import Operator
 from meshwright.tensor.call import Call, splits
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.registry import handler_for, rule, rule_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.signature import Signature, read_signature
-from meshwright.tensor.torch_private import Operator
 
 aten = torch.ops.aten
 

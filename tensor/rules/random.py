@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.reshard.torch_private import Operator, arguments
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import argument
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write
 from meshwright.tensor.registry import handler_for, overloads_of
 from meshwright.tensor.sampling import draw_key, fill, mixed, uniform
-from meshwright.tensor.torch_private import Operator, arguments
 
 aten = torch.ops.aten
 

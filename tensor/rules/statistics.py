@@ -14,6 +14,7 @@ from torch import Tensor
 from meshwright.placement.layout import Layout
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner import plan_for
+from meshwright.reshard.torch_private import Operator
 from meshwright.reshard.world import communicator
 from meshwright.tensor.call import argument, splits
 from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
@@ -22,7 +23,6 @@ from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.rules.reductions import reduced_dims
 from meshwright.tensor.spans import indices
 from meshwright.tensor.spec import spec_for
-from meshwright.tensor.torch_private import Operator
 from meshwright.tensor.watching import Implicit
 
 aten = torch.ops.aten

@@ -10,6 +10,7 @@ from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.region import intersect, length, span_of
 from meshwright.placement.views import padded, reshaped, sliced
+from meshwright.reshard.torch_private import Operator
 from meshwright.tensor.call import Call, Strategy, argument, splits
 from meshwright.tensor.dist_tensor import DistTensor, rebind
 from meshwright.tensor.functions import composite
@@ -18,7 +19,6 @@ from meshwright.tensor.registry import handler_for, rule, rule_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.signature import Labels, Signature, aligned, whole_in
 from meshwright.tensor.spec import spec_for
-from meshwright.tensor.torch_private import Operator
 
 aten = torch.ops.aten
 

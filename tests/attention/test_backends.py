@@ -16,7 +16,7 @@ from meshwright.attention.backends.backend import Request
 from meshwright.attention.backends.cuda import FusedOnCuda
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.backends.triton import backend as triton_backend
-from meshwright.tensor import torch_private
+from meshwright.reshard import torch_private
 from tests.attention.problems import masks, on_ring, sized
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

@@ -123,3 +123,10 @@ def test_hosts_are_read_from_torchrun(monkeypatch, ranks, nodes, per_host):
 def test_a_bad_topology_is_named(given):
     with pytest.raises(mw.LayoutError, match=next(iter(given))):
         mw.Topology(**{"ranks_per_host": 8} | given)
+
+
+def test_a_large_mesh_that_hosts_cut_unevenly_is_planned_without_pools():
+    mesh, shape = {"x": 128, "y": 8}, (1024, 1024)
+    plan = mw.plan_reshard(shape, on(mesh, "x | sum(y)"), on(mesh, "x"), topology=mw.Topology(6))
+    assert not any(step.after.pool for step in plan.steps)
+    assert sum(plan.bytes_received.values()) == 2 * 7 * 1024 * 1024 * 4

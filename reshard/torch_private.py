@@ -1,11 +1,10 @@
-"""Every use of a private name of torch or transformers, each with its reason."""
+"""Every use of a private name of torch, each with its reason. It is in the first layer that imports torch."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -78,7 +77,7 @@ def decompose(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def restride(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> None:
     """Change a wrapper's own shape, for `squeeze_` and its kin. Its storage has a size but no memory."""
-    with torch._C._DisableTorchDispatch(), without_torch_function(), torch.no_grad():
+    with without_dispatch_modes(), without_torch_function(), torch.no_grad():
         needed = wrapper.itemsize * (1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)))
         if wrapper.untyped_storage().nbytes() < needed:
             with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
@@ -164,6 +163,11 @@ def memory_id(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Nothing public says whether a storage has tensors. The one user that is left is the Python object."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
 def entry_points(module: torch.nn.Module) -> list[str]:
     """The methods that may read a module's parameters first. `spectral_norm` does so in a hook before forward."""
     return ["forward", "_call_impl"] if module._forward_pre_hooks else ["forward"]
@@ -182,35 +186,6 @@ def compiled_module(module: torch.nn.Module) -> object:
 def reset_method(module: torch.nn.Module) -> Callable[[], Any] | None:
     """What gives a module its first values. Attention and Transformer keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-
-
-def weight_rule(model: torch.nn.Module) -> Callable[[torch.nn.Module], Any] | None:
-    """The method by which transformers' models, and many written like them, set up each of their modules."""
-    rule = getattr(model, "_init_weights", None)
-    return rule if callable(rule) and len(inspect.signature(rule).parameters) == 1 else None
-
-
-def hf_attention(model: Any) -> tuple[str, bool]:
-    """The name of a transformers model's attention, and whether the model says that another can take its place."""
-    able = any(getattr(model, f"_supports_{name}", False) for name in ("attention_backend", "sdpa", "flash_attn"))
-    return model.config._attn_implementation or "eager", able and model._can_set_attn_implementation()
-
-
-def set_hf_attention(config: Any, name: str) -> None:
-    """The public setter also changes the configs of parts that cannot take another attention."""
-    config._attn_implementation_internal = name
-
-
-def hf_reported_keys(model: Any, missing: list[str], extra: list[str]) -> tuple[set[str], set[str]]:
-    """Without the keys that a transformers model expects to miss or to find. Only this method knows all of those."""
-    report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(extra))
-    model._adjust_missing_and_unexpected_keys(report)
-    return report.missing_keys, report.unexpected_keys
-
-
-def hf_unsaved_keys(model: Any) -> set[str]:
-    """What `save_pretrained` leaves out; nothing public lists it."""
-    return set(model._keys_to_ignore_on_save or ())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
