@@ -47,7 +47,9 @@ class Gathered:
             for parameter, shard in zip(self.group.parameters, self.shards, strict=True):
                 parameter.install(shard)
         kept = (_still_holds(whole, shard, thorough) for whole, shard in zip(wholes, self.shards, strict=True))
-        if writes != list(map(_writes, wholes)) or not all(kept):
+        with torch_private.hidden_from_checkpoints():
+            unchanged = writes == list(map(_writes, wholes)) and all(kept)
+        if not unchanged:
             raise UnsupportedError(
                 f"{self.group.name} writes to a parameter in its forward, which its shards cannot keep."
             )

@@ -68,7 +68,8 @@ class Traffic:
         """Around a unit's call. The outermost is a pass, unless backward is repeating it."""
         outermost = not self.depth and not torch_private.in_backward()
         if outermost:
-            self._reset()
+            with torch_private.hidden_from_checkpoints():
+                self._reset()
             if not self.uneven:
                 self._first_step.starts_forward()
         self.depth += 1
@@ -77,7 +78,8 @@ class Traffic:
         finally:
             self.depth -= 1
         if outermost:
-            self._end_pass()
+            with torch_private.hidden_from_checkpoints():
+                self._end_pass()
 
     def gather(self, group: Group) -> list[Tensor]:
         """This rank's piece of each parameter in use."""
@@ -172,6 +174,14 @@ class Traffic:
     @contextmanager
     def _event(self, event: Event) -> Iterator[None]:
         self._enter_backward()
+        # A recomputation finds its parameters gathered already, or prefetches others, so it runs other operators.
+        with torch_private.hidden_from_checkpoints():
+            self._note(event)
+            with self._buffers.in_use():
+                yield
+        self._buffers.age()
+
+    def _note(self, event: Event) -> None:
         if self.lockstep and not self._following:
             self.announcer.announce(event)
         place = len(self._seen)
@@ -181,9 +191,6 @@ class Traffic:
             self.announcer.settle()
         elif communicator().waits_to_check:
             self.announcer.settle()  # A foreseen event would wait for a rank that is doing something else.
-        with self._buffers.in_use():
-            yield
-        self._buffers.age()
 
     def _enter_backward(self) -> None:
         if torch_private.in_backward() and not self._in_backward:

@@ -218,9 +218,7 @@ def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Part
             case Replicate():
                 pass
             case _:
-                raise LayoutError(
-                    f'{placement!r}, for axis "{axis}", is not mw.Shard, mw.Replicate or another of ours.'
-                )
+                raise LayoutError(f'{placement!r}, for axis "{axis}", is not a Shard or other placement of Meshwright.')
     return dims, pending
 
 

@@ -2,11 +2,13 @@
 
 import math
 import multiprocessing
+import os
 import pickle
 import signal
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -124,7 +126,8 @@ def _collect(ranks: Sequence[_Process], timeout: float) -> list[Any]:
     if running:
         late, stacks = named([rank.rank for rank in running]), "".join(rank.stack() for rank in running[:4])
         when = "when another rank lost its connection" if effect else f"{timeout:g} s after another rank had returned"
-        raise CommunicationError(f"{late.capitalize()} stalled, and still ran {when}.{stacks}") from effect
+        cause = f"{late.capitalize()} stalled, or needs a longer `timeout`: it still ran {when}."
+        raise CommunicationError(cause + stacks) from effect
     if effect:
         raise effect
     return [results[rank.rank] for rank in ranks]
@@ -146,5 +149,7 @@ def _stop(ranks: Sequence[_Process], patience: float) -> None:
     finally:
         for process in started:
             process.kill()
+            with suppress(OSError):  # The group is empty by now, or the rank never got to make it.
+                os.killpg(process.pid, signal.SIGKILL)  # type: ignore[arg-type]
         for process in started:
             process.join()

@@ -33,8 +33,9 @@ def stack_file(folder: Path, rank: int) -> Path:
 
 
 def main(rank: int, world_size: int, folder: Path, timeout: timedelta, pipe: Connection) -> None:
-    # The parent takes Ctrl-C, and ends all ranks. Unlike SIG_IGN, a handler is not passed on to a rank's own children.
-    signal.signal(signal.SIGINT, lambda *_: None)
+    # So Ctrl-C reaches only the parent, which ends each rank together with the processes that it has started.
+    os.setpgid(0, 0)
+    multiprocessing.set_start_method(None, force=True)  # The platform's default, as under torchrun, and not ours.
     stack = os.open(stack_file(folder, rank), os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(signal.SIGTERM, stack, all_threads=False, chain=True)
@@ -85,4 +86,4 @@ def _exit_with_parent(folder: Path) -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)

@@ -38,6 +38,7 @@ class _Answer(NamedTuple):
     peers: Sequence[int] = ()
     """Those that the rank waits for."""
     call: Sequence[str] = ()
+    seconds: float = 0.0
     ended: bool = False
 
 
@@ -95,7 +96,7 @@ class RollCall:
                 break
             time.sleep(0.1)
         texts = [answer.text if answer else self._silent(rank) for rank, answer in (ends or chain).items()]
-        title = [] if ends else ["These ranks wait for each other. All ranks of a mesh must make the same calls."]
+        title = [] if ends else [_why_a_circle({rank: answer.seconds for rank, answer in chain.items() if answer})]
         return "\n".join([*title, *texts[:_SHOWN]])
 
     def _chain(self) -> dict[int, _Answer | None]:
@@ -122,8 +123,9 @@ class RollCall:
     def _state(self) -> _Answer:
         if waiting := self.waiting:
             peers, purpose, since = waiting
-            text = f"Rank {self._rank} has waited {time.monotonic() - since:.0f} s for {named(peers)} in: "
-            return _Answer(text + describe(purpose), peers, list(map(str, purpose)))
+            seconds = time.monotonic() - since
+            text = f"Rank {self._rank} has waited {seconds:.0f} s for {named(peers)} in: {describe(purpose)}"
+            return _Answer(text, peers, list(map(str, purpose)), seconds)
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         stack = "".join(traceback.format_stack(frame, limit=_SHOWN)).rstrip() if frame else ""
         return _Answer(f"Rank {self._rank} has stalled, or needs a longer MESHWRIGHT_TIMEOUT. It is at:\n{stack}")
@@ -155,6 +157,14 @@ class RollCall:
         with suppress(RuntimeError, TimeoutError):
             return within(self._patience + 2, work)
         return None
+
+
+def _why_a_circle(waits: dict[int, float]) -> str:
+    """A rank that was only slow finds the others' connections closed, and so seems to wait for them too."""
+    last = min(waits, key=waits.__getitem__)
+    if 2 * waits[last] < max(waits.values()):
+        return f"Rank {last} came long after the others. If its call is right, it needs a longer MESHWRIGHT_TIMEOUT."
+    return "These ranks wait for each other. All ranks of a mesh must make the same calls."
 
 
 def named(ranks: Sequence[int]) -> str:

@@ -22,6 +22,7 @@ from meshwright.placement.limits import SIMULATED_RANKS
 from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, describe, disagreement
 from meshwright.reshard.group import timeout_of
 from meshwright.reshard.rank_state import RankState
+from meshwright.reshard.torch_private import without_dispatch_modes
 from meshwright.reshard.world import this_thread
 
 T = TypeVar("T")
@@ -198,8 +199,9 @@ def _deliver(source: _Rank, target: _Rank) -> None:
             sent, wanted = (*sending.purpose, f"{data.numel()} bytes"), (*receiving.purpose, f"{room.numel()} bytes")
             raise CommunicationError(disagreement(source.rank, sent, target.rank, wanted))
         if data is not _NOTHING:
-            # Either end may be the running thread, and only inference mode may write to both kinds of tensor.
-            with torch.inference_mode():
+            # Any rank may be the running thread. Its dispatch modes must not see the copy, and only inference mode may
+            # write to both kinds of tensor.
+            with torch.inference_mode(), without_dispatch_modes():
                 room.copy_(data)
 
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import meshwright as mw
 from meshwright.reshard.world import communicator
@@ -334,3 +334,25 @@ def test_a_rank_may_make_no_call_at_all_but_none_may_train_meanwhile():
 
     model = Stack(mlp(), mlp())
     torch.testing.assert_close(mw.simulate(program, 2, model), [[], [model(torch.ones(1, 4))] * 2])
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "axis"), [(mw.fully_shard, "fsdp"), (mw.parallelize, "fsdp"), (mw.parallelize, "tp")]
+)
+def test_a_selective_checkpoint_around_units(wrapper, axis):
+    class Selective(nn.Sequential):
+        def forward(self, x):
+            policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+            for block in self:
+                x = checkpoint(block, x, use_reentrant=False, context_fn=policy)
+            return x
+
+    def steps(model):
+        for _ in range(3):
+            model(x).square().sum().backward()
+        return gradients(model)
+
+    model = Selective(*(nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)) for _ in range(2))).double()
+    x = torch.randn(5, 4).double()
+    found = mw.simulate(lambda model: steps(wrapper(model, mw.Mesh({axis: 3}))), 3, model)
+    torch.testing.assert_close(found, [steps(model)] * 3)

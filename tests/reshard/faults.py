@@ -25,6 +25,9 @@ def load_batch(how):
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "crash":
         ctypes.string_at(0)
+    if how == "slow":
+        time.sleep(float(os.environ["MESHWRIGHT_TIMEOUT"]) + 1)
+        pass_on(2)
     if how == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
     if how.endswith("stall"):
@@ -32,7 +35,11 @@ def load_batch(how):
 
 
 def job(how):
-    if how != "late stall":
+    if how == "restart":
+        time.sleep(2 * (mw.rank() == int(os.environ["TORCHELASTIC_RESTART_COUNT"])))
+        total = mw.ones(3, mw.Layout(mw.Mesh({"x": 3}), "x")).sum().item()
+        return load_batch("raise") if os.environ["TORCHELASTIC_RESTART_COUNT"] != "2" else print(f"{total};", end="")
+    if how not in ("late stall", "early raise"):
         mw.distribute(torch.ones(3), mw.Layout(mw.Mesh({"x": 3}), "x")).full()
     if mw.rank() == 2:
         return load_batch(how)

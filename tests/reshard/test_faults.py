@@ -49,8 +49,8 @@ def torchrun(how, *options):
         text=True,
         timeout=300,
     )
-    assert done.returncode
-    return done.stderr
+    assert bool(done.returncode) == (how != "restart"), done.stderr
+    return done.stderr if done.returncode else done.stdout
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,8 @@ def torchrun(how, *options):
         pytest.param("die", r"rank +: 2.*SIGKILL", marks=long),
         pytest.param("stall", STALLED.replace(r"\n +", r"\s+"), marks=long),
         pytest.param("return", "Rank 2 has ended without making that call", marks=long),
+        pytest.param("slow", "Rank 2 came long after the others", marks=long),
+        pytest.param("early raise", r"load_batch.*ValueError: bad batch", marks=long),
         pytest.param("late stall", "rank 2 did not get to a first call of Meshwright within 8 s", marks=long),
     ],
 )
@@ -76,6 +78,11 @@ def test_peers_that_torchrun_has_not_ended_yet_report_the_first_cause_too():
         assert re.search(r"(?s)CommunicationError: Rank 2 raised.*load_batch.*ValueError: bad batch", lines)
 
 
+@long
+def test_torchrun_can_restart_a_job_whose_ranks_come_back_at_different_times():
+    assert torchrun("restart", "--max-restarts=2") == "3.0;" * 3
+
+
 def running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -87,15 +94,15 @@ def running(pid):
 @pytest.mark.parametrize("interrupt", ["Ctrl-C", pytest.param("kill", marks=long)])
 def test_no_process_or_file_is_left_behind(interrupt, tmp_path):
     (tmp_path / "script.py").write_text(
-        "import os, subprocess, sys, time, meshwright as mw\n"
+        "import os, subprocess, time, meshwright as mw\n"
         "def work():\n"
-        "    children = [subprocess.Popen(['sleep', '600']).pid] if sys.argv[1] == 'Ctrl-C' else []\n"
-        "    os.write(1, f\"{' '.join(map(str, [os.getpid(), *children]))}\\n\".encode())\n"
+        "    child = subprocess.Popen(['sleep', '600'])\n"
+        "    os.write(1, f'{os.getpid()} {child.pid}\\n'.encode())\n"
         "    time.sleep(600)\n"
         "if __name__ == '__main__':\n"
         "    mw.launch(work, 2)\n"
     )
-    command, env = [sys.executable, tmp_path / "script.py", interrupt], os.environ | {"TMPDIR": str(tmp_path)}
+    command, env = [sys.executable, tmp_path / "script.py"], os.environ | {"TMPDIR": str(tmp_path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=env, process_group=0, preexec_fn=default_sigint, **pipes) as parent:
         try:
@@ -105,7 +112,7 @@ def test_no_process_or_file_is_left_behind(interrupt, tmp_path):
             deadline = time.monotonic() + 10
             while any(map(running, pids)) and time.monotonic() < deadline:
                 time.sleep(0.1)
-            assert len(pids) >= 2
+            assert len(pids) == 4
             assert not any(map(running, pids))
         except BaseException:
             os.killpg(parent.pid, signal.SIGKILL)

@@ -52,7 +52,10 @@ import dataclasses, torch, meshwright as mw
 class Found:
     total: float
 size = 5
+class Data(torch.utils.data.Dataset):
+    __len__, __getitem__ = lambda self: 1, lambda self, i: size
 def work(scale):
+    [[size]] = torch.utils.data.DataLoader(Data(), num_workers=1)
     return Found(scale * mw.distribute(torch.ones(size), mw.Layout(mw.Mesh({"x": 2}), "x")).sum().item())
 print(mw.launch(work, 2, 3) == [Found(15), Found(15)])
 """
