@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -36,7 +36,7 @@ class Argument:
     written: bool
 
 
-@cache
+@lru_cache(maxsize=8192)
 def arguments(op: Operator) -> tuple[Argument, ...]:
     """An operator's parameters. Only its schema says which of them it writes to."""
     # Batch norm updates its running statistics without declaring it.
@@ -55,7 +55,7 @@ def overload_of(op: object) -> Operator | None:
     return op if isinstance(op, torch._ops.OpOverload) else None
 
 
-@cache
+@lru_cache(maxsize=8192)
 def returns_nothing(op: Operator) -> bool:
     return not op._schema.returns
 
@@ -64,7 +64,7 @@ def returns_only_tensors(op: Operator) -> bool:
     return all("Tensor" in str(result.type) for result in op._schema.returns)
 
 
-@cache
+@lru_cache(maxsize=8192)
 def is_composite(op: Operator) -> bool:
     """Whether torch defines the operator by others. Such operators arrive whole when autograd is bypassed."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")

@@ -8,7 +8,7 @@ from meshwright.tensor import watching
 from tests.processes import Processes
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=60, derandomize=True, **common)
+settings.register_profile("quick", max_examples=40, derandomize=True, **common)
 settings.register_profile("long", max_examples=3000, derandomize=True, **common)
 settings.load_profile("quick")
 

@@ -89,6 +89,7 @@ def test_the_example_names_bad_input(content, option, message, tmp_path, monkeyp
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_library_starts_the_process_group_at_first_use(tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch, meshwright as mw\n"

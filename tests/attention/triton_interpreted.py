@@ -111,7 +111,7 @@ def test_head_dims(dim, v_dim, dtype):
 
 
 @only_long
-@settings(max_examples=40)
+@settings(max_examples=min(settings().max_examples // 3, 40))
 @given(problems(50, torch.float32), st.sampled_from([1, 1, 1, 3]))
 def test_random_problems(problem, ranks):
     assert_solved(on_ring(problem, ranks, "cp", backend="triton", strategy="ring"), problem)

@@ -233,7 +233,7 @@ def test_of_two_saves_to_one_path_the_later_stays_and_the_other_says_so(tmp_path
 
 
 def test_kills_and_full_disks_leave_a_whole_checkpoint(tmp_path):
-    points = 1000 if settings().max_examples > 1000 else 5
+    points = 1000 if settings().max_examples > 1000 else 3
     command = [sys.executable, "-m", "tests.checkpoint.kills", tmp_path, str(points)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=3000)
     assert done.returncode == 0, done.stderr

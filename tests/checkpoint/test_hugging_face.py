@@ -9,7 +9,6 @@ import huggingface_hub
 import pytest
 import torch
 import transformers as hf
-from hypothesis import settings
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -135,7 +134,7 @@ def smollm_round_trip(target):
         return model(input_ids=torch.arange(100, 116)[None]).logits.full()
 
 
-@pytest.mark.skipif(settings().max_examples <= 1000, reason="make test-long runs it")
+@pytest.mark.long
 def test_smollm_from_the_hub_and_back(four_processes, tmp_path):
     found = four_processes(smollm_round_trip, tmp_path)[0]
     models = (hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (SMOLLM, tmp_path))

@@ -250,7 +250,11 @@ def test_a_wrapped_model_can_be_copied_converted_and_loaded():
         (lambda: wrap(nn.Linear(2, 2), units="layers.*"), mw.LayoutError, "matches no module"),
         (lambda: wrap(nn.Linear(2, 2), units=[nn.Conv1d]), mw.LayoutError, "no Conv1d"),
         (lambda: wrap(nn.Linear(2, 2), compute_dtype="bf16"), mw.LayoutError, "compute_dtype"),
-        (lambda: wrap(nn.Linear(2, 2), reshard_after_forward=mw.rank()), mw.CommunicationError, "wrapper's options"),
+        (
+            lambda: wrap(nn.Linear(2, 2), reshard_after_forward=not mw.rank()),
+            mw.CommunicationError,
+            "wrapper's options",
+        ),
         (lambda: mw.parallelize(nn.Linear(2, 2), mw.Mesh({"data": 2})), mw.LayoutError, 'not know "data"'),
         (lambda: mw.parallelize(nn.Linear(2, 2), mw.Mesh(BOTH)), mw.LayoutError, "needs 4 ranks"),
         (lambda: wrap(nn.LazyLinear(2)), mw.UnsupportedError, "lazy"),

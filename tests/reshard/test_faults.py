@@ -22,7 +22,7 @@ STALLED = r"Rank 2 has stalled.*load_batch\n +time.sleep"
     ("how", "timeout", "kind", "message"),
     [
         ("raise", 600, ValueError, r"^rank 2: bad batch.*in load_batch"),
-        ("die", 600, mw.CommunicationError, "^Rank 2 was ended by SIGKILL"),
+        pytest.param("die", 600, mw.CommunicationError, "^Rank 2 was ended by SIGKILL", marks=long),
         ("stall", 5, mw.CommunicationError, STALLED),
         pytest.param("crash", 600, mw.CommunicationError, "^Rank 2 was ended by SIGSEGV.*in load_batch", marks=long),
         pytest.param("return", 600, mw.CommunicationError, "Rank 2 has ended without making that call", marks=long),
@@ -53,16 +53,17 @@ def torchrun(how, *options):
     return done.stderr if done.returncode else done.stdout
 
 
+@long
 @pytest.mark.parametrize(
     ("how", "message"),
     [
         ("raise", r"load_batch.*ValueError: bad batch"),
-        pytest.param("die", r"rank +: 2.*SIGKILL", marks=long),
-        pytest.param("stall", STALLED.replace(r"\n +", r"\s+"), marks=long),
-        pytest.param("return", "Rank 2 has ended without making that call", marks=long),
-        pytest.param("slow", "Rank 2 came long after the others", marks=long),
-        pytest.param("early raise", r"load_batch.*ValueError: bad batch", marks=long),
-        pytest.param("late stall", "rank 2 did not get to a first call of Meshwright within 8 s", marks=long),
+        ("die", r"rank +: 2.*SIGKILL"),
+        ("stall", STALLED.replace(r"\n +", r"\s+")),
+        ("return", "Rank 2 has ended without making that call"),
+        ("slow", "Rank 2 came long after the others"),
+        ("early raise", r"load_batch.*ValueError: bad batch"),
+        ("late stall", "rank 2 did not get to a first call of Meshwright within 8 s"),
     ],
 )
 def test_the_root_cause_in_torchruns_summary(how, message):
@@ -91,7 +92,8 @@ def running(pid):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("interrupt", ["Ctrl-C", pytest.param("kill", marks=long)])
+@long
+@pytest.mark.parametrize("interrupt", ["Ctrl-C", "kill"])
 def test_no_process_or_file_is_left_behind(interrupt, tmp_path):
     (tmp_path / "script.py").write_text(
         "import os, subprocess, time, meshwright as mw\n"

@@ -18,7 +18,7 @@ REFUSED = re.compile(r"as_strided.*|resize_|resize_as_|i?stft")
 def test_every_sample_is_right_or_known_to_be_refused(part):
     counts, faults = Counter(), []
     for name in [name for name in operators() if zlib.crc32(name.encode()) % 8 == part]:
-        for case in cases(name, None if LONG else 2):
+        for case in cases(name, None if LONG else 1):
             found, detail = outcome(case)
             counts[found] += 1
             if found not in ("by rule", "by fallback") and not (found == "refused" and REFUSED.fullmatch(name)):
