@@ -20,6 +20,7 @@ from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.resharding import reshard_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +114,9 @@ def descaled(x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
     """x of (..., heads, dim) times a factor of (..., KV heads), in `dtype`."""
     if factor is not None:
         by_head = factor.repeat_interleave(x.shape[-2] // factor.shape[-1], -1)
-        x = x.to(accumulation_dtype(dtype)) * by_head.unsqueeze(-1)
+        scaled = x.to(accumulation_dtype(dtype)) * by_head.unsqueeze(-1)
+        # The product may follow the factor's splits, but the result must be laid out like q.
+        x = reshard_for("attention", scaled, x.layout.with_pending()) if isinstance(x, DistTensor) else scaled
     return x.to(dtype)
 
 

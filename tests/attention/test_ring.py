@@ -238,3 +238,15 @@ def test_a_hybrid_trades_heads_along_the_inner_axis_and_rings_along_the_outer(la
 def test_the_default_takes_the_cheapest_strategy_that_keeps_the_keys_split(problem, hosts, expected):
     found = partial(traffic, problem, on({"cp": 4}, "_, cp"), messages_to, hosts)
     assert [name for name in ("ring", "ulysses", "hybrid") if found(strategy=name) == found()] == [expected]
+
+
+def test_a_split_descale_factor_leaves_the_result_laid_out_like_q():
+    def program():
+        whole = mw.distribute(q, on({"x": 2}, "_"))
+        out = mw.ring_attention(whole, q, q, q_descale=mw.full((2, 1), 3.0, on({"x": 2}, "x")))
+        assert out.layout == whole.layout
+        return out.full()
+
+    q = torch.randn(2, 5, 1, 4)
+    expected = torch.softmax(3 * q[:, :, 0] @ q[:, :, 0].mT / 2, -1) @ q[:, :, 0]
+    torch.testing.assert_close(mw.simulate(program, 2), [expected[:, :, None]] * 2)

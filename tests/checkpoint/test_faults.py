@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 from safetensors.torch import load_file
 from torch import nn
 
@@ -232,13 +231,13 @@ def test_of_two_saves_to_one_path_the_later_stays_and_the_other_says_so(tmp_path
     assert model.x == 2
 
 
+@pytest.mark.long
 def test_kills_and_full_disks_leave_a_whole_checkpoint(tmp_path):
-    points = 1000 if settings().max_examples > 1000 else 3
-    command = [sys.executable, "-m", "tests.checkpoint.kills", tmp_path, str(points)]
+    command = [sys.executable, "-m", "tests.checkpoint.kills", tmp_path, "1000"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=3000)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout)
-    assert outcomes["killed, old"] >= 2 * min(points, 50)
+    assert outcomes["killed, old"] >= 100
     assert outcomes["killed, new"] >= 4
     assert (outcomes["killed in a write, old"], outcomes["full, old"]) == (4, 4)
 

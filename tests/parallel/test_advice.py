@@ -171,6 +171,7 @@ def test_a_bad_profile_or_config_is_named(text, tmp_path, capsys):
     assert "Cannot build a causal language model" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_calibration_gives_all_ranks_one_profile_that_reads_back(four_processes, tmp_path, monkeypatch):
     first, *others = four_processes(calibrate)
     assert all(other == first for other in others) and not first.accelerator

@@ -181,6 +181,7 @@ def test_buffers_are_reused_within_a_pass_and_gone_after_it():
 
 
 @pytest.mark.parametrize("wrap", [mw.fully_shard, pytest.param(mw.parallelize, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_memory_is_flat_over_200_steps(wrap):
     def program(model):
         optimizer, sizes = torch.optim.AdamW(wrap(model, PAIR).parameters()), []
