@@ -10,8 +10,6 @@ import time
 import weakref
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -58,17 +56,16 @@ def initialise(
         raise CommunicationError(f"Rank {rank} cannot join the job at MASTER_ADDR and MASTER_PORT: {error}") from error
     store.set_timeout(timeout)
     store = _meet(dist.PrefixStore(f"meshwright/{world_size}", store), rank, world_size, timeout.total_seconds())
-    # Naming the device connects NCCL at once. Otherwise its first batch would need every rank in it.
-    options: dict[str, Any] = {
-        "rank": rank,
-        "world_size": world_size,
-        "store": store,
-        "timeout": timeout,
-        "device_id": device,
-    }
+
+    def connect() -> None:
+        if device:
+            torch.cuda.set_device(device)  # Each thread has its own.
+        # Naming the device connects NCCL at once. Otherwise its first batch would need every rank in it.
+        dist.init_process_group(backend, None, timeout, world_size, rank, store, device_id=device)
+
     try:
         # Left to itself, gloo tries to connect for five times the timeout.
-        within(timeout.total_seconds(), partial(dist.init_process_group, backend, **options))
+        within(timeout.total_seconds(), connect)
     except (RuntimeError, TimeoutError) as error:
         raise CommunicationError(
             f"Rank {rank} cannot connect to the others. On several hosts, set GLOO_SOCKET_IFNAME and "
