@@ -134,10 +134,13 @@ def test_a_cp_step_moves_only_weights_keys_values_and_their_gradients(length):
 
 
 def test_between_steps_a_rank_holds_only_its_share():
+    seen = []
+
     def plain_bytes():
         gc.collect()
         storages = [x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter)]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        seen.extend(storages)  # What earlier tests left in caches must not be freed between two readings.
+        return sum({storage.data_ptr(): storage.nbytes() for storage in seen}.values())
 
     def program():
         model = mw.parallelize(ByteTransformer(8), mw.Mesh(BOTH))
