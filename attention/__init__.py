@@ -15,7 +15,7 @@ from meshwright.attention.flash import (
 from meshwright.attention.interface import ring_attention
 from meshwright.attention.order import from_zigzag, to_zigzag
 from meshwright.attention.padding import index_first_axis, index_put_first_axis, pad_input, unpad_input
-from meshwright.reshard.torch_private import keep_from_compiler as _keep_from_compiler
+from meshwright.base.torch_compat import keep_from_compiler as _keep_from_compiler
 
 __all__ = [
     "Backend",

@@ -16,9 +16,9 @@ from meshwright.attention.layouts import beside_heads
 from meshwright.attention.mask import Mask
 from meshwright.attention.mask_options import mask_for
 from meshwright.attention.strategy import STRATEGIES
+from meshwright.comm.world import communicator
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import reshard_for
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Partition, even_parts, partition_with
 from meshwright.placement.region import Span, length, select, span_of
 from meshwright.placement.views import coarsened
-from meshwright.reshard.world import communicator
 from meshwright.tensor.call import splits
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor

@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from meshwright.attention.mask import Mask, Table, interned
+from meshwright.comm.world import communicator
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import reshard_for
 

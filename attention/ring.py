@@ -11,10 +11,10 @@ from torch import Tensor
 from meshwright.attention.backends.backend import Backend
 from meshwright.attention.block import Block, BlockMask, Gradients, Scores, Upstream, accumulation_dtype
 from meshwright.attention.schedule import Parcel, Schedule
+from meshwright.base.torch_compat import hidden_from_checkpoints
+from meshwright.comm.p2p import post
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.region import length
-from meshwright.reshard.messages import post
-from meshwright.reshard.torch_private import hidden_from_checkpoints
 from meshwright.tensor.functions import autocasts
 from meshwright.tensor.spans import add_at, taken
 

@@ -15,12 +15,12 @@ from meshwright.attention.mask import Mask, per_mask
 from meshwright.attention.ring import Pieces, Ring, attend
 from meshwright.attention.schedule import Schedule, schedule_for
 from meshwright.attention.strategy import Widths, arrangement_for
+from meshwright.base.torch_compat import hidden_from_checkpoints
+from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import Region, Span, span_of
-from meshwright.reshard.torch_private import hidden_from_checkpoints
-from meshwright.reshard.world import communicator
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor, facts_of
 from meshwright.tensor.resharding import reshard, reshard_all, reshard_for

@@ -8,7 +8,7 @@ from meshwright.attention.layouts import Arrangement, Sizes, joined, traded
 from meshwright.attention.mask import Mask, per_mask
 from meshwright.attention.schedule import demand
 from meshwright.placement.region import length, span_of
-from meshwright.reshard.topology import Topology
+from meshwright.placement.topology import Topology
 from meshwright.tensor.spans import index_array
 
 STRATEGIES = ("auto", "ring", "ulysses", "hybrid", "all-gather")

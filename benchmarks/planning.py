@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshwright as mw
 from benchmarks.caches import clear_caches
-from meshwright.reshard.route import routes
+from meshwright.reshard.planner.rank_schedule import routes
 
 SHAPE = (256, 256, 256, 256)
 

@@ -1,6 +1,10 @@
 """Say where a tensor's pieces live; Meshwright does the rest, with the result that one device would give."""
 
 from meshwright.attention import ring_attention
+from meshwright.base.torch_compat import keep_from_compiler as _keep_from_compiler
+from meshwright.comm.launch import launch
+from meshwright.comm.simulate import simulate
+from meshwright.comm.world import counters, rank, set_topology, world_size
 from meshwright.parallel.advice.advise import advise
 from meshwright.parallel.batches import batch_share, join_shares
 from meshwright.parallel.check import check
@@ -16,12 +20,8 @@ from meshwright.placement.errors import CommunicationError, LayoutError, Meshwri
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.placements import Partial, Replicate, Sections, Shard, Striped, Zigzag
-from meshwright.reshard.launch import launch
-from meshwright.reshard.planner import plan_reshard
-from meshwright.reshard.simulate import simulate
-from meshwright.reshard.topology import Topology
-from meshwright.reshard.torch_private import keep_from_compiler as _keep_from_compiler
-from meshwright.reshard.world import counters, rank, set_topology, world_size
+from meshwright.placement.topology import Topology
+from meshwright.reshard.planner.search import plan_reshard
 from meshwright.tensor.convert import distribute, from_local
 from meshwright.tensor.creation import empty, full, ones, rand, randint, randn, zeros
 from meshwright.tensor.dist_tensor import DistTensor

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from meshwright.comm.p2p import RECORD_BYTES, share_records
+from meshwright.comm.world import communicator
 from meshwright.placement.errors import CommunicationError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.executor import execute
-from meshwright.reshard.messages import RECORD_BYTES, share_records
-from meshwright.reshard.planner import plan_for
-from meshwright.reshard.world import communicator
+from meshwright.reshard.planner.search import plan_for
 
 
 def require_same(value: str, mesh: Mesh, subject: str, remedy: str, along: Sequence[str] | None = None) -> None:

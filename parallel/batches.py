@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from meshwright.comm.world import check_mesh, communicator
 from meshwright.parallel.agreement import digest, require_same, take_first_ranks_seed
 from meshwright.parallel.containers import replaced, substituted, tensor_paths
 from meshwright.parallel.stand_in import StandIn
@@ -13,7 +14,6 @@ from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, Split
-from meshwright.reshard.world import check_mesh, communicator
 from meshwright.tensor.convert import distribute, from_local
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import reshard

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.base import torch_compat
 from meshwright.parallel.projections import Projection
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
-from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import Options, reshard
 
@@ -57,7 +57,7 @@ def _shared_input(x: DistTensor) -> Tensor:
     whole, tracked = _whole_over_tp(x._spec.layout), torch.is_grad_enabled() and x.requires_grad
     if whole == x._spec.layout and not tracked:
         return x
-    state, (seen, shared) = (x._memory.writes, torch_private.version(x._piece), tracked), vars(x).get(_NOTE, (None, x))
+    state, (seen, shared) = (x._memory.writes, torch_compat.version(x._piece), tracked), vars(x).get(_NOTE, (None, x))
     if seen != state:
         shared = _Pinned.apply(x) if whole == x._spec.layout else reshard(x, whole, _INPUT)
         # A leaf outlives the step, and so would its note.

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from meshwright.comm.simulate import simulate
+from meshwright.comm.world import communicator
 from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.parallelize import parallelize
 from meshwright.parallel.steps import called, loss_of
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.simulate import simulate
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.local_map import unsplit
 from meshwright.tensor.watching import Event, fallbacks, trace

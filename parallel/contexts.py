@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from meshwright.parallel.fsdp.prefetch import Traffic
+from meshwright.parallel.fsdp.unit import units_of
 from meshwright.parallel.stand_in import StandIn
-from meshwright.parallel.traffic import Traffic
-from meshwright.parallel.unit import units_of
 from meshwright.placement.errors import LayoutError, UnsupportedError
 
 

@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
+from meshwright.comm.p2p import share
+from meshwright.comm.world import communicator
 from meshwright.parallel.agreement import digest
-from meshwright.parallel.parameter import Group
+from meshwright.parallel.fsdp.param import Group
 from meshwright.placement.errors import CommunicationError
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.messages import share
-from meshwright.reshard.world import communicator
 
 Kind = Literal["gathering", "reducing the gradients of", "deferring", "starting the backward of", "ending a pass of"]
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshwright.base import torch_compat
 from meshwright.parallel.routing import dispatch_tokens
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import reshard
 
@@ -46,7 +46,7 @@ class OwnExperts(StandIn):
         parameters, out = dict(module.named_parameters(recurse=False, remove_duplicate=False)), routed.tokens
         try:
             for name, parameter in parameters.items():
-                torch_private.set_tensor(module, name, routed.local(parameter))
+                torch_compat.set_tensor(module, name, routed.local(parameter))
             module.num_experts = len(routed.experts)
             if len(out):
                 own = torch.repeat_interleave(torch.tensor(routed.counts, device=out.device), output_size=len(out))
@@ -54,5 +54,5 @@ class OwnExperts(StandIn):
         finally:
             module.num_experts = total
             for name, parameter in parameters.items():
-                torch_private.set_tensor(module, name, parameter)
+                torch_compat.set_tensor(module, name, parameter)
         return routed.combine(out, weights)

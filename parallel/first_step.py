@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from meshwright.comm.world import communicator
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.world import communicator
 
 _MOST_PASSES = 8
 """A first step may have several forward passes. After so many, there may never be a backward."""

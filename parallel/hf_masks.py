@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.mask_options import integer_array
-from meshwright.reshard import torch_private
+from meshwright.base import torch_compat
 from meshwright.tensor.dist_tensor import DistTensor
 
 
@@ -28,7 +28,7 @@ class CompactMask(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactMask({self.options or self._dense})"
 
-    __torch_function__ = torch_private.no_torch_function
+    __torch_function__ = torch_compat.no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -55,7 +55,7 @@ def compact_mask(dense: Callable[..., Any], additive: bool, **given: Any) -> Any
 
 
 def _compact(shape: Any, dtype: torch.dtype, device: Any, options: dict[str, Any], make: Any) -> CompactMask:
-    mask: CompactMask = torch_private.make_wrapper(CompactMask, shape, dtype=dtype, device=device)
+    mask: CompactMask = torch_compat.make_wrapper(CompactMask, shape, dtype=dtype, device=device)
     mask.options, mask._make, mask._dense = options, make, None
     return mask
 

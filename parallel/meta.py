@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.base import torch_compat
+from meshwright.comm.world import communicator
 from meshwright.parallel import hf_private
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
-from meshwright.reshard import torch_private
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import spec_for
 
@@ -30,9 +30,9 @@ def initialised(model: nn.Module, layouts: Mapping[Tensor, Layout], device: torc
         for module, name, x in slots:
             if x.is_meta and x not in made:
                 made[x], homes[x] = _blank(x, layouts.get(x), device), (module, name)
-                torch_private.set_tensor(module, name, made[x])
+                torch_compat.set_tensor(module, name, made[x])
             else:
-                torch_private.set_tensor(module, name, torch.empty(x.shape, dtype=x.dtype, device="meta"))
+                torch_compat.set_tensor(module, name, torch.empty(x.shape, dtype=x.dtype, device="meta"))
         with torch.no_grad():
             _initialise(model, None)
             for x, (module, name) in homes.items():
@@ -40,16 +40,16 @@ def initialised(model: nn.Module, layouts: Mapping[Tensor, Layout], device: torc
                     made[x].copy_(value)
     finally:
         for module, name, x in slots:
-            torch_private.set_tensor(module, name, x)
+            torch_compat.set_tensor(module, name, x)
     return made
 
 
 def is_blank(x: Tensor) -> bool:
     """Whether nothing has been written to a tensor since it was made here. All ranks give the same answer."""
     if isinstance(x, DistTensor):
-        return x._memory.blank and not x._memory.writes and not torch_private.version(x._piece) and bool(x.numel())
+        return x._memory.blank and not x._memory.writes and not torch_compat.version(x._piece) and bool(x.numel())
     # A write to `.data` is not counted.
-    unwritten = hasattr(x, _MARK) and not torch_private.version(x)
+    unwritten = hasattr(x, _MARK) and not torch_compat.version(x)
     return unwritten and bool(x.numel()) and (not x.is_floating_point() or bool(x.isnan().all()))
 
 
@@ -94,7 +94,7 @@ def _initialise(module: nn.Module, rule: Callable[[nn.Module], Any] | None) -> N
         _initialise(child, rule)
     if rule:
         rule(module)
-    reset = torch_private.reset_method(module)
+    reset = torch_compat.reset_method(module)
     if reset and (not rule or any(is_blank(x) for _, x in _own_tensors(module))):
         reset()
         if rule:

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from meshwright.comm.p2p import share_records
+from meshwright.comm.world import communicator
 from meshwright.parallel.advice.advise import advise
 from meshwright.parallel.advice.candidate import Candidate
 from meshwright.parallel.shard import Device, Units
@@ -13,8 +15,6 @@ from meshwright.parallel.spread import spread
 from meshwright.parallel.stand_in import Model
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.messages import share_records
-from meshwright.reshard.world import communicator
 
 
 def parallelize(

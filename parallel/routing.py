@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.comm.p2p import post, share
+from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
 from meshwright.placement.region import length
-from meshwright.reshard.messages import post, share
-from meshwright.reshard.world import check_mesh, communicator
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import Options, reshard

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.base import torch_compat
+from meshwright.comm.world import check_mesh, communicator
 from meshwright.parallel.agreement import digest, from_first_rank, require_same, take_first_ranks_seed
 from meshwright.parallel.checkpoint.pretrained import guard_save_pretrained
 from meshwright.parallel.events import Announcer
+from meshwright.parallel.fsdp.param import Sharded
+from meshwright.parallel.fsdp.prefetch import Traffic
+from meshwright.parallel.fsdp.unit import attach_units, is_callable, repeated_blocks
 from meshwright.parallel.meta import NeedsValues, initialised, is_blank
-from meshwright.parallel.parameter import Sharded
 from meshwright.parallel.patterns import matching
 from meshwright.parallel.stand_in import StandIn
-from meshwright.parallel.traffic import Traffic
-from meshwright.parallel.unit import attach_units, is_callable, repeated_blocks
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
-from meshwright.reshard import torch_private
-from meshwright.reshard.world import check_mesh, communicator
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.resharding import reshard
 from meshwright.tensor.spec import spec_for
@@ -93,7 +93,7 @@ def shard_model(
     made = initialised(model, layouts, sharding.device) if any(x.is_meta for x in tensors) else {}
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            torch_private.set_tensor(module, name, made.get(buffer, buffer))
+            torch_compat.set_tensor(module, name, made.get(buffer, buffer))
     blank = {id(x) for x, value in made.items() if is_blank(value)}
     names = [name for name, x in model.named_parameters() if id(x) in blank]
     names += [name for name, x in model.named_buffers() if is_blank(x)]

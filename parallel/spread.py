@@ -11,13 +11,13 @@ from meshwright.parallel import hf_private
 from meshwright.parallel.batches import PlainGenerate, SplitInput
 from meshwright.parallel.boundaries import boundaries
 from meshwright.parallel.experts import OwnExperts, expert_axes, is_fused_experts
+from meshwright.parallel.fsdp.unit import repeated_blocks
 from meshwright.parallel.hf_attention import attention_switches
 from meshwright.parallel.plan import biases, default_plan, users_plan
 from meshwright.parallel.projections import projections
 from meshwright.parallel.recompute import own_switch, recomputed
 from meshwright.parallel.shard import Device, Units, shard_model, sharding_for
 from meshwright.parallel.stand_in import Model, replace_generate
-from meshwright.parallel.unit import repeated_blocks
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh

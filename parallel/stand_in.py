@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from meshwright.reshard.torch_private import keep_from_compiler
+from meshwright.base.torch_compat import keep_from_compiler
 
 Model = TypeVar("Model", bound=nn.Module)
 

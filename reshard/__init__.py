@@ -1,1 +1,1 @@
-"""From one layout to another: a pure planner, one executor, and the communicators that it runs on."""
+"""From one layout to another: a pure planner, and one executor for its plans."""

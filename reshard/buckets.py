@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from meshwright.reshard.executor import begin
-from meshwright.reshard.plan import Plan
-from meshwright.reshard.scratch import largest, most_bytes
+from meshwright.reshard.planner.memory import largest, most_bytes
+from meshwright.reshard.planner.plan import Plan
 
 
 def begin_in_buckets(

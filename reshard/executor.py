@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.comm.buffers import fresh, is_plain
+from meshwright.comm.communicator import Message, Wait
+from meshwright.comm.p2p import FUSE_BELOW, post_round
+from meshwright.comm.world import communicator
 from meshwright.placement.errors import UnsupportedError
-from meshwright.reshard.allocation import fresh
-from meshwright.reshard.communicator import Message, Wait
-from meshwright.reshard.messages import FUSE_BELOW, post_round
-from meshwright.reshard.plan import Plan
-from meshwright.reshard.planner import plan_for
-from meshwright.reshard.reduction import combine, pad
-from meshwright.reshard.route import Fill, Route, routes
-from meshwright.reshard.scratch import scratch_bytes
-from meshwright.reshard.step import Step
-from meshwright.reshard.window import Window, is_plain
-from meshwright.reshard.world import communicator
+from meshwright.reshard.planner.memory import scratch_bytes
+from meshwright.reshard.planner.plan import Plan
+from meshwright.reshard.planner.rank_schedule import Fill, Route, routes
+from meshwright.reshard.planner.search import plan_for
+from meshwright.reshard.planner.step import Step
+from meshwright.reshard.reduce_ops import combine, pad
+from meshwright.reshard.window import Window
 
 
 class Round(NamedTuple):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from meshwright.comm.buffers import fresh, is_plain
 from meshwright.placement.region import Region, Span, extent, locate
-from meshwright.reshard.allocation import fresh
 
 
 class _Runs(NamedTuple):
@@ -74,10 +74,6 @@ class Window:
             yield view, part
         else:
             yield from ((_strided(local, box, 0), _strided(part, box, 1)) for box in product(*self._runs))
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _strided(tensor: torch.Tensor, box: tuple[_Runs, ...], side: int) -> torch.Tensor:

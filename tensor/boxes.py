@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from meshwright.comm.world import communicator
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.region import Region, locate
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor, piece_of
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from meshwright.base.torch_compat import Operator, arguments
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.partition import Partition
-from meshwright.reshard.torch_private import Operator, arguments
 from meshwright.tensor.dist_tensor import DistTensor
 
 Kernel = Callable[[list[Any], dict[str, Any], int], Any]

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from meshwright.comm.p2p import share_records
+from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout, Pending, Shape, check_layout, check_shape
@@ -12,9 +14,7 @@ from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, partition_of_sizes
 from meshwright.placement.region import length
 from meshwright.reshard.executor import execute
-from meshwright.reshard.messages import share_records
-from meshwright.reshard.planner import plan_for
-from meshwright.reshard.world import check_mesh, communicator
+from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor import resharding
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, with_layout, wrap
 from meshwright.tensor.memory import Borrowed, Memory

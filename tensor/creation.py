@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout, check_layout, check_shape
-from meshwright.reshard.world import check_mesh, communicator
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import spec_for
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
+from meshwright.base.torch_compat import is_composite, returns_only_tensors
+from meshwright.comm.communicator import Purpose
 from meshwright.placement.layout import Layout
-from meshwright.reshard.communicator import Purpose
-from meshwright.reshard.plan import Plan
-from meshwright.reshard.planner import plan_for
-from meshwright.reshard.torch_private import is_composite, returns_only_tensors
+from meshwright.reshard.planner.plan import Plan
+from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.call import Call, Kernel, Strategy
 from meshwright.tensor.propagate import propagate
 from meshwright.tensor.registry import find_rule

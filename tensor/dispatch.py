@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from meshwright.base import torch_compat
+from meshwright.base.torch_compat import Operator
+from meshwright.comm.world import communicator, known_rank
 from meshwright.placement.errors import LayoutError, UnsupportedError
-from meshwright.reshard import torch_private
 from meshwright.reshard.executor import execute
-from meshwright.reshard.torch_private import Operator
-from meshwright.reshard.world import communicator, known_rank
 from meshwright.tensor import registry
 from meshwright.tensor.call import Call, as_list
 from meshwright.tensor.decide import Decision, decide
@@ -51,7 +51,7 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if rank in call.mesh or not handler:
             _decisions[key] = decision
     if decision is None:
-        return torch_private.decompose(op, args, kwargs)
+        return torch_compat.decompose(op, args, kwargs)
     if rank not in decision.replicated.mesh:
         return _outside_mesh(Call(op, args, kwargs), decision, operands, rank)
     if decision.compared:

@@ -7,9 +7,9 @@ from typing import Any, Literal, overload
 
 import torch
 
+from meshwright.base import torch_compat
 from meshwright.placement.layout import Layout, Shape
-from meshwright.reshard import torch_private
-from meshwright.reshard.topology import Topology
+from meshwright.placement.topology import Topology
 from meshwright.tensor.memory import Memory, Mirror
 from meshwright.tensor.spec import Facts, Spec, spec_for
 
@@ -104,7 +104,7 @@ class DistTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, op: torch_private.Operator, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls, op: torch_compat.Operator, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return dispatch.dispatch(op, args, kwargs or {})
 
@@ -157,12 +157,12 @@ USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_lo
 def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistTensor:
     """A DistTensor around a piece that needs no gradient, outside autograd."""
     dtype = piece.dtype
-    tensor: DistTensor = torch_private.make_wrapper(
+    tensor: DistTensor = torch_compat.make_wrapper(
         DistTensor, spec.shape, spec.stride, dtype=dtype, device=piece.device
     )
     tensor._piece, tensor._spec, tensor._memory = piece, spec, memory or Memory()
     if piece.is_neg() or (dtype.is_complex and piece.is_conj()):
-        torch_private.copy_sign_bits(tensor, piece)
+        torch_compat.copy_sign_bits(tensor, piece)
     return tensor
 
 
@@ -180,15 +180,15 @@ def alias(
         view._spec = spec_for(old.shape, old.stride, layout, old.guarded)
     else:
         view._spec = spec_for(shape, None, layout, old.guarded)
-        with torch_private.not_a_write(view):
-            torch_private.restride(view, shape, view._spec.stride)
+        with torch_compat.not_a_write(view):
+            torch_compat.restride(view, shape, view._spec.stride)
     view._piece, view._memory = piece, memory_of_view(tensor, tensor._piece, old.layout, piece)
     return view
 
 
 def memory_of_view(base: DistTensor, viewed: torch.Tensor, layout: Layout, piece: torch.Tensor) -> Memory:
     """For `piece`, taken from `viewed`, which holds `base` in `layout`: its own piece, or a resharded copy."""
-    if not torch_private.shares_memory(piece, viewed):
+    if not torch_compat.shares_memory(piece, viewed):
         viewed = piece.view(viewed.shape)  # The local strides made a reshape copy.
     if viewed is base._piece:
         return base._memory
@@ -197,7 +197,7 @@ def memory_of_view(base: DistTensor, viewed: torch.Tensor, layout: Layout, piece
 
 def rebind(tensor: DistTensor, source: DistTensor) -> None:
     """Give `tensor` the shape and the memory of `source`, in place and outside autograd."""
-    torch_private.restride(tensor, source._spec.shape, source._spec.stride)
+    torch_compat.restride(tensor, source._spec.shape, source._spec.stride)
     tensor._piece, tensor._spec, tensor._memory = source._piece, source._spec, source._memory
 
 
@@ -213,10 +213,10 @@ def facts_of(tensor: DistTensor) -> Facts:
     return Facts(tensor._spec.shape, tensor._piece.dtype, tensor._spec.layout)
 
 
-def record_write(tensor: DistTensor, op: torch_private.Operator) -> None:
+def record_write(tensor: DistTensor, op: torch_compat.Operator) -> None:
     """Tell a tensor's views of a write, and autograd too if the operator is of the kind that it overlooks."""
     tensor._memory.after_write()
-    if torch_private.returns_nothing(op):
+    if torch_compat.returns_nothing(op):
         torch.autograd.graph.increment_version(tensor)
 
 
@@ -225,8 +225,8 @@ def with_layout(spec: Spec, layout: Layout) -> Spec:
     return spec_for(spec.shape, None, layout, spec.guarded)
 
 
-torch_private.allow_foreach(DistTensor)
+torch_compat.allow_foreach(DistTensor)
 for _member in vars(DistTensor).values():
-    torch_private.keep_from_compiler(_member)
+    torch_compat.keep_from_compiler(_member)
 
 from meshwright.tensor import boxes, convert, dispatch, functions, local_reshape, pickling, resharding  # noqa: E402

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from meshwright.base import torch_compat
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
-from meshwright.reshard import torch_private
 from meshwright.tensor import convert
 from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor
 from meshwright.tensor.resharding import reshard_for
@@ -35,7 +35,7 @@ _METADATA_ONLY = {
     torch.Tensor.expand_as,
     torch.Tensor.reshape_as,
     torch.result_type,
-    torch_private.has_compatible_type,
+    torch_compat.has_compatible_type,
 }
 
 _SIMPLE = frozenset([DistTensor, int, float, bool, type(None)])
@@ -71,7 +71,7 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
     # torch 2.11 lacks this. Attention is then not caught in these, and takes the fallback as an operator.
     elif hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
-    with torch_private.without_torch_function():
+    with torch_compat.without_torch_function():
         return function(*args, **kwargs)
 
 
@@ -86,7 +86,7 @@ def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
     value = reshard_for("x.data = y", value, tensor.layout) if value.shape == tensor.shape else value
     assert isinstance(value, DistTensor)
     spec = spec_for(value._spec.shape, value._spec.stride, value.layout, tensor._spec.guarded)
-    with torch_private.without_torch_function():
+    with torch_compat.without_torch_function():
         tensor.data = value
     tensor._piece, tensor._spec, tensor._memory = value._piece, spec, value._memory
 

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from meshwright.comm.distributed import TorchCommunicator
+from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, Split
 from meshwright.placement.placements import REDUCTIONS, Partial, Placement, Shard
-from meshwright.reshard.distributed import TorchCommunicator
-from meshwright.reshard.world import check_mesh, communicator
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor, piece_of
 from meshwright.tensor.resharding import copy_in

@@ -5,11 +5,11 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from meshwright.base import torch_compat
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
-from meshwright.reshard import torch_private
 from meshwright.reshard.executor import execute
-from meshwright.reshard.planner import plan_for
+from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.spec import Spec
 from meshwright.tensor.watching import Implicit
 
@@ -30,7 +30,7 @@ class Mirror:
 
     def writes(self) -> int:
         """Those through DistTensors, and those straight to the piece."""
-        return self.base_memory.writes + torch_private.version(self.base)
+        return self.base_memory.writes + torch_compat.version(self.base)
 
 
 class Memory:
@@ -92,9 +92,9 @@ class Borrowed(Memory):
     def __init__(self, original: torch.Tensor) -> None:
         super().__init__()
         self.watched = True
-        self.original, self.version = original, torch_private.version(original)
+        self.original, self.version = original, torch_compat.version(original)
 
     def before_read(self) -> None:
-        if torch_private.version(self.original) != self.version:
+        if torch_compat.version(self.original) != self.version:
             shape = tuple(self.original.shape)
             raise RuntimeError(f"A tensor of shape {shape} was modified in place between forward and backward.")

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from meshwright.comm.world import rank
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.world import rank
 from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, piece_of, wrap
 from meshwright.tensor.spec import spec_for
 

@@ -8,8 +8,8 @@ import torch
 
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
-from meshwright.reshard.planner import plan_for
-from meshwright.reshard.reduction import pad
+from meshwright.reshard.planner.search import plan_for
+from meshwright.reshard.reduce_ops import pad
 from meshwright.tensor.call import Call, Kernel, Operand, Strategy, tensors_in
 from meshwright.tensor.signature import Labels, Signature
 from meshwright.tensor.spec import spec_for

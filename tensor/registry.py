@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
+from meshwright.base import torch_compat
+from meshwright.base.torch_compat import Operator
 from meshwright.placement.errors import LayoutError
-from meshwright.reshard import torch_private
-from meshwright.reshard.torch_private import Operator
 from meshwright.tensor.call import Call, Strategy
 from meshwright.tensor.signature import Linear, Signature, parse_signature, read_signature
 
@@ -73,11 +73,11 @@ def register_rule(op: Any, notation: str, linear_in: Linear = ()) -> None:
     a dim that a rank needs whole, and `...` is any number of dims. A result is summed over the names that it lacks.
     `linear_in` numbers the tensor parameters through which a pending sum may pass; a tuple means all of them at once.
     """
-    overload = torch_private.overload_of(op)
+    overload = torch_compat.overload_of(op)
     if overload is None:
         raise LayoutError(f"register_rule takes an operator of torch.ops, not {op!r}. For a function, use local_map.")
     inputs, _ = parse_signature(notation)
-    count = sum(parameter.takes_tensors for parameter in torch_private.arguments(overload))
+    count = sum(parameter.takes_tensors for parameter in torch_compat.arguments(overload))
     if len(inputs) != count:
         raise LayoutError(f'{overload} has {count} tensor parameters, but the rule "{notation}" has {len(inputs)}.')
     if any(slot not in range(count) for entry in linear_in for slot in (entry if type(entry) is tuple else [entry])):

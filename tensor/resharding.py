@@ -9,14 +9,14 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
 
 import torch
 
+from meshwright.base import torch_compat
+from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout, check_layout
-from meshwright.reshard import torch_private
+from meshwright.placement.topology import Topology
 from meshwright.reshard.buckets import begin_in_buckets
 from meshwright.reshard.executor import begin
-from meshwright.reshard.planner import check_options, plan_for
-from meshwright.reshard.topology import Topology
-from meshwright.reshard.world import check_mesh, communicator
+from meshwright.reshard.planner.search import check_options, plan_for
 from meshwright.tensor import convert
 from meshwright.tensor.dist_tensor import DistTensor, alias, piece_of, with_layout, wrap
 from meshwright.tensor.watching import Implicit
@@ -185,7 +185,7 @@ def _begin(
         arrive = begin_in_buckets(plans, pieces, names, BUCKET_BYTES if limit is None and not background else limit)
     if unguarded and limit is not None:
         arrive = partial(list, arrive())
-    with torch_private.without_torch_function():
+    with torch_compat.without_torch_function():
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in moving)
 
     def wrapped() -> list[DistTensor]:
@@ -210,7 +210,7 @@ def _unless_written(tensors: Sequence[torch.Tensor], finish: Callable[[], T]) ->
     """Messages are sent straight from the pieces, so a write before `finish` may reach some peers and not others."""
 
     def writes() -> list[tuple[int, int]]:
-        return [(x._memory.writes, torch_private.version(x._piece)) for x in tensors if isinstance(x, DistTensor)]
+        return [(x._memory.writes, torch_compat.version(x._piece)) for x in tensors if isinstance(x, DistTensor)]
 
     before = writes()
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from meshwright.base.torch_compat import Operator
+from meshwright.comm.p2p import post
+from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.region import Region, extent, select, volume
-from meshwright.reshard.messages import post
-from meshwright.reshard.torch_private import Operator
-from meshwright.reshard.world import communicator
 from meshwright.tensor.call import Kernel, argument, tensors_in
 from meshwright.tensor.spans import indices
 

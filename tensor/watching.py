@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from meshwright.base import torch_compat
+from meshwright.base.torch_compat import Operator
+from meshwright.comm.communicator import Watcher
+from meshwright.comm.world import communicator
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout, Shape
-from meshwright.reshard import torch_private
-from meshwright.reshard.communicator import Watcher
-from meshwright.reshard.plan import Plan
-from meshwright.reshard.torch_private import Operator
-from meshwright.reshard.world import communicator
+from meshwright.reshard.planner.plan import Plan
 
 
 class FallbackWarning(UserWarning):
@@ -158,7 +158,7 @@ def _named(purpose: str) -> str:
     """The operator that the user called, which a handler may have rewritten into the one that communicates."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "dispatch"]
     outer = [frame.f_locals["op"] for frame in frames if frame.f_globals["__name__"] == "meshwright.tensor.dispatch"]
-    name, node = str(outer[-1]) if outer else purpose, torch_private.backward_node()
+    name, node = str(outer[-1]) if outer else purpose, torch_compat.backward_node()
     return f"{name} in {node}" if node else name
 
 

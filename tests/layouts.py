@@ -8,7 +8,7 @@ import torch
 
 import meshwright as mw
 from meshwright import strategies
-from meshwright.reshard.world import communicator
+from meshwright.comm.world import communicator
 
 
 class Drawn:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import meshwright as mw
-from meshwright.reshard.profile import PRESETS, profile_for
+from meshwright.comm.hardware import PRESETS, profile_for
 from tests.test_torchrun import torchrun
 
 pytestmark = pytest.mark.long

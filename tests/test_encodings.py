@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 
 import meshwright as mw
 from meshwright import cli
+from meshwright.comm.hardware import PRESETS, profile_for
 from meshwright.demo.job import Job, read_text
 from meshwright.parallel.checkpoint.hf_config import read_config
-from meshwright.reshard.profile import PRESETS, profile_for
 from tests.checkpoint.runs import holding
 
 NAME = "größe 世界 डेटा"

@@ -15,7 +15,7 @@ import pytest
 import meshwright as mw
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ("placement", "reshard", "tensor", "attention", "parallel")
+LAYERS = ("base", "placement", "comm", "reshard", "tensor", "attention", "parallel")
 OLDEST_TORCH = "torch==2.13.0"
 
 TYPED_PROGRAM = """

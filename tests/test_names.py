@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 import meshwright as mw
 from meshwright import cli
 from meshwright.cli import advice
+from meshwright.comm.hardware import PRESETS
 from meshwright.demo import report
 from meshwright.parallel.checkpoint import progress
-from meshwright.reshard.profile import PRESETS
 from tests.checkpoint.runs import holding
 from tests.layouts import on
 from tests.placement.test_picture import texts

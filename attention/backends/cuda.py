@@ -15,7 +15,7 @@ from meshwright.attention.backends.portable import backward_tiles, forward_tiles
 from meshwright.attention.backends.terms import keys_of, rows_of
 from meshwright.attention.block import Block, Gradients, Upstream
 from meshwright.attention.tiles import Tile
-from meshwright.reshard import torch_private
+from meshwright.base import torch_compat
 
 _MULTIPLE = 8
 """Both kernels read 16 bytes at a time."""
@@ -46,9 +46,9 @@ class FusedOnCuda(Backend):
                 forward_tiles([tile], block, out, lse)
                 continue
             if kernel == "flash":
-                part, part_lse, *_ = torch_private.flash_attention(*map(_aligned, inputs), 0.0, causal, scale=scale)
+                part, part_lse, *_ = torch_compat.flash_attention(*map(_aligned, inputs), 0.0, causal, scale=scale)
             else:
-                part, part_lse, *_ = torch_private.cudnn_attention(
+                part, part_lse, *_ = torch_compat.cudnn_attention(
                     *map(_dense, inputs), None, True, 0.0, causal, scale=scale
                 )
             # cuDNN's lse has a fourth dim of size 1. Flash's is +inf in a row whose scores are all -inf.
@@ -69,10 +69,10 @@ class FusedOnCuda(Backend):
             rest = None, None, inputs[1].shape[2], inputs[2].shape[2], 0.0, tile.kind == "causal"
             if kernel == "flash":
                 state = lse.new_empty(2, dtype=torch.uint64), lse.new_empty((), dtype=torch.uint64)
-                parts = torch_private.flash_attention_backward(*map(_aligned, inputs), lse, *rest, *state, scale=scale)
+                parts = torch_compat.flash_attention_backward(*map(_aligned, inputs), lse, *rest, *state, scale=scale)
             else:
                 seed = lse.new_empty((), dtype=torch.int64)
-                parts = torch_private.cudnn_attention_backward(
+                parts = torch_compat.cudnn_attention_backward(
                     *map(_dense, inputs), lse.unsqueeze(3), seed, seed, None, *rest, scale=scale
                 )
             add_parts(gradients, tile, parts)

@@ -11,7 +11,7 @@ from meshwright.attention.backends.portable import backward_tiles, forward_tiles
 from meshwright.attention.backends.terms import added, hidden, keys_of, rows_of, small
 from meshwright.attention.block import Block, Gradients, Upstream, accumulation_dtype
 from meshwright.attention.tiles import Tile
-from meshwright.reshard import torch_private
+from meshwright.base import torch_compat
 
 
 class Fused(Backend):
@@ -24,7 +24,7 @@ class Fused(Backend):
         for tile, mask in _masked_tiles(block):
             if not _is_shifted(block, tile):
                 inputs = rows_of(q, tile), keys_of(k, tile), keys_of(v, tile)
-                part, part_lse = torch_private.cpu_attention(
+                part, part_lse = torch_compat.cpu_attention(
                     *inputs, 0.0, tile.kind == "causal", attn_mask=mask, scale=block.scores.scale
                 )
                 # It reports lse 0 for a row with no keys, where the merge needs -inf.
@@ -43,7 +43,7 @@ class Fused(Backend):
                 backward_tiles([tile], block, upstream, gradients)
                 continue
             inputs = rows_of(grad, tile), rows_of(q, tile), keys_of(k, tile), keys_of(v, tile), rows_of(out, tile)
-            parts = torch_private.cpu_attention_backward(
+            parts = torch_compat.cpu_attention_backward(
                 *inputs,
                 rows_of(upstream.lse, tile),
                 0.0,

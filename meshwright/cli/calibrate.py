@@ -8,11 +8,11 @@ import torch
 
 from meshwright.cli import values
 from meshwright.cli.output import write_text
+from meshwright.comm.launch import launch
+from meshwright.comm.world import rank
 from meshwright.parallel.advice.calibrate import calibrate
 from meshwright.placement.errors import MeshwrightError
 from meshwright.placement.printable import printable
-from meshwright.reshard.launch import launch
-from meshwright.reshard.world import rank
 
 
 def configure(parser: ArgumentParser) -> None:

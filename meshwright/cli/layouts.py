@@ -13,8 +13,8 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.picture import Picture
 from meshwright.placement.terminal import Terminal
-from meshwright.reshard.planner import plan_reshard
-from meshwright.reshard.topology import nominal
+from meshwright.placement.topology import nominal
+from meshwright.reshard.planner.search import plan_reshard
 
 _LINKS = ("intra_bandwidth", "inter_bandwidth", "intra_latency", "inter_latency")
 

@@ -12,6 +12,8 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from meshwright.comm.launch import launch
+from meshwright.comm.world import counters, rank
 from meshwright.demo.job import DemoError, Job
 from meshwright.parallel.checkpoint.load import load
 from meshwright.parallel.checkpoint.save import save
@@ -20,9 +22,7 @@ from meshwright.placement import limits
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.terminal import Terminal
-from meshwright.reshard.launch import launch
-from meshwright.reshard.planner import plan_reshard
-from meshwright.reshard.world import counters, rank
+from meshwright.reshard.planner.search import plan_reshard
 from meshwright.tensor.dist_tensor import DistTensor, piece_of
 
 TOLERANCE = 1e-4

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshwright.comm.hardware import profile_for
 from meshwright.parallel.advice.candidate import Candidate, in_units
 from meshwright.parallel.advice.hollow import hollow, none_kept
 from meshwright.parallel.advice.predict import Job, predict
@@ -18,8 +19,7 @@ from meshwright.placement.errors import LayoutError
 from meshwright.placement.integers import integer
 from meshwright.placement.limits import ADVISED_RANKS, ADVISED_TOKENS
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.profile import profile_for
-from meshwright.reshard.topology import Topology, check_topology
+from meshwright.placement.topology import Topology, check_topology
 from meshwright.tensor.dist_tensor import DistTensor
 
 

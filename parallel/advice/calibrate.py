@@ -9,12 +9,12 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
+from meshwright.comm.hardware import Profile
+from meshwright.comm.p2p import post, share
+from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.messages import post, share
-from meshwright.reshard.profile import Profile
-from meshwright.reshard.topology import Topology, nominal
-from meshwright.reshard.world import communicator
+from meshwright.placement.topology import Topology, nominal
 from meshwright.tensor.creation import ones
 
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from meshwright.base import torch_compat
 from meshwright.parallel.advice.work import Work, work_of
 from meshwright.placement.errors import UnsupportedError
-from meshwright.reshard import torch_private
 from meshwright.tensor.call import tensors_in
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ class _Shape(NamedTuple):
 
 
 def hollow(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    with torch_private.without_dispatch_modes():
+    with torch_compat.without_dispatch_modes():
         return _made(_shape_of(torch.empty(shape, dtype=dtype, device="meta")))
 
 
@@ -99,7 +99,7 @@ class _Outcome(NamedTuple):
 _outcomes: dict[Any, _Outcome | None] = {}
 
 
-class ShapesOnly(torch_private.DispatchMode):
+class ShapesOnly(torch_compat.DispatchMode):
     """Tells `on_work` of each operator on plain tensors, and `on_wrapper` of each on DistTensors."""
 
     def __init__(self, on_work: Callable[[Work], None], on_wrapper: Callable[[], None]) -> None:
@@ -125,7 +125,7 @@ class ShapesOnly(torch_private.DispatchMode):
                 self.on_peak()
 
     def allocate(self, nbytes: int) -> Tensor:
-        with torch_private.without_dispatch_modes():
+        with torch_compat.without_dispatch_modes():
             self.count(x := _made(_Shape((nbytes,), (1,), torch.uint8, nbytes)))
         return x
 
@@ -171,7 +171,7 @@ def _outcome(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor])
         if len(_outcomes) > 2**16:
             _outcomes.clear()
         _outcomes[key] = None
-        if torch_private.returns_only_tensors(op):
+        if torch_compat.returns_only_tensors(op):
             with suppress(RuntimeError):
                 _outcomes[key] = _on_meta(op, args, kwargs, operands)
     return _outcomes[key]

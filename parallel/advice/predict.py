@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.comm.hardware import Profile
 from meshwright.parallel.advice.candidate import Candidate, Memory
 from meshwright.parallel.advice.hollow import hollow
 from meshwright.parallel.advice.rehearsal import Rehearsal
 from meshwright.parallel.spread import spread
 from meshwright.parallel.steps import called, loss_of
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.profile import Profile
-from meshwright.reshard.topology import Topology
+from meshwright.placement.topology import Topology
 from meshwright.tensor.dist_tensor import piece_of
 from meshwright.tensor.watching import fallbacks
 

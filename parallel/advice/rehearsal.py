@@ -10,17 +10,17 @@ from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.block import Block, Gradients, Upstream
+from meshwright.comm.buffers import fresh
+from meshwright.comm.communicator import Communicator, Message, Purpose, Wait, Watcher
+from meshwright.comm.hardware import Profile
+from meshwright.comm.rank_state import RankState
+from meshwright.comm.world import this_thread
 from meshwright.parallel.advice.hollow import ShapesOnly, is_hollow
 from meshwright.parallel.advice.work import Work, attention_work
-from meshwright.reshard.allocation import fresh
-from meshwright.reshard.communicator import Communicator, Message, Purpose, Wait, Watcher
+from meshwright.placement.topology import Topology
 from meshwright.reshard.executor import Job, Round, job_for
-from meshwright.reshard.plan import Plan
-from meshwright.reshard.profile import Profile
-from meshwright.reshard.rank_state import RankState
-from meshwright.reshard.step import Step
-from meshwright.reshard.topology import Topology
-from meshwright.reshard.world import this_thread
+from meshwright.reshard.planner.plan import Plan
+from meshwright.reshard.planner.step import Step
 
 _LISTED = 8
 """Up to this many ranks, every message is made. With more, only each step's bytes are counted."""

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from meshwright.comm.hardware import Profile
 from meshwright.parallel.advice.predict import Job
 from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.experts import is_fused_experts
+from meshwright.parallel.fsdp.unit import repeated_blocks
 from meshwright.parallel.steps import called, loss_of
-from meshwright.parallel.unit import repeated_blocks
 from meshwright.placement.mesh import Mesh
-from meshwright.reshard.profile import Profile
-from meshwright.reshard.topology import Topology
+from meshwright.placement.topology import Topology
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from meshwright.parallel.hf_attention import PREFIX
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.executor import execute
-from meshwright.reshard.planner import plan_for
+from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.dist_tensor import DistTensor, piece_of
 
 _STAGING = re.compile(r"\.meshwright-export-[0-9a-f]{16}")

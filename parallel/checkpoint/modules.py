@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from meshwright.base import torch_compat
 from meshwright.parallel.checkpoint.errors import CheckpointError, listed
 from meshwright.parallel.checkpoint.reads import Computed, Reads, Source
 from meshwright.parallel.checkpoint.stored import Stored
 from meshwright.placement.printable import printable
-from meshwright.reshard import torch_private
 from meshwright.tensor.dist_tensor import DistTensor
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """What `torch.compile` has wrapped, whose names have no prefix."""
-    inner = torch_private.compiled_module(module)
+    inner = torch_compat.compiled_module(module)
     return uncompiled(inner) if isinstance(inner, nn.Module) else module
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.comm.world import communicator
 from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.parallel.checkpoint.files import Reader
 from meshwright.parallel.checkpoint.stored import Stored, own_region
@@ -14,7 +15,6 @@ from meshwright.parallel.checkpoint.values import check_target
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.region import volume
 from meshwright.reshard.window import Window
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
 from meshwright.tensor.spec import spec_for
 

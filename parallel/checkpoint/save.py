@@ -10,6 +10,8 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
+from meshwright.comm.communicator import Communicator
+from meshwright.comm.world import communicator
 from meshwright.parallel.agreement import digest
 from meshwright.parallel.checkpoint.arguments import PathLike, as_path, checked_extra
 from meshwright.parallel.checkpoint.draft import Draft
@@ -24,8 +26,6 @@ from meshwright.parallel.checkpoint.shares import Shares
 from meshwright.parallel.checkpoint.team import Team
 from meshwright.parallel.checkpoint.values import Encoder, tensor_keys
 from meshwright.placement.printable import printable
-from meshwright.reshard.communicator import Communicator
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 
 _in_flight: WeakKeyDictionary[Communicator, dict[frozenset[int], "Saving"]] = WeakKeyDictionary()

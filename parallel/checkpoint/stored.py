@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.comm.world import communicator
 from meshwright.placement.layout import Shape
 from meshwright.placement.region import Region, Span, intersect, shift, span_of
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshwright.comm.p2p import post
+from meshwright.comm.world import communicator
 from meshwright.parallel.checkpoint.errors import CheckpointError
 from meshwright.placement.errors import CommunicationError
-from meshwright.reshard.messages import post
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 
 

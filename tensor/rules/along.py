@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from meshwright.reshard.torch_private import is_composite
+from meshwright.base.torch_compat import is_composite
 from meshwright.tensor.call import Call
 from meshwright.tensor.propagate import sized
 from meshwright.tensor.registry import rule, rule_for

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from meshwright.base.torch_compat import Operator, arguments
+from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
-from meshwright.reshard.torch_private import Operator, arguments
-from meshwright.reshard.world import communicator
 from meshwright.tensor.call import tensors_in
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, with_layout, wrap
 from meshwright.tensor.registry import handler_for

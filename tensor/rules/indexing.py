@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meshwright.base.torch_compat import Operator
+from meshwright.comm.world import communicator
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
 from meshwright.placement.region import Span, length
-from meshwright.reshard.torch_private import Operator
-from meshwright.reshard.world import communicator
 from meshwright.tensor.call import Call, Kernel, Strategy, splits
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
-from meshwright.reshard.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
 from meshwright.tensor.functions import autocasts, composite
 from meshwright.tensor.spec import Spec, spec_for

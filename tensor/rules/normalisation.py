@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.reshard.torch_private import Operator, arguments
+from meshwright.base.torch_compat import Operator, arguments
 from meshwright.tensor.call import Call, Kernel, Strategy, splits
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.registry import handler_for, rule_for

@@ -2,7 +2,7 @@
 
 import torch
 
-from meshwright.reshard.torch_private import Operator, is_composite, returns_only_tensors
+from meshwright.base.torch_compat import Operator, is_composite, returns_only_tensors
 from meshwright.tensor.call import Call
 from meshwright.tensor.registry import rule_for
 from meshwright.tensor.signature import Linear, Signature, aligned

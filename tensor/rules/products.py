@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from meshwright.base.torch_compat import Operator
 from meshwright.placement.layout import Layout
-from meshwright.reshard.torch_private import Operator
 from meshwright.tensor.call import Call, splits
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.registry import handler_for, rule, rule_for

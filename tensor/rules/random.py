@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.reshard.torch_private import Operator, arguments
-from meshwright.reshard.world import communicator
+from meshwright.base.torch_compat import Operator, arguments
+from meshwright.comm.world import communicator
 from meshwright.tensor.call import argument
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write
 from meshwright.tensor.registry import handler_for, overloads_of

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.base.torch_compat import Operator
+from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.reshard.executor import execute
-from meshwright.reshard.planner import plan_for
-from meshwright.reshard.torch_private import Operator
-from meshwright.reshard.world import communicator
+from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.call import argument, splits
 from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
 from meshwright.tensor.registry import handler_for

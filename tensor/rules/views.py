@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from meshwright.base.torch_compat import Operator
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.region import intersect, length, span_of
 from meshwright.placement.views import padded, reshaped, sliced
-from meshwright.reshard.torch_private import Operator
 from meshwright.tensor.call import Call, Strategy, argument, splits
 from meshwright.tensor.dist_tensor import DistTensor, rebind
 from meshwright.tensor.functions import composite

@@ -16,7 +16,7 @@ from meshwright.attention.backends.backend import Request
 from meshwright.attention.backends.cuda import FusedOnCuda
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.backends.triton import backend as triton_backend
-from meshwright.reshard import torch_private
+from meshwright.base import torch_compat
 from tests.attention.problems import masks, on_ring, sized
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -121,7 +121,7 @@ class CudaStandIn:
     def __init__(self, patch, kernel):
         self.kernel, self.calls = kernel, Counter()
         for name, compute in [(f"{kernel}_attention", self.forward), (f"{kernel}_attention_backward", self.backward)]:
-            patch.setattr(torch_private, name, self.checked(getattr(torch_private, name).default, compute))
+            patch.setattr(torch_compat, name, self.checked(getattr(torch_compat, name).default, compute))
         for name in ("flash", "cudnn"):
             patch.setattr(torch.backends.cuda, f"can_use_{name}_attention", lambda _, name=name: name == kernel)
         patch.setattr(FusedOnCuda, "refusal", lambda *_: None)
@@ -129,7 +129,7 @@ class CudaStandIn:
 
     def checked(self, operator, compute):
         def call(*args, scale):
-            named = dict(zip((x.name for x in torch_private.arguments(operator)), args, strict=False))
+            named = dict(zip((x.name for x in torch_compat.arguments(operator)), args, strict=False))
             meta = operator(*(x.to("meta") if torch.is_tensor(x) else x for x in args), scale=scale)
             wide = [named[name] for name in ("query", "key", "value", "out", "grad_out") if name in named]
             assert len({x.shape[3] for x in wide}) == 1 and wide[0].shape[3] % 8 == 0 and not named["dropout_p"]

@@ -15,8 +15,8 @@ from torch import nn
 
 import meshwright as mw
 from meshwright import strategies
+from meshwright.comm.communicator import Communicator
 from meshwright.parallel.checkpoint import files, progress, shares
-from meshwright.reshard.communicator import Communicator
 from tests.checkpoint.runs import Net, assert_identical, error_of, holding, seed_all, snapshot, start, train
 from tests.layouts import layouts, numbered, on
 

@@ -11,10 +11,10 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.cli import main
+from meshwright.comm.hardware import PRESETS, profile_for
 from meshwright.demo.model import ByteTransformer
 from meshwright.parallel.advice import rehearsal
 from meshwright.parallel.advice.calibrate import calibrate
-from meshwright.reshard.profile import PRESETS, profile_for
 from tests.layouts import bytes_moved
 from tests.parallel.families import assert_same_step, batch_for, build, step
 from tests.parallel.measured import bytes_and_peak, every_mesh, stepper

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import meshwright as mw
-from meshwright.reshard.world import communicator
+from meshwright.comm.world import communicator
 from tests.layouts import bytes_moved
 from tests.parallel.families import batch_for, build
 from tests.parallel.stacks import PAIR, Stack, compare, mlp

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import meshwright as mw
-from meshwright.reshard.planner import plan_for
+from meshwright.reshard.planner.search import plan_for
 from tests.layouts import on
 
 GRID = {"x": 2, "y": 4}

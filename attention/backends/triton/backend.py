@@ -12,7 +12,7 @@ from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.triton.tilings import architecture
 from meshwright.attention.backends.triton.trial import disagreement
 from meshwright.attention.block import Block, Gradients, Upstream
-from meshwright.reshard.torch_private import without_dispatch_modes
+from meshwright.base.torch_compat import without_dispatch_modes
 
 
 class Triton(Backend):

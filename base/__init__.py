@@ -1,0 +1,1 @@
+"""What every layer may use: the private names of torch that the library depends on."""

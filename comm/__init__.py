@@ -1,0 +1,1 @@
+"""Everything that knows of processes: communicators, collectives, the check that ranks agree, and starting ranks."""

@@ -1,0 +1,90 @@
+"""Fresh memory for pieces and messages."""
+
+import ctypes
+import mmap
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+
+import torch
+
+from meshwright.base.torch_compat import is_unused
+
+_HUGE_FROM = 4 * 2**20
+
+_POOLED_BELOW = 32 * 2**20
+"""Keeping a larger buffer idle would raise the peak by more than its reuse saves."""
+
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+class _Thread(threading.local):
+    buffers: "Buffers | None" = None
+
+
+_this_thread = _Thread()
+
+
+class Buffers:
+    """Lets `fresh` hand out CPU memory again once no tensor uses it. An accelerator's allocator does so anyway."""
+
+    PATIENCE = 4
+    """How many ages a buffer may go unused."""
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, dict[torch.UntypedStorage, int]] = {}
+        self._age = 0
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        before, _this_thread.buffers = _this_thread.buffers, self
+        try:
+            yield
+        finally:
+            _this_thread.buffers = before
+
+    def age(self) -> None:
+        """Let go of what has not been handed out for a while. What is still in use then stays with its users."""
+        self._age += 1
+        for size, found in self._by_size.items():
+            self._by_size[size] = {x: age for x, age in found.items() if age >= self._age - self.PATIENCE}
+
+    def clear(self) -> None:
+        self._by_size = {}
+
+    def take(self, like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        known = self._by_size.setdefault(prod(shape) * like.itemsize, {})
+        free = next(filter(is_unused, known), None)
+        tensor = _new(like, shape) if free is None else like.new_empty(0).set_(free).view(tuple(shape)).detach()
+        known[tensor.untyped_storage()] = self._age
+        return tensor
+
+
+def fresh(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """`like.new_empty(shape)`, from the `Buffers` that are in use, if any."""
+    buffers = _this_thread.buffers
+    return (
+        buffers.take(like, shape)
+        if buffers and like.is_cpu and _POOLED_BELOW > prod(shape) * like.itemsize > 0
+        else _new(like, shape)
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's memory holds its values in order, so that it can be sent or received as it is."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _new(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A large CPU tensor asks Linux for huge pages, as numpy's arrays do.
+
+    Otherwise the first touch of each small page takes longer than filling it does.
+    """
+    tensor = like.new_empty(shape)
+    if tensor.nbytes >= _HUGE_FROM and _libc and tensor.is_cpu:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        _libc.madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice, so a refusal does not matter.
+    return tensor

@@ -1,0 +1,91 @@
+"""What a kind of device can do, from a data sheet or from `meshwright calibrate`."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+
+from meshwright.placement import limits
+from meshwright.placement.errors import LayoutError
+from meshwright.placement.text_file import read_json
+from meshwright.placement.topology import Topology, nominal
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """Rates are per second and per rank, and are those that a program gets, not peaks."""
+
+    name: str
+    memory: int
+    """Bytes."""
+    flops_16: float
+    """Of matrix products in 16 bits."""
+    flops_32: float
+    attention_share: float
+    """The part of those rates that attention reaches."""
+    memory_bandwidth: float
+    operator_seconds: float
+    """The host's time for an operator on DistTensors."""
+    accelerator: bool
+    """Whether kernels and messages run beside the host and each other. On a CPU they all take the same cores."""
+    topology: Topology
+
+    def __post_init__(self) -> None:
+        for name in ("memory", "flops_16", "flops_32", "attention_share", "memory_bandwidth", "operator_seconds"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-12 < value < 1e30:
+                raise LayoutError(f"A profile's {name} must be a positive number, not {value!r}.")
+        if (type(self.name), type(self.accelerator), type(self.topology)) != (str, bool, Topology):
+            raise LayoutError("A profile's name is text, its accelerator true or false, and its topology a Topology.")
+
+    def flops(self, itemsize: int) -> float:
+        return self.flops_16 if itemsize <= 2 else self.flops_32 * 4 / itemsize
+
+    def to_json(self) -> str:
+        return json.dumps({"format": _FORMAT, **asdict(self)}, indent=2) + "\n"
+
+
+def _from_sheet(name: str, memory: float, flops_16: float, flops_32: float, bandwidth: float, *links: float) -> Profile:
+    """The shares of the peaks, and the host's time, are round guesses."""
+    topology = replace(nominal(8), intra_bandwidth=links[0], inter_bandwidth=links[1])
+    return Profile(name, int(memory), 0.65 * flops_16, 0.65 * flops_32, 0.6, 0.8 * bandwidth, 30e-6, True, topology)
+
+
+PRESETS = {
+    "a100": _from_sheet("NVIDIA A100 SXM 80GB", 80e9, 312e12, 19.5e12, 2039e9, 300e9, 25e9),
+    "h100": _from_sheet("NVIDIA H100 SXM", 80e9, 989e12, 67e12, 3350e9, 450e9, 50e9),
+    "h200": _from_sheet("NVIDIA H200 SXM", 141e9, 989e12, 67e12, 4800e9, 450e9, 50e9),
+}
+"""Peaks without sparsity from NVIDIA's "A100", "H100" and "H200 Tensor Core GPU" data sheets, and half of NVLink's
+two-way rate. The hosts are assumed: 8 GPUs, each with a network card of 200 Gb/s (A100) or 400 Gb/s."""
+
+
+def profile_for(given: object) -> Profile:
+    """A preset or a file. With None, the file that MESHWRIGHT_PROFILE names, or else the H100."""
+    if given is None:
+        return from_environment() or PRESETS["h100"]
+    if not isinstance(given, str | os.PathLike):
+        raise LayoutError(f"profile must be one of {', '.join(PRESETS)}, or a file's path, not {given!r}.")
+    return PRESETS.get(str(given).lower()) or _read(Path(given))
+
+
+def from_environment() -> Profile | None:
+    return _read(Path(path)) if (path := os.environ.get("MESHWRIGHT_PROFILE")) else None
+
+
+def _read(path: Path) -> Profile:
+    remedy = f"Write one with `meshwright calibrate`, or name one of {', '.join(PRESETS)}."
+    if not os.path.exists(path):
+        raise LayoutError(f"Cannot read the profile {path}: there is no such file. {remedy}")
+    try:
+        found = read_json(path, limits.PROFILE_BYTES, LayoutError)
+        if (version := found["format"]) != _FORMAT:
+            raise LayoutError(f"It has format {version!r}, and this release reads {_FORMAT}.")
+        values = {field.name: found[field.name] for field in fields(Profile)}
+        values["topology"] = Topology(**values["topology"])
+        return Profile(**values)
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        reason = f"It lacks {error}." if isinstance(error, KeyError) else str(error).removesuffix(".") + "."
+        raise LayoutError(f"{path} is not a profile. {reason} {remedy}") from None

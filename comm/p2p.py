@@ -1,0 +1,103 @@
+"""Tensors of any dtype and strides as the flat bytes that a communicator carries."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from meshwright.comm.buffers import fresh, is_plain
+from meshwright.comm.communicator import Message, Purpose, Wait
+from meshwright.comm.world import communicator
+from meshwright.placement.errors import UnsupportedError
+
+FUSE_BELOW = 128 * 1024
+"""Smaller tensors for one peer share a message. For larger ones the copy would cost more than a message does."""
+
+RECORD_BYTES = 256
+
+
+def post(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
+    """Start one batch. Two ranks must list the tensors between them in the same order."""
+    for watcher in communicator().watchers if sends or receives else ():
+        watcher.messages(str(purpose[0]), sum(tensor.nbytes for _, tensor in receives))
+    return post_round(sends, receives, purpose, FUSE_BELOW)
+
+
+def post_round(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose, fuse_below: int) -> Wait:
+    """`post` for a round of plans, of which watchers have heard already."""
+    outgoing = []
+    packed: dict[tuple[int, ...], torch.Tensor] = {}
+    for peer, tensors in _messages(sends, fuse_below):
+        # In an all-gather, every peer gets the same.
+        if (key := tuple(map(id, tensors))) not in packed:
+            packed[key], slots = _buffer(tensors)
+            for slot, tensor in slots:
+                slot.copy_(tensor)
+        outgoing.append((peer, packed[key]))
+    incoming, unpack = [], []
+    for peer, tensors in _messages(receives, fuse_below):
+        data, slots = _buffer(tensors)
+        incoming.append((peer, data))
+        unpack += slots
+    arrive = communicator().start(outgoing, incoming, purpose)
+
+    def wait() -> None:
+        arrive()
+        for slot, tensor in unpack:
+            tensor.copy_(slot)
+
+    return wait
+
+
+def share(own: torch.Tensor, ranks: Sequence[int], purpose: Purpose) -> Callable[[], torch.Tensor]:
+    """Start telling all of `ranks` a small tensor. The returned function gives theirs, stacked in that order."""
+    here = communicator()
+    if here.understudy:
+        table, wait = here.understudy.share(own, ranks), lambda: None
+    else:
+        table = own.repeat(len(ranks), *[1] * own.ndim)
+        others = [(peer, row) for peer, row in zip(ranks, table, strict=True) if peer != here.rank]
+        wait = post([(peer, own) for peer, _ in others], others, purpose)
+
+    def stacked() -> torch.Tensor:
+        wait()
+        return table
+
+    return stacked
+
+
+def share_records(record: Any, ranks: Sequence[int], purpose: str) -> dict[int, Any]:
+    """Each rank's small JSON value, on all of `ranks`, in one round."""
+    here = communicator()
+    text = json.dumps(record, separators=(",", ":")).encode().ljust(RECORD_BYTES)
+    if len(text) > RECORD_BYTES:
+        raise UnsupportedError(f"{purpose}: {record} is longer than {RECORD_BYTES} bytes.")
+    own = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(here.device)
+    rows = share(own, ranks, (purpose,))().cpu().numpy()
+    return {peer: json.loads(row.tobytes()) for peer, row in zip(ranks, rows, strict=True)}
+
+
+def _messages(items: Sequence[Message], fuse_below: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
+    """Group tensors by size and dtype alone, which both ends know."""
+    small = defaultdict(list)
+    for peer, tensor in items:
+        if tensor.nbytes >= max(fuse_below, 1):
+            yield peer, [tensor]
+        elif tensor.nbytes:
+            small[peer].append(tensor)
+    for peer, tensors in small.items():
+        # Widest first, so that each starts at a multiple of its item size.
+        yield peer, sorted(tensors, key=lambda tensor: -tensor.itemsize)
+
+
+def _buffer(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]]:
+    """A message's bytes, and the (slot, tensor) pairs to copy between. A lone dense tensor is its own message."""
+    first = tensors[0]
+    if len(tensors) == 1 and is_plain(first):
+        return first.as_strided((first.numel(),), (1,)).view(torch.uint8), []
+    sizes = [tensor.nbytes for tensor in tensors]
+    data = fresh(first.new_empty(0, dtype=torch.uint8), (sum(sizes),))
+    parts = zip(data.split(sizes), tensors, strict=True)
+    return data, [(part.view(tensor.dtype).view(tensor.shape), tensor) for part, tensor in parts]

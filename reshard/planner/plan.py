@@ -1,0 +1,119 @@
+"""A plan: the steps from one layout to another."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from meshwright.placement import drawing
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.picture import Picture, picture_of
+from meshwright.placement.topology import Topology
+from meshwright.reshard.planner.cost import least_elements
+from meshwright.reshard.planner.memory import peak_bytes
+from meshwright.reshard.planner.rank_schedule import Route
+from meshwright.reshard.planner.shard_table import holding
+from meshwright.reshard.planner.step import Step, weight
+from meshwright.reshard.planner.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a tensor of this shape and dtype gets from `src` to `dst`. Printing it lists the steps."""
+
+    shape: Shape
+    dtype: torch.dtype
+    src: Layout
+    dst: Layout
+    steps: tuple[Step, ...]
+    topology: Topology | None
+    memory_limit: int | None
+    tiling: Tiling | None = field(repr=False)
+    routes: dict[int, list[Route]] = field(default_factory=dict, compare=False, repr=False)
+    """The executor's notes for each rank that has run the plan."""
+
+    @property
+    def bytes_received(self) -> dict[int, int]:
+        """The bytes that each rank of either mesh receives from others."""
+        received = dict.fromkeys(sorted({*self.src.mesh.ranks, *self.dst.mesh.ranks}), 0)
+        for step in self.steps:
+            if step.received is not None:
+                for rank, count in zip(step.dst.mesh.ranks, step.received.tolist(), strict=True):
+                    received[rank] += count
+        return received
+
+    @property
+    def lower_bound(self) -> int:
+        """The busiest rank receives at least these bytes under any plan. With a reduction, the best may need more."""
+        return least_elements(holding(self.shape, self.src), holding(self.shape, self.dst))[0] * self.dtype.itemsize
+
+    @property
+    def bytes_between_hosts(self) -> int:
+        return sum(step.crossing for step in self.steps)
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The most memory that a rank takes beyond its old piece and its new one. It lists every rank's messages."""
+        return peak_bytes(self.steps, self.dtype, self.tiling)
+
+    @property
+    def parts(self) -> int:
+        """How many parts of the tensor take the steps, one after another."""
+        return self.tiling.count if self.tiling else 1
+
+    @property
+    def seconds(self) -> float:
+        """The time that the links take: those of the topology, or nominal ones on a single host."""
+        return sum(map(self._seconds, self.steps))
+
+    @cached_property
+    def rounds(self) -> int:
+        return self.parts * sum(step.cost.rounds for step in self.steps)
+
+    @cached_property
+    def weight(self) -> int:
+        """The cost as one number, in which the bytes to the busiest rank count most."""
+        return sum(weight(*step.cost) for step in self.steps)
+
+    def pictures(self) -> list[Picture]:
+        """Who holds what at the start, and after each step."""
+        stops = [("", holding(self.shape, self.src)), *((f"{n}. ", s.after) for n, s in enumerate(self.steps, 1))]
+        found = []
+        for number, stop in stops:
+            title = f'{number}"{stop.layout.notation(len(self.shape))}"' + ", shared out in hosts" * bool(stop.pool)
+            regions = {rank: stop.region(rank) or () for rank in stop.mesh.ranks}
+            found.append(picture_of(stop.layout, self.shape, regions, title))
+        return found
+
+    def svg(self) -> str:
+        return drawing.svg(self.pictures(), str(self).splitlines())
+
+    _repr_svg_ = svg
+
+    def _seconds(self, step: Step) -> float:
+        return step.seconds + (self.parts - 1) * step.latency
+
+    def __str__(self) -> str:
+        ndim, dtype = len(self.shape), str(self.dtype).removeprefix("torch.")
+        lines = [f'{self.shape} {dtype} from "{self.src.notation(ndim)}" on {self.src.mesh}']
+        for number, step in enumerate(self.steps, 1):
+            where = "" if step.src.mesh == step.dst.mesh else f" on {step.dst.mesh}"
+            if pool := step.after.pool:
+                where += f", with dim {pool.dim} shared out inside each host"
+            cost = "no messages"
+            if step.cost.rounds:
+                cost = f"{step.cost.busiest:,} bytes to the busiest rank, {step.cost.messages:,} messages"
+                cost += self._links(step.crossing, self._seconds(step))
+            lines.append(f'  {number}. {step.kind} to "{step.dst.notation(ndim)}"{where}: {cost}')
+        if not self.steps:
+            lines.append("  already there")
+        total = f"  in all: {max(self.bytes_received.values()):,} bytes to the busiest rank"
+        lines.append(f"{total} (lower bound {self.lower_bound:,}){self._links(self.bytes_between_hosts, self.seconds)}")
+        if self.parts > 1:
+            lines.append(f"  in {self.parts:,} parts, to stay within {self.memory_limit:,} bytes of scratch memory")
+        return "\n".join(lines)
+
+    def _links(self, crossing: int, seconds: float) -> str:
+        scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+        between = f", {crossing:,} bytes between hosts" if self.topology else ""
+        return f"{between}, about {seconds * scale:.1f} {unit}"

@@ -1,0 +1,155 @@
+"""The cheapest way between two layouts, by shortest path. It is pure, so all ranks find one plan without talking."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import combinations, pairwise, product
+from math import prod
+
+import networkx as nx
+import torch
+
+from meshwright.placement import limits
+from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.placement.integers import integer
+from meshwright.placement.layout import Layout, Shape, check_layout, check_shape
+from meshwright.placement.relabel import relabelled
+from meshwright.placement.topology import Topology, check_topology
+from meshwright.reshard.planner.candidates import Breadth, few_layouts, layers
+from meshwright.reshard.planner.cost import least_elements
+from meshwright.reshard.planner.memory import tiling_within
+from meshwright.reshard.planner.plan import Plan
+from meshwright.reshard.planner.shard_table import Holding, holding
+from meshwright.reshard.planner.step import Cost, Step, step_between, weight
+from meshwright.reshard.planner.transfers import reduced
+from meshwright.reshard.reduce_ops import check_reduction
+
+Steps = tuple[Step, ...]
+
+
+def plan_reshard(
+    shape: Sequence[int],
+    src: Layout,
+    dst: Layout,
+    dtype: torch.dtype = torch.float32,
+    topology: Topology | None = None,
+    memory_limit: int | None = None,
+) -> Plan:
+    """The plan that sends the fewest bytes to the busiest rank, then the fewest in all, then takes the fewest rounds.
+
+    With a `topology`, it is the fastest of the plans that send the fewest bytes between hosts. With a
+    `memory_limit`, in bytes per rank, it moves the tensor in as many parts as its scratch memory needs.
+
+    >>> from meshwright import Mesh
+    >>> mesh = Mesh({"tp": 4})
+    >>> plan = plan_reshard((8, 8), Layout(mesh, "_, _ | sum(tp)"), Layout(mesh, "_, _"))
+    >>> [step.kind for step in plan.steps], plan.bytes_received[0]
+    (['reduce-scatter', 'all-gather'], 384)
+    """
+    check_layout(src, "src")
+    check_layout(dst, "dst")
+    if not isinstance(dtype, torch.dtype):
+        raise LayoutError(f"dtype must be a torch.dtype, not {dtype!r}.")
+    check_options(topology, memory_limit)
+    return plan_for(check_shape(shape), src, dst, dtype, topology, memory_limit)
+
+
+def check_options(topology: Topology | None, memory_limit: int | None) -> None:
+    check_topology(topology)
+    if memory_limit is not None:
+        integer(memory_limit, "memory_limit, in bytes,", 0)
+
+
+@lru_cache(maxsize=4096)
+def plan_for(
+    shape: Shape,
+    src: Layout,
+    dst: Layout,
+    dtype: torch.dtype,
+    topology: Topology | None = None,
+    memory_limit: int | None = None,
+) -> Plan:
+    """`plan_reshard` for arguments whose types are known to be right."""
+    if prod(size or 1 for size in shape) * dtype.itemsize * max(src.mesh.size, dst.mesh.size) >= 2**63:
+        raise UnsupportedError(f"A tensor of shape {shape} is too large to plan: a rank's bytes must fit 63 bits.")
+    if topology:
+        limits.HOST_RANKS.check(min(topology.ranks_per_host, src.mesh.size), "The number of a mesh's ranks on one host")
+    src, dst = src.bind(shape), dst.bind(shape)
+    for axis, op in src.pending + dst.pending:
+        check_reduction(dtype, axis, op)
+    steps = () if src == dst else _Search(shape, src, dst, dtype.itemsize, topology).best()
+    tiling = None if memory_limit is None else tiling_within(memory_limit, steps, dtype)
+    return Plan(shape, dtype, src, dst, steps, topology, memory_limit, tiling)
+
+
+class _Search:
+    def __init__(self, shape: Shape, src: Layout, dst: Layout, itemsize: int, topology: Topology | None) -> None:
+        self.shape, self.itemsize, self.topology = shape, itemsize, topology
+        self.src, self.dst = holding(shape, src), holding(shape, dst)
+        # A reduction can stay pending across meshes if one layout can be said in the other's axes.
+        self.ends = [(src, dst)]
+        if src.mesh != dst.mesh:
+            if src.pending and (start := relabelled(src, shape, dst.mesh)):
+                self.ends.append((start, dst))
+            if dst.pending and (goal := relabelled(dst, shape, src.mesh)):
+                self.ends.append((src, goal))
+
+    def best(self) -> Steps:
+        src, dst = self.src.layout, self.dst.layout
+        direct = self._step(self.src, self.dst)
+        plain = not (reduced(src, dst) or reduced(dst, src) or self.topology)
+        if direct and (plain or not direct.cost.rounds):
+            return (direct,)
+        return self._across_hosts(self.topology) if self.topology else self._by_bytes()
+
+    def _by_bytes(self) -> Steps:
+        """Search the usual stops first, and others only if that falls short of the lower bound."""
+        steps = self._shortest("usual", lambda step: weight(*step.cost), self._least)
+        cost = Cost(*map(sum, zip(*(step.cost for step in steps), strict=True)))
+        busiest, total = (elements * self.itemsize for elements in least_elements(self.src, self.dst))
+        if (cost.busiest, cost.total) == (busiest, total) and not (cost.rounds > 1 and self.dst.layout.pending):
+            return steps
+        few = few_layouts(len(self.shape), self.src.layout, self.dst.layout)
+        if few or cost.busiest > 2 * busiest:
+            return self._shortest("all" if few else "staged", lambda step: weight(*step.cost), self._least)
+        return steps
+
+    def _across_hosts(self, topology: Topology) -> Steps:
+        """Spare the slow links, unless the tensor is so small that the added rounds alone would take longer."""
+        breadth: Breadth = "usual" if self.shape else "staged"
+        fastest = self._shortest(breadth, lambda step: weight(_ticks(step), step.crossing, *step.cost))
+        if topology.inter_bandwidth >= topology.intra_bandwidth:
+            return fastest
+        sparing = self._shortest(breadth, lambda step: weight(step.crossing, _ticks(step), *step.cost))
+        return fastest if sum(step.seconds for step in fastest) < sum(step.latency for step in sparing) else sparing
+
+    def _shortest(
+        self, breadth: Breadth, price: Callable[[Step], int], least: Callable[[Holding], int] = lambda _: 0
+    ) -> Steps:
+        numbers = {self.src: 0, self.dst: 1}
+        graph: nx.DiGraph[int] = nx.DiGraph()
+        for start, goal in self.ends:
+            stops = layers(self.shape, start, goal, breadth, self.topology.ranks_per_host if self.topology else None)
+            numbered = [[numbers.setdefault(stop, len(numbers)) for stop in layer] for layer in stops]
+            edges = [(0, numbered[0][0]), (numbered[-1][0], 1)]
+            edges += (edge for pair in combinations(numbered, 2) for edge in product(*pair))
+            graph.add_edges_from((a, b) for a, b in edges if a != b)
+        nodes = list(numbers)
+
+        # A* asks only for the edges that leave the nodes that it settles, so the rest are never costed.
+        def edge(a: int, b: int, _: object) -> int | None:
+            step = self._step(nodes[a], nodes[b])
+            return price(step) if step else None
+
+        path = nx.astar_path(graph, 0, 1, lambda node, _: least(nodes[node]), edge)
+        return tuple(step for a, b in pairwise(path) if (step := self._step(nodes[a], nodes[b])))
+
+    def _step(self, src: Holding, dst: Holding) -> Step | None:
+        return step_between(src, dst, self.itemsize, self.topology)
+
+    def _least(self, stop: Holding) -> int:
+        return weight(*Cost(*(elements * self.itemsize for elements in least_elements(stop, self.dst))))
+
+
+def _ticks(step: Step) -> int:
+    """Time as a whole number, so that equal times tie exactly."""
+    return round(step.seconds * 1e15)

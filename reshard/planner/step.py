@@ -1,0 +1,156 @@
+"""The edges of the planner's graph: one round of messages from one holding to another, and its cost."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from meshwright.placement.layout import Layout
+from meshwright.placement.topology import Topology, nominal
+from meshwright.reshard.planner.cost import Demand, demand, kept, places, same_ranks, same_regions, total_of
+from meshwright.reshard.planner.shard_table import Holding, Numbers, grouped
+from meshwright.reshard.planner.transfers import reduced
+
+Kind = Literal[
+    "relabel", "slice", "defer", "all-gather", "all-to-all", "permute", "reduce-scatter", "all-reduce", "exchange"
+]
+
+_ONE_HOST = nominal(1)
+
+
+class Cost(NamedTuple):
+    """What the planner minimises, most important first. Each part adds up over a plan's steps."""
+
+    busiest: int = 0
+    """Bytes that the busiest rank receives."""
+    total: int = 0
+    rounds: int = 0
+    """Steps that communicate. A round's messages overlap, but each round waits for the one before."""
+    messages: int = 0
+    steps: int = 0
+    exchanges: int = 0
+    """Steps that match no collective."""
+
+
+def weight(*parts: int) -> int:
+    """One integer that adds and compares as a tuple of these parts does."""
+    number = 0
+    for part in parts:
+        number = (number << 128) + part
+    return number
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One move of a tensor. `kind` names the pattern that its transfers form.
+
+    "defer" turns replicas or pieces into terms of a pending reduction, with no message.
+    """
+
+    kind: Kind
+    before: Holding = field(repr=False)
+    after: Holding = field(repr=False)
+    ranks_per_host: int | None = field(default=None, repr=False)
+    cost: Cost = field(default=Cost(steps=1), compare=False, repr=False)
+    received: Numbers | None = field(default=None, compare=False, repr=False)
+    """The bytes for each rank of the destination mesh, if the step communicates."""
+    crossing: int = field(default=0, compare=False, repr=False)
+    """The bytes that pass between hosts."""
+    seconds: float = field(default=0.0, compare=False, repr=False)
+    latency: float = field(default=0.0, compare=False, repr=False)
+    """The part of `seconds` that no smaller tensor would save."""
+
+    @property
+    def src(self) -> Layout:
+        return self.before.layout
+
+    @property
+    def dst(self) -> Layout:
+        return self.after.layout
+
+    def __str__(self) -> str:
+        return f'{self.kind} of {self.before.shape} from "{self.src}" to "{self.dst}"'
+
+
+@lru_cache(maxsize=4096)
+def step_between(src: Holding, dst: Holding, itemsize: int, topology: Topology | None) -> Step | None:
+    """The single step from one holding to another, if there is one."""
+    if not _pools_allow(src, dst):
+        return None
+    if not (src.pool or dst.pool) and src.terms == dst.terms and same_regions(src, dst) and same_terms(src, dst):
+        return Step("relabel", src, dst)
+    if reduced(dst.layout, src.layout):
+        return Step("defer", src, dst) if _can_defer(src, dst) else None
+    ranks_per_host = topology.ranks_per_host if topology else None
+    needed = demand(src, dst, ranks_per_host)
+    busiest, total = int(needed.elements.max()), total_of(needed.elements)
+    if not busiest:
+        return Step("slice", src, dst, ranks_per_host)
+    kind = _kind(src, dst)
+    cost = Cost(busiest * itemsize, total * itemsize, 1, total_of(needed.messages), 1, kind == "exchange")
+    crossing = total_of(needed.crossing) * itemsize if topology else 0
+    seconds, latency = _time(needed, int(np.count_nonzero(src.volumes)), itemsize, topology or _ONE_HOST)
+    return Step(kind, src, dst, ranks_per_host, cost, needed.elements * itemsize, crossing, seconds, latency)
+
+
+def _pools_allow(src: Holding, dst: Holding) -> bool:
+    """Terms enter a pool from their own layout, and replicas leave one for their own layout."""
+    if dst.pools_terms or (src.pool and not src.pools_terms):
+        return src.layout == dst.layout and not (src.pool and dst.pool)
+    if src.pool is None:
+        return True
+    # Copies that hosts cut differently would add their terms in different orders, and replicas would drift apart.
+    alike = src.teams.regular or src.copies == 1 or dst.copies == 1
+    return alike and tuple(axis for axis, _ in reduced(src.layout, dst.layout)) == src.pool.axes
+
+
+def same_terms(src: Holding, dst: Holding) -> bool:
+    return src.terms == dst.terms == 1 or _terms(src) == _terms(dst)
+
+
+def _terms(held: Holding) -> tuple[object, ...]:
+    """A pending reduction without its axis names: what it does, over which ranks, and which ranks are replicas."""
+    mesh, pending = held.mesh, held.layout.pending
+    ops = {"sum" if op == "avg" else op for _, op in pending}
+    groups = (grouped(mesh, axes).tolist() for axes in ([axis for axis, _ in pending], held.layout.replicated_axes))
+    return ops, mesh.count(axis for axis, op in pending if op == "avg"), *(set(map(frozenset, g)) for g in groups)
+
+
+def _can_defer(src: Holding, dst: Holding) -> bool:
+    if src.pool or dst.pool or reduced(src.layout, dst.layout) or src.mesh != dst.mesh:
+        return False
+    # A piece becomes a term when it is padded with the reduction's neutral value. An average has none.
+    padded = {axis for axis, op in dst.layout.pending if op != "avg"}
+    same_axes = set(src.layout.split_axes) - padded == set(dst.layout.split_axes)
+    return same_axes and np.array_equal(kept(src, dst), src.volumes)
+
+
+def _kind(src: Holding, dst: Holding) -> Kind:
+    own, same = kept(src, dst), same_ranks(src.mesh, dst.mesh)
+    keeps_all = same and np.array_equal(own, src.volumes[places(src.mesh, dst.mesh)])
+    if src.terms > dst.terms or dst.pools_terms:
+        return "exchange" if not np.array_equal(own, dst.volumes) else "all-reduce" if keeps_all else "reduce-scatter"
+    if keeps_all:
+        return "all-gather"
+    if same and all(a.distinct == b.distinct for a, b in zip(src.cuts, dst.cuts, strict=True)):
+        return "permute"
+    turned = src.mesh == dst.mesh and set(src.layout.split_axes) == set(dst.layout.split_axes)
+    return "all-to-all" if turned else "exchange"
+
+
+def _time(needed: Demand, senders: int, itemsize: int, topology: Topology) -> tuple[float, float]:
+    """A step's seconds, and the latency in them. Both kinds of link work at once.
+
+    A link takes as long as its busiest receiver does, or as the senders do if they share its bytes evenly.
+    """
+    links = [
+        (needed.elements - needed.crossing, topology.intra_bandwidth, topology.intra_latency),
+        (needed.crossing, topology.inter_bandwidth, topology.inter_latency),
+    ]
+    used = [
+        (latency + max(busiest, total_of(elements) / senders) * itemsize / bandwidth, latency)
+        for elements, bandwidth, latency in links
+        if (busiest := int(elements.max()))
+    ]
+    return max(seconds for seconds, _ in used), max(latency for _, latency in used)

@@ -1,0 +1,53 @@
+"""A tensor in parts that take a plan's steps one after another, to bound its memory.
+
+Along each dim, the indices that travel together through the whole plan form a bundle. A tile takes the same
+fraction of every bundle. So all messages shrink alike, and all ranks stay busy in every round.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
+from math import prod
+
+from meshwright.placement.region import Region, Span, length, select, span_of, union
+from meshwright.reshard.planner.shard_table import Cut
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """For each dim, its bundles and the number of fractions into which they are cut."""
+
+    bundles: tuple[tuple[Span, ...], ...]
+    counts: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return prod(self.counts)
+
+    @property
+    def first(self) -> Region:
+        """No tile has more of any bundle than this one."""
+        return self._tile([0] * len(self.counts))
+
+    def __iter__(self) -> Iterator[Region]:
+        return map(self._tile, product(*map(range, self.counts)))
+
+    def _tile(self, numbers: Sequence[int]) -> Region:
+        return tuple(map(_fraction, self.bundles, numbers, self.counts))
+
+
+def bundles_of(cuts: Sequence[Cut]) -> tuple[Span, ...]:
+    """A dim's indices, grouped by who holds them at each stop."""
+    found: dict[tuple[tuple[int, ...], ...], list[range]] = {}
+    for start, stop in pairwise(sorted({edge for cut in cuts for edge in cut.edges})):
+        found.setdefault(tuple(cut.owners(start) for cut in cuts), []).append(range(start, stop))
+    return tuple(map(span_of, found.values()))
+
+
+def _fraction(bundles: Sequence[Span], number: int, count: int) -> Span:
+    parts = []
+    for bundle in bundles:
+        small, extra = divmod(length(bundle), count)
+        start, stop = (i * small + min(i, extra) for i in (number, number + 1))
+        parts.append(select(bundle, span_of([range(start, stop)])))
+    return union(parts)
