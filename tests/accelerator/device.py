@@ -12,15 +12,16 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from pathlib import Path
 
 import torch
-from torch.utils import backend_registration
+from torch.utils import _device, backend_registration
 
 import meshwright
+from tests.accelerator.cuda_kernels import KERNELS
 
 DEVICE = "pyacc"
 
@@ -101,7 +102,7 @@ def _waits_of(name, args, kwargs):
     if name in _RETURN_TO_HOST | _SIZED_BY_VALUES:
         yield name
     elif name == "repeat_interleave" and kwargs.get("output_size") is None:
-        yield name
+        yield "repeat_interleave without output_size"
     elif name == "histc" and not any(args[2:]):
         yield "histc without a range"
     elif name in _READ_THEIR_FILL_VALUE and _is_here(args[-1]):
@@ -228,7 +229,7 @@ def _launch(op, *args, **kwargs):
     def lift(x):
         return (given[id(x)] if id(x) in given else _as_device(x)) if isinstance(x, torch.Tensor) else x
 
-    kernel = _KERNELS.get(op, op)
+    kernel = KERNELS.get(op, op)
     # A Python kernel is handed a number where the caller had wrapped it in a tensor. Few operators take it back.
     if not torch._C._should_allow_numbers_as_tensors(name):
         args = [
@@ -253,8 +254,10 @@ def _to_copy(x, *, dtype=None, layout=None, device=None, pin_memory=None, non_bl
     return (_pinned(result) if non_blocking and result.is_cpu else result).copy_(x, non_blocking)
 
 
-_KERNELS = {}
-"""Definitions, on CPU tensors, of operators that only CUDA has a kernel for."""
+def _may_swap_data(x, other):
+    """`model.to()` then keeps its parameter objects, and so its tied weights, as it does between the CPU and CUDA."""
+    return not x.is_meta and not other.is_meta
+
 
 _ONLY_METADATA = (
     *(aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default),
@@ -329,9 +332,11 @@ class _Module(backend_registration._DummyBackendModule):
     def current_stream(self, device=None):
         return _Stream()
 
-    @contextmanager
     def stream(self, stream):
-        yield
+        return nullcontext()
+
+    def device(self, device):
+        return nullcontext()
 
     def synchronize(self, device=None):
         _wait("synchronize")
@@ -343,15 +348,18 @@ def install():
     backend_registration._setup_privateuseone_for_python_backend(DEVICE, module := _Module())
     others, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(_launch, "PrivateUse1")
-    table = {op: partial(_launch, op) for op in (*_operators_with_kernels(), *_CHOOSE_BY_DEVICE, *_KERNELS)}
+    table = {op: partial(_launch, op) for op in (*_operators_with_kernels(), *_CHOOSE_BY_DEVICE)}
     table |= {op: partial(op.redispatch, _CPU_KERNEL) for op in _ONLY_METADATA}
     table |= {aten._to_copy.default: _to_copy, aten.record_stream.default: lambda x, stream: None}
     for op, kernel in table.items():
         kernels.impl(op, kernel, "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        kernels.impl(aten._has_compatible_shallow_copy_type.default, _may_swap_data, key)
 
     # A device in Python cannot give torch an allocator, for its own memory or for pinned memory, or its own events.
     kernels.impl(aten._pin_memory.default, lambda x, device=None: _pinned(x.clone()), "CPU")
     kernels.impl(aten.is_pinned.default, _is_pinned, "CPU")
+    _device._device_constructors()  # `with torch.device(...)` must go on knowing the functions that are wrapped here.
     for name in ("empty", "empty_like", "zeros", "tensor"):
         setattr(torch, name, _taking_pin_memory(getattr(torch, name)))
     clone = torch.UntypedStorage.clone

@@ -110,6 +110,14 @@ def test_devices_do_not_mix(on_device, mix):
         on_device(log_of, mix)
 
 
+def test_it_can_be_the_default_device(on_device):
+    def made():
+        with torch.device(DEVICE):
+            return {x.device.type for x in (torch.empty(1), torch.zeros(1), torch.tensor(1), torch.arange(2))}
+
+    assert on_device(made) == {DEVICE}
+
+
 def test_values_and_gradients_are_the_cpus(on_device):
     def gradients(model, x, device):
         model = copy.deepcopy(model.to(device))
