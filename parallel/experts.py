@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from meshwright.base import torch_compat
-from meshwright.parallel.routing import dispatch_tokens
+from meshwright.parallel.routing import dispatch_tokens, expert_of_each_row
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
@@ -49,7 +49,7 @@ class OwnExperts(StandIn):
                 torch_compat.set_tensor(module, name, routed.local(parameter))
             module.num_experts = len(routed.experts)
             if len(out):
-                own = torch.repeat_interleave(torch.tensor(routed.counts, device=out.device), output_size=len(out))
+                own = expert_of_each_row(torch.tensor([routed.counts], device="cpu"), out.device)
                 out = self.inner(out, own[:, None], out.new_ones(len(out), 1, dtype=weights.dtype))
         finally:
             module.num_experts = total

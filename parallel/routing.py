@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.comm.host_copy import to_device
 from meshwright.comm.p2p import post, share
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.errors import LayoutError, UnsupportedError
@@ -154,15 +155,19 @@ def dispatch_tokens(
         ranks, [int(part.sum()) for part in counts[place].split(sizes)], own.sum(1).tolist(), "tokens for experts"
     )
     before = flat.argsort(stable=True)
-    # They arrive by rank, then by expert.
-    labels = torch.arange(own.shape[1], device="cpu").repeat(len(ranks)).repeat_interleave(own.flatten())
-    after = labels.argsort(stable=True).to(tokens.device)
+    after = expert_of_each_row(own, tokens.device).argsort(stable=True)
     arrived = _Exchange.apply(way, tokens.index_select(0, before // (shape[1] if len(shape) > 1 else 1)))
     experts = range(sum(sizes[:place]), sum(sizes[: place + 1]))
     home = Layout.of(mesh, [dealt])
     return Routed(
         arrived.index_select(0, after), experts, own.sum(0).tolist(), home, total, way, (before, after), shape, layouts
     )
+
+
+def expert_of_each_row(counts: Tensor, device: torch.device) -> Tensor:
+    """For rows that are ordered by rank and then by expert. `counts` is (ranks, experts), and is on the host."""
+    experts = torch.arange(counts.shape[1], device=device).repeat(len(counts))
+    return experts.repeat_interleave(to_device(counts.flatten(), device), output_size=int(counts.sum()))
 
 
 def _check(tokens: Tensor, choices: Tensor, mesh: Mesh, axes: Sequence[str]) -> None:
@@ -192,9 +197,13 @@ def _check(tokens: Tensor, choices: Tensor, mesh: Mesh, axes: Sequence[str]) -> 
 
 
 def _shared_counts(choices: Tensor, total: int, ranks: Sequence[int]) -> Tensor:
-    """(ranks, experts) on the host: how many tokens each rank has for each expert."""
+    """(ranks, experts) on the host: how many tokens each rank has for each expert.
+
+    This is the one place where routing makes the host wait for the device: the sizes of the messages depend on it.
+    """
     slots = choices.masked_fill((choices < 0) | (choices >= total), total)
-    own = torch.bincount(slots, minlength=total + 1).to(communicator().device)
+    # `bincount` would wait too, to learn the size of its result.
+    own = slots.new_zeros(total + 1).index_add_(0, slots, torch.ones_like(slots)).to(communicator().device)
     counts = share(own, ranks, ("counting tokens for experts", total))().cpu()
     if guilty := [rank for rank, count in zip(ranks, counts[:, total].tolist(), strict=True) if count]:
         raise LayoutError(f"Ranks {guilty} chose experts outside the {total} that there are.")

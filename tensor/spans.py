@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.comm.host_copy import to_device
 from meshwright.placement.region import Span
 
 
@@ -17,7 +18,7 @@ def indices(span: Span, device: torch.device) -> Tensor:
     """The same on a device."""
     if len(span) == 1:
         return torch.arange(span[0].start, span[0].stop, device=device)
-    return torch.tensor(index_array(span), device=device)
+    return to_device(torch.from_numpy(index_array(span)), device)
 
 
 def taken(x: Tensor, dim: int, span: Span) -> Tensor:

@@ -18,7 +18,7 @@ from meshwright.comm.world import communicator
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
-from meshwright.placement.region import Span, length
+from meshwright.placement.region import Span, length, locate
 from meshwright.tensor.call import Call, Kernel, Strategy, splits
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
@@ -32,7 +32,10 @@ aten = torch.ops.aten
 
 
 def local_positions(index: Tensor, span: Span, size: int) -> Tensor:
-    """Where the holder of `span` keeps each index, or -1. One outside the dim raises, as it would on one device."""
+    """Where the holder of `span` keeps each index, or -1.
+
+    An index outside the dim fails as it would on one device: at once on the CPU, and by a device-side assert on a GPU.
+    """
     # A rehearsal's table may have no values, and must not be found again.
     table = _table if communicator().has_values else _table.__wrapped__
     return table(span, size, index.device).index_select(0, index.flatten()).view(index.shape)
@@ -75,8 +78,8 @@ def _embedding_by_rows(
     if rank in mesh:
         span, own = rows.span(size, mesh, rank), input.to_local() if isinstance(input, DistTensor) else input
         at = local_positions(own, span, size)
-        padding = -1 if padding_idx is None else int(local_positions(own.new_tensor(padding_idx % size), span, size))
-        found = F.embedding(at.clamp(min=0), piece, None if padding < 0 else padding) if span else out
+        padding = () if padding_idx is None else locate(span, (range(padding_idx % size, padding_idx % size + 1),))
+        found = F.embedding(at.clamp(min=0), piece, padding[0].start if padding else None) if span else out
         out = found.masked_fill((at < 0).unsqueeze(-1), 0)
     layout = Layout.of(mesh, [*ids.partitions(input.ndim), columns], [(axis, "sum") for axis in rows.axes])
     return from_local(out, layout, (*input.shape, weight.shape[1]))
