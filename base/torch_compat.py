@@ -24,6 +24,9 @@ without_dispatch_modes = torch._C._DisableTorchDispatch
 # Comparing data pointers fails for empty tensors.
 shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
+# Nothing public checks a tensor's value without making the host wait for the device. On the CPU it raises at once.
+assert_async = torch._assert_async
+
 # `model.to()` asks this of a parameter and its converted copy; it reads no values.
 has_compatible_type = torch._has_compatible_shallow_copy_type
 

@@ -2,19 +2,24 @@
 
 An operator draws one key from torch's generator, so it follows `torch.manual_seed` and replays under activation
 checkpointing. An element's bits are then SplitMix64's output for that key at the element's global flat index, which
-any rank can compute for its own region alone.
+any rank can compute for its own region alone. On a GPU one Triton kernel does that, and elsewhere plain operators do.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 
-from meshwright.base.torch_compat import Operator
+from meshwright.base.torch_compat import Operator, without_dispatch_modes
 from meshwright.comm.p2p import post
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
-from meshwright.placement.region import Region, extent, select, volume
+from meshwright.placement.region import Region, extent, length, select, volume
 from meshwright.tensor.call import Kernel, argument, tensors_in
 from meshwright.tensor.spans import indices
 
@@ -45,11 +50,96 @@ def fill(piece: torch.Tensor, region: Region, shape: Shape, key: int, draw: Call
     """Set each element of a rank's piece to `draw` of its 64 random bits."""
     if not communicator().has_values:
         return
+    launch = _kernel_for(piece)
     for part, out in _blocks(region, piece, _BLOCK if piece.is_cpu else 256 * _BLOCK):
-        index = torch.zeros((), dtype=torch.int64, device=piece.device)
-        for span, size in zip(part, shape, strict=True):
-            index = index.unsqueeze(-1) * size + indices(span, piece.device)
-        out.copy_(draw(mixed(index.add_(1).mul_(_GAMMA).add_(key))))
+        first, dims = _states(part, shape, key, piece.device)
+        if launch:
+            launch(bits := out.new_empty(out.shape, dtype=torch.int64), first, dims, None)
+        else:
+            bits = _bits(first, dims, piece.device).view(out.shape)
+        out.copy_(draw(bits))
+
+
+def fill_bernoulli(piece: torch.Tensor, region: Region, shape: Shape, key: int, p: float) -> None:
+    """Set each element to `uniform(bits) < p`. That is one comparison of integers, which the kernel makes itself."""
+    # `uniform` takes 2**52 values, in the order of the bits. This many of them are below p.
+    below = math.ceil(Fraction(p) * 2**52 - Fraction(1, 2))
+    threshold = below * 2**12 - 2**63
+    if below == 2**52:
+        piece.fill_(1)
+    elif launch := _kernel_for(piece):
+        direct = piece.dtype == torch.bool and piece.is_contiguous()
+        hits = piece if direct else piece.new_empty(piece.shape, dtype=torch.bool)
+        for part, out in _blocks(region, hits, 2**30):
+            launch(out, *_states(part, shape, key, piece.device), threshold)
+        if not direct:
+            piece.copy_(hits)
+    else:
+        fill(piece, region, shape, key, lambda bits: bits < threshold)
+
+
+class _Dim(NamedTuple):
+    """One dim of a region, or several that lie in one run. From one index to the next, the state grows by `step`."""
+
+    size: int
+    step: int
+    table: torch.Tensor | None
+    """The index at each position, unless they count up from 0."""
+
+
+def _states(region: Region, shape: Shape, key: int, device: torch.device) -> tuple[int, list[_Dim]]:
+    """An element's state is `key + (flat index + 1) * _GAMMA`. This gives it as a constant and a term for each dim."""
+    dims: list[_Dim] = []
+    first, step = key + _GAMMA, _GAMMA
+    for span, size in zip(reversed(region), reversed(shape), strict=True):
+        if len(span) > 1:
+            dims.append(_Dim(length(span), _wrapped(step), indices(span, device)))
+        else:
+            first += span[0].start * step
+            if dims and dims[-1].table is None and _wrapped(dims[-1].size * dims[-1].step) == _wrapped(step):
+                dims[-1] = dims[-1]._replace(size=dims[-1].size * len(span[0]))
+            elif len(span[0]) > 1:
+                dims.append(_Dim(len(span[0]), _wrapped(step), None))
+        step *= size
+    return _wrapped(first), dims or [_Dim(1, _GAMMA, None)]
+
+
+def _wrapped(number: int) -> int:
+    """As an int64 holds it."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _bits(first: int, dims: Sequence[_Dim], device: torch.device) -> torch.Tensor:
+    """What the kernel makes, by plain operators. `dims` are innermost first."""
+    state = torch.tensor(first, device="cpu")
+    for size, step, table in reversed(dims):
+        index = torch.arange(size, device=device) if table is None else table
+        state = torch.add(state.unsqueeze(-1) if state.ndim else state, index, alpha=step)
+    return mixed(state)
+
+
+def _kernel_for(piece: torch.Tensor) -> Callable[..., None] | None:
+    return _tried_kernel(piece.device) if piece.is_cuda and type(piece) is torch.Tensor else None
+
+
+@cache
+def _tried_kernel(device: torch.device) -> Callable[..., None] | None:
+    """The Triton kernel, if it runs on this device and gives the CPU's bits. Triton needs a C compiler, for one."""
+    if not find_spec("triton"):
+        return None
+    sample, cpu = (((range(1, 4),), (range(2), range(5, 7))), (5, 9), 2**62), torch.device("cpu")
+    try:
+        from meshwright.tensor.random_kernel import launch
+
+        with without_dispatch_modes():
+            launch(found := torch.empty(3, 4, dtype=torch.int64, device=device), *_states(*sample, device), None)
+            if torch.equal(found.cpu(), _bits(*_states(*sample, cpu), cpu)):
+                return launch
+        reason = "its bits are wrong"
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+    warnings.warn(f"Random values on {device} are made by slower operators, not by Triton: {reason}", stacklevel=1)
+    return None
 
 
 def mixed(state: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ _LINEAR: dict[Operator, Linear] = {
     **dict.fromkeys([aten.mul.Scalar, aten.mul_.Scalar, aten.neg.default, aten.neg_.default], (0,)),
     **dict.fromkeys([aten.div.Tensor, aten.div_.Tensor, aten.div.Scalar, aten.div_.Scalar], (0,)),
     **dict.fromkeys([aten.clone.default, aten._to_copy.default, aten.zero_.default], (0,)),
+    aten.native_dropout_backward.default: (0,),
     aten.copy_.default: ((0, 1),),
 }
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.base.torch_compat import Operator, arguments
+from meshwright.base.torch_compat import Operator, arguments, assert_async
 from meshwright.comm.world import communicator
 from meshwright.tensor.call import argument
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write
 from meshwright.tensor.registry import handler_for, overloads_of
-from meshwright.tensor.sampling import draw_key, fill, mixed, uniform
+from meshwright.tensor.sampling import draw_key, fill, fill_bernoulli, mixed, uniform
 
 aten = torch.ops.aten
 
@@ -47,7 +47,6 @@ _DISTRIBUTIONS: dict[Operator, Callable[..., Tensor]] = {
     aten.uniform_.default: _between,
     aten.normal_.default: _normal,
     aten.log_normal_.default: lambda bits, dtype, mean, std: _normal(bits, dtype, mean, std).exp_(),
-    aten.bernoulli_.float: lambda bits, _, p: uniform(bits) < p,
     aten.exponential_.default: lambda bits, _, rate: uniform(bits).log_().div_(-rate),
     aten.geometric_.default: lambda bits, _, p: uniform(bits).log_().div_(math.log1p(-p)).ceil_(),
     aten.cauchy_.default: lambda bits, _, median, sigma: (
@@ -59,7 +58,7 @@ _DISTRIBUTIONS: dict[Operator, Callable[..., Tensor]] = {
 }
 
 
-@handler_for(*_DISTRIBUTIONS)
+@handler_for(*_DISTRIBUTIONS, aten.bernoulli_.float)
 def _draw_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> DistTensor:
     x = args[0]
     if x.layout.pending:
@@ -70,7 +69,10 @@ def _draw_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     op(torch.empty(1, dtype=piece.dtype, device="cpu"), *parameters, generator=torch.Generator())
     key = draw_key(x.layout, kwargs.get("generator"))
     if (region := x.layout.region(shape, communicator().rank)) is not None and not piece.is_meta:
-        fill(piece, region, shape, key, lambda bits: _DISTRIBUTIONS[op](bits, piece.dtype, *parameters))
+        if op is aten.bernoulli_.float:
+            fill_bernoulli(piece, region, shape, key, *parameters)
+        else:
+            fill(piece, region, shape, key, lambda bits: _DISTRIBUTIONS[op](bits, piece.dtype, *parameters))
     record_write(x, op)
     return x
 
@@ -86,9 +88,12 @@ def _draw_like(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
     )
 
 
-def _everywhere(condition: Tensor | bool) -> bool:
-    """A rank outside the mesh has nothing to check."""
-    return bool(piece_of(condition.all()).all()) if isinstance(condition, Tensor) else condition
+def _require(condition: Tensor | bool, message: str) -> None:
+    """On an accelerator it is a device-side assert. A rank outside the mesh has nothing to check."""
+    if isinstance(condition, Tensor):
+        assert_async(piece_of(condition.all()).all(), message)
+    elif not condition:
+        raise RuntimeError(message)
 
 
 def _noise(like: Tensor, *others: Any) -> Tensor:
@@ -101,8 +106,7 @@ def _noise(like: Tensor, *others: Any) -> Tensor:
 @handler_for(overloads_of("normal"))
 def _normal_of_tensors(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     mean, std = argument(op, args, kwargs, "mean"), argument(op, args, kwargs, "std")
-    if not _everywhere(std >= 0):
-        raise RuntimeError("normal expects all elements of std >= 0.0")
+    _require(std >= 0, "normal expects all elements of std >= 0.0")
     noise = _noise(mean, std) if isinstance(mean, Tensor) else _noise(std)
     return noise.normal_(generator=kwargs.get("generator")).mul_(std).add_(mean)
 
@@ -112,8 +116,7 @@ def _bernoulli(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
     x, p, generator = args[0], args[-1], kwargs.get("generator")
     if not isinstance(p, Tensor):
         return torch.empty_like(x).bernoulli_(p, generator=generator)
-    if not _everywhere((p >= 0) & (p <= 1)):
-        raise RuntimeError("bernoulli expects all probabilities to be between 0 and 1")
+    _require((p >= 0) & (p <= 1), "bernoulli expects all probabilities to be between 0 and 1")
     hits = _noise(x.double(), p).uniform_(generator=generator) < p
     return x.copy_(hits) if op is aten.bernoulli_.Tensor else hits.to(x.dtype)
 
@@ -125,4 +128,5 @@ def _dropout(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
     if training is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
-    return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+    # Despite its name, this operator is just `x * kept * scale` in one kernel.
+    return aten.native_dropout_backward.default(x, kept, 1 / (1 - p) if p < 1 else 0), kept

@@ -1,6 +1,12 @@
 """Random operators and the factories: one global tensor whatever the layout, with the right distribution."""
 
 import math
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright.strategies import layouts, meshes
-from meshwright.tensor.sampling import mixed
+from meshwright.tensor import sampling
 from tests.layouts import numbered, on
 from tests.reshard.test_memory import Meter
 
@@ -58,10 +64,46 @@ def test_the_factories_give_one_tensor_on_any_number_of_ranks(ranks, text, shape
     torch.testing.assert_close(mw.simulate(make, ranks, on({"x": ranks}, text))[-1], make(ALONE), rtol=0, atol=0)
 
 
-def test_the_bits_are_splitmix64s():
-    # The first outputs for the seed 0.
-    states = torch.tensor([0x9E3779B97F4A7C15 * i % 2**64 for i in (1, 2)], dtype=torch.uint64).view(torch.int64)
-    assert mixed(states).view(torch.uint64).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+def splitmix64(seed, index):
+    z = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(meshes(4).flatmap(lambda mesh: layouts(mesh, (3, 4, 5))), st.integers(0, 59), st.sampled_from([-1, 0, 1]))
+def test_values_are_splitmix64s_at_the_flat_index(layout, chosen, nudge):
+    """The probability is one of the uniform values, or its neighbour, so the comparison must be exact."""
+    assert [splitmix64(0, i) for i in (0, 1)] == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+    key = int(torch.empty(1, dtype=torch.int64).random_(generator=torch.Generator().manual_seed(2)))
+    uniform = [((splitmix64(key, i) ^ 2**63) // 2**12 + 0.5) / 2**52 for i in range(60)]
+    p = math.nextafter(uniform[chosen], uniform[chosen] + nudge)
+
+    def program():
+        x = mw.empty((3, 4, 5), layout, dtype=torch.float64)
+        draws = [lambda g: x.uniform_(generator=g), lambda g: x.bernoulli_(p, generator=g)]
+        return [draw(torch.Generator().manual_seed(2)).full().flatten().tolist() for draw in draws]
+
+    assert mw.simulate(program, layout.mesh.size)[-1] == [uniform, [value < p for value in uniform]]
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="triton is for Linux only")
+@pytest.mark.parametrize(("case", "interpret"), [("interpret", "1"), ("compile_for_gpus", "0")])
+def test_the_triton_kernel(case, interpret):
+    """Triton's interpreter and its compiler cannot share a process."""
+    command = [sys.executable, "-m", "tests.tensor.random_kernel_cases", case]
+    environment = os.environ | {"TRITON_INTERPRET": interpret}
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="triton is for Linux only")
+@pytest.mark.parametrize("launch", [lambda out, *_: out.zero_(), lambda *_: 1 / 0])
+def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch, launch):
+    monkeypatch.setitem(sys.modules, "meshwright.tensor.random_kernel", SimpleNamespace(launch=launch))
+    with pytest.warns(UserWarning, match="not by Triton"):
+        assert sampling._tried_kernel.__wrapped__(torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize(
