@@ -4,6 +4,7 @@ Only values of the result's size travel. They are computed in float32 at least, 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -179,15 +180,19 @@ def _norms(op: Operator, tensors: Sequence[Any], order: float, dtype: torch.dtyp
     power, reduction = (1, "max") if order == math.inf else (order, "sum")
     for mesh in dict.fromkeys(x.layout.mesh for x in tensors if splits(x)):
         communicator().compare(mesh, (str(op), order, *(facts_of(x) for x in tensors if x.layout.mesh == mesh)))
+    # Tensors that are reduced alike share one vector, so the kernels and messages do not grow with their number.
+    groups: dict[tuple[Layout, torch.dtype, torch.device], list[int]] = defaultdict(list)
+    for i, x in enumerate(tensors):
+        pending = Layout.of(x.layout.mesh, (), [(axis, reduction) for axis in x.layout.split_axes])
+        groups[pending, x.dtype, x._piece.device].append(i)
     terms, plans = [], []
-    for x in tensors:
-        piece, mesh = piece_of(x), x.layout.mesh
-        wide = torch.promote_types(dtype or piece.dtype, torch.float32)
-        norm = torch.linalg.vector_norm(piece, order, dtype=wide) if piece.numel() else piece.new_zeros((), dtype=wide)
-        terms.append(norm**power)
-        pending = Layout.of(mesh, (), [(axis, reduction) for axis in x.layout.split_axes])
-        plans.append(plan_for((), pending, Layout.of(mesh), wide))
-    return [
-        wrap((total ** (1 / power)).to(dtype or x.dtype), spec_for((), None, plan.dst, x._spec.guarded))
-        for x, plan, total in zip(tensors, plans, execute(plans, terms, purpose=Implicit(op)), strict=True)
-    ]
+    for (pending, own_dtype, _), members in groups.items():
+        wide, pieces = torch.promote_types(dtype or own_dtype, torch.float32), (piece_of(tensors[i]) for i in members)
+        norms = aten._foreach_norm.Scalar([x if x.numel() else x.new_zeros(1) for x in pieces], order, wide)
+        terms.append(torch.stack(norms) ** power)
+        plans.append(plan_for((len(members),), pending, pending.with_pending(), wide))
+    results = list(tensors)
+    for members, plan, totals in zip(groups.values(), plans, execute(plans, terms, purpose=Implicit(op)), strict=True):
+        for i, norm in zip(members, (totals ** (1 / power)).to(dtype or tensors[members[0]].dtype), strict=True):
+            results[i] = wrap(norm, spec_for((), None, plan.dst, tensors[i]._spec.guarded))
+    return results
