@@ -92,6 +92,10 @@ class Call:
         kwargs = {name: meta(value) for name, value in self._kwargs.items() if name != "pin_memory"}
         return self.op(*meta(self._args), **kwargs)
 
+    def declare_result(self, shape: Shape, dtype: torch.dtype) -> None:
+        """For a rule whose operator has no meta kernel that takes every valid call. The rule checks the shapes."""
+        self.meta_result = torch.empty(shape, dtype=dtype, device="meta")
+
     @property
     def outputs(self) -> list[torch.Tensor | None]:
         return as_list(self.meta_result)

@@ -1,6 +1,7 @@
 """The operator rules, by family. Importing a module registers its rules."""
 
 from meshwright.tensor.rules import (  # noqa: F401
+    aligned_products,
     along,
     factories,
     foreach,

@@ -9,11 +9,15 @@ import torch
 from meshwright.base.torch_compat import Operator, arguments
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.reshard.executor import execute
+from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.call import tensors_in
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, with_layout, wrap
 from meshwright.tensor.registry import handler_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.rules.pointwise import is_pointwise
+from meshwright.tensor.watching import Implicit
 
 _OPTIMIZERS = re.compile(r"_fused_(adam|adamw|adagrad|sgd)_")
 
@@ -68,23 +72,37 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return [wrap(out, with_layout(x._spec, x.layout)) if isinstance(x, DistTensor) else out for x, out in pairs]
 
 
+@handler_for(torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default)
+def _unscale(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`GradScaler`'s. Each rank checks its own shards, and then all learn whether any has found an inf or a NaN."""
+    grads, found_inf, _ = args
+    meshes = {x.layout.mesh for x in (*grads, found_inf) if isinstance(x, DistTensor)}
+    ranks = sorted({rank for mesh in meshes for rank in mesh.ranks})
+    if communicator().rank not in ranks or _foreach(op, args, kwargs) is NotImplemented:
+        return NotImplemented
+    flag, everywhere = piece_of(found_inf), Layout.of(Mesh({"all": len(ranks)}, ranks))
+    plan = plan_for(tuple(flag.shape), everywhere.with_pending([("all", "max")]), everywhere, flag.dtype)
+    flag.copy_(execute([plan], [flag], purpose=Implicit(op))[0])
+    return None
+
+
 def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]]) -> Any:
     """Run on copies that are laid out like the first list, such as parameters whose gradients are still pending."""
-    leaders = lists[0]
     for first, *others in zip(*lists, strict=True):
         meshes = {x.layout.mesh for x in (first, *others) if isinstance(x, DistTensor)}
         fit = all(other.shape == first.shape or _is_scalar(other) for other in others)
-        if not (isinstance(first, DistTensor) and fit and len(meshes) == 1):
+        if meshes and not (isinstance(first, DistTensor) and fit and len(meshes) == 1):
             return NotImplemented
 
     # A tensor that is listed twice has one copy, which gets both updates.
-    copies: dict[tuple[int, Layout], torch.Tensor] = {}
+    copies: dict[tuple[int, Layout | None], torch.Tensor] = {}
+    layouts = [first.layout.with_pending() if isinstance(first, DistTensor) else None for first in lists[0]]
 
     def aligned(tensors: list[Any]) -> list[Any]:
-        keys = [(id(x), first.layout.with_pending()) for x, first in zip(tensors, leaders, strict=True)]
+        keys = [(id(x), layout) for x, layout in zip(tensors, layouts, strict=True)]
         for x, key in zip(tensors, keys, strict=True):
             if key not in copies:
-                copies[key] = x if _is_scalar(x) else reshard_for(op, x, key[1])
+                copies[key] = x if key[1] is None or _is_scalar(x) else reshard_for(op, x, key[1])
         return [copies[key] for key in keys]
 
     moved = [aligned(arg) if any(arg is tensors for tensors in lists) else arg for arg in args]

@@ -57,11 +57,15 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return widened(values).view(-1, *[1] * (like.ndim - 2))
 
 
+def _is_spread(args: Sequence[Any]) -> bool:
+    return any(splits(x) or x.layout.pending for x in args if isinstance(x, DistTensor))
+
+
 @handler_for(aten.native_batch_norm.default)
 def _batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The statistics are those of the whole batch, as on one device."""
     x, weight, bias, running_mean, running_var, training, momentum, eps = args
-    if not splits(x) or not x.numel():
+    if not _is_spread(args) or not x.numel():
         return NotImplemented
     wide, dims = widened(x), [0, *range(2, x.ndim)]
     if training:
@@ -82,7 +86,7 @@ def _batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 @handler_for(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     grad, x, weight, running_mean, running_var, mean, scale, training, eps, wanted = args
-    if not (isinstance(x, DistTensor) and splits(x) and x.numel()):
+    if not _is_spread(args) or not x.numel():
         return NotImplemented
     if not training:
         mean, scale = running_mean, (widened(running_var) + eps).rsqrt()
@@ -95,3 +99,17 @@ def _batch_norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, An
     dtypes = (x.dtype, *[(x if weight is None else weight).dtype] * 2)
     found = zip((of_input, of_weight, of_bias), dtypes, wanted, strict=True)
     return tuple(value.to(dtype) if needed else None for value, dtype, needed in found)
+
+
+@handler_for(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+def _vendor_batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """These save the mean and the inverse standard deviation too. cuDNN's fourth result is a workspace for backward."""
+    results = aten.native_batch_norm.default(*args)
+    return (*results, args[0].new_empty(0, dtype=torch.uint8)) if op is aten.cudnn_batch_norm.default else results
+
+
+@handler_for(aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default)
+def _vendor_batch_norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Autograd calls these only for a forward in training mode."""
+    x, grad, weight, *statistics, eps = args[:8]
+    return aten.native_batch_norm_backward.default(grad, x, weight, *statistics, True, eps, [True] * 3)

@@ -7,9 +7,9 @@ import torch
 
 from meshwright.base.torch_compat import Operator
 from meshwright.placement.layout import Layout
-from meshwright.tensor.call import Call, splits
+from meshwright.tensor.call import Call, Strategy, splits
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.registry import handler_for, rule, rule_for
+from meshwright.tensor.registry import find_rule, handler_for, rule, rule_for
 from meshwright.tensor.resharding import reshard_for
 from meshwright.tensor.signature import Signature, read_signature
 
@@ -25,16 +25,27 @@ rule(aten.addmm.default, "m n, m _, _ n -> m n")
 rule(aten.addmv.default, "m, m _, _ -> m")
 rule(aten.baddbmm.default, "b m n, b m _, b _ n -> b m n")
 
+
+@rule_for(aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype, aten.baddbmm.dtype)
+def _with_out_dtype(call: Call) -> Signature | Strategy | None:
+    """They split as the usual overloads do. Some of their meta kernels mistake `out_dtype` for another argument."""
+    usual = call.op.overloadpacket.default
+    call.declare_result(usual(*(x.float() for x in call.meta_operands)).shape, call["out_dtype"])
+    usual_rule = find_rule(usual)
+    return usual_rule(call) if usual_rule else None
+
+
 _WITHOUT_BIAS = {aten.addmm.default: aten.mm, aten.addmv.default: aten.mv, aten.baddbmm.default: aten.bmm}
+_WITHOUT_BIAS |= {aten.addmm.dtype: aten.mm, aten.baddbmm.dtype: aten.bmm}
 
 
 @handler_for(*_WITHOUT_BIAS)
 def _add_bias_once(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A row-parallel layer: the product stays pending, and the bias joins one of its terms."""
-    bias, left, right = args
-    if not splits(right, max(right.ndim - 2, 0)) or bias.dtype != left.dtype:
+    bias, left, right, *out_dtype = args
+    if not splits(right, max(right.ndim - 2, 0)) or bias.dtype not in (left.dtype, *out_dtype):
         return NotImplemented
-    product, beta, alpha = _WITHOUT_BIAS[op](left, right), kwargs.get("beta", 1), kwargs.get("alpha", 1)
+    product, beta, alpha = _WITHOUT_BIAS[op](left, right, *out_dtype), kwargs.get("beta", 1), kwargs.get("alpha", 1)
     own = bias.layout if isinstance(bias, DistTensor) else Layout.of(product.layout.mesh)
     if (
         own.mesh == product.layout.mesh

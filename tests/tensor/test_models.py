@@ -62,3 +62,24 @@ def test_two_steps_on_dp_by_tp_equal_one_device(name, dropout):
     found = mw.simulate(train, 4, model, batch, {"dp": 2, "tp": 2})
     # transformers computes its norms and losses in float32.
     torch.testing.assert_close(found, [expected] * 4, rtol=1e-5, atol=1e-6)
+
+
+def scaled_steps(sharded):
+    """In the second step, the gradient overflows in the last row of the weight alone."""
+    torch.manual_seed(0)
+    model, scaler = torch.nn.Linear(3, 5), torch.amp.GradScaler("cpu", init_scale=8)
+    model = mw.fully_shard(model, mw.Mesh({"fsdp": 4})) if sharded else model
+    optimizer, found = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for last in (1, 1e38, 1):
+        optimizer.zero_grad()
+        scaler.scale((model(torch.ones(2, 3)) * torch.tensor([1, 1, 1, 1, last])).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        found.append((scaler.get_scale(), model.weight.tolist()))
+    return found
+
+
+def test_grad_scaler_skips_a_step_on_all_ranks_or_on_none(four_processes):
+    expected = scaled_steps(False)
+    assert [scale for scale, _ in expected] == [8, 4, 4]
+    torch.testing.assert_close(four_processes(scaled_steps, True), [expected] * 4)
