@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from meshwright.cli import advice, calibrate, checkpoint, demo, layouts
+from meshwright.cli import advice, calibrate, checkpoint, demo, layouts, selftest
 from meshwright.placement.errors import MeshwrightError
 from meshwright.placement.printable import printable
 
@@ -17,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0 on success, 1 if the demo's losses differ or tensors are damaged, and 2 on bad input."""
+    """Exit with 0 on success, 1 if losses differ, tensors are damaged or a check fails, and 2 on bad input."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A name may have letters that the terminal's encoding lacks.
             stream.reconfigure(errors="backslashreplace")
@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("advise", "List the meshes on which a model fits, fastest first.", advice.configure),
         ("calibrate", "Measure this machine, for the planner and for advise.", calibrate.configure),
         ("inspect", "List a checkpoint or Hugging Face weights, and verify the files.", checkpoint.configure),
+        ("selftest", "Check this cluster against one device's results, and time it beside torch.", selftest.configure),
     ]:
         configure(commands.add_parser(name, help=summary, description=summary))
     options = parser.parse_args(argv)
