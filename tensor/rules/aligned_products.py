@@ -117,7 +117,7 @@ def _padded_to_16(call: Call, _: Strategy) -> Kernel:
         k, n = (_rounded_up(size, 16) for size in b.shape)
         if rest and rest[0] is not None:
             rest[0] = _padded(rest[0], n)
-        scales = scale_a.contiguous(), _padded(scale_b, 1, n) if by_rows else scale_b
+        scales = _padded(scale_a, *scale_a.shape), _padded(scale_b, 1, n) if by_rows else scale_b
         out = op(_padded(a, len(a), k), _padded(b.t(), n, k).t(), *scales, *rest, **kwargs)
         return out if n == b.shape[1] else out[:, : b.shape[1]].contiguous()
 

@@ -16,6 +16,7 @@ from meshwright.strategies import meshes
 from meshwright.tensor import sampling
 from tests.accelerator.device import DEVICE, watch
 from tests.layouts import bytes_moved, layouts, numbered, on
+from tests.tensor import test_operators as cpu_tests
 from tests.tensor.test_random import ALONE
 
 HALF, BRAIN, SINGLE, EIGHT = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
@@ -118,6 +119,31 @@ def compare(name, drawn, device):
 @given(data=st.data())
 def test_an_operator_neither_gathers_nor_waits(on_device, name, data):
     assert on_device(compare, name, draw_layouts(data, name), DEVICE) == []
+
+
+def waits_of_rules(notation):
+    """For each operator of the CPU's tests, but the two that keep a tensor on the CPU."""
+    found, ids, targets = {}, cpu_tests.IDS.to(DEVICE), cpu_tests.TARGETS.to(DEVICE)
+
+    def program(fn, shapes):
+        inputs = [torch.randn(shape, dtype=torch.float64, device=DEVICE) for shape in shapes]
+        if notation:
+            inputs = [mw.distribute(x, on({"x": 2}, notation if x.ndim > 1 else "zigzag(x)")) for x in inputs]
+        with watch() as log:
+            fn(*(x.requires_grad_() for x in inputs)).sum().backward()
+        return len(log.waits)
+
+    with mock.patch.multiple(cpu_tests, IDS=ids, TARGETS=targets):
+        for name, (fn, *shapes) in cpu_tests.WITH_RULES.items():
+            if name not in ("weighted_loss", "split_at_indices"):
+                found[name] = max(mw.simulate(program, 2, fn, shapes))
+    return found
+
+
+@pytest.mark.parametrize("notation", ["zigzag(x)", pytest.param("_, zigzag(x)", marks=pytest.mark.long)])
+def test_no_rule_waits_more_than_plain_torch(on_device, notation):
+    plain, split = on_device(waits_of_rules, None), on_device(waits_of_rules, notation)
+    assert [name for name in plain if split[name] > plain[name]] == []
 
 
 def bytes_to_compute(name, notations):
