@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.attention.host_values import host_values
 from meshwright.placement.errors import LayoutError
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.functions import autocasts
@@ -75,13 +76,18 @@ def compute_dtype(inputs: Sequence[Tensor]) -> torch.dtype:
 
 def number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
     if isinstance(value, Tensor) and not value.ndim and not value.requires_grad:
-        value = value.item()
+        value = value.item() if value.is_cpu or isinstance(value, DistTensor) else _read(name, value)
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise LayoutError(f"{name} must be a finite number, not {value!r}.")
     if not least <= float(value) <= most:
         limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise LayoutError(f"{name} must be {limits}, not {value}.")
     return float(value)
+
+
+def _read(name: str, value: Tensor) -> Any:
+    # numpy has no bfloat16.
+    return host_values(name, value, value.float() if value.dtype == torch.bfloat16 else value).item()
 
 
 def described(x: object) -> str:

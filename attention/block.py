@@ -12,6 +12,7 @@ from torch import Tensor
 from meshwright.attention.dropout import Dropout
 from meshwright.attention.mask import Mask, per_mask
 from meshwright.attention.tiles import Tile, cover
+from meshwright.comm.host_copy import to_device
 from meshwright.placement.region import Span
 from meshwright.tensor.spans import index_array, taken
 
@@ -46,7 +47,7 @@ class BlockMask:
     def tensor(self, part: Part, device: torch.device) -> Tensor:
         """One of the arrays, on a device. It is copied there once."""
         if (part, device) not in self._tensors:
-            self._tensors[part, device] = torch.tensor(getattr(self, part), device=device)
+            self._tensors[part, device] = to_device(torch.tensor(getattr(self, part), device="cpu"), device)
         return self._tensors[part, device]
 
 
@@ -74,11 +75,17 @@ class Scores:
     shift: Tensor | None = None
     """(batch, heads, queries). It is subtracted last, and keeps the lse small in rows whose whole bias is huge."""
     dropout: Dropout | None = None
+    kept_keys: Tensor | None = None
+    """bool (batch, keys): False hides a key. It holds the padding that the host has not read."""
+    runs: Tensor | None = None
+    """int32 (batch, queries, 2): each query's keys under documents that the host has not read. They lie within the
+    mask's bounds, and never fall from one query to the next. Only a call with one block has them."""
 
     def of_keys(self, keys: Span) -> "Scores":
         """These scores for some of the keys."""
         bias = None if self.bias is None else taken(self.bias, 3, keys)
-        return replace(self, bias=bias, dropout=self.dropout and self.dropout.of_keys(keys))
+        kept = None if self.kept_keys is None else taken(self.kept_keys, 1, keys)
+        return replace(self, bias=bias, kept_keys=kept, dropout=self.dropout and self.dropout.of_keys(keys))
 
 
 class Block(NamedTuple):

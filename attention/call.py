@@ -10,8 +10,9 @@ from torch import Tensor
 from meshwright.attention import arguments
 from meshwright.attention.arguments import check_tensor, number
 from meshwright.attention.backends.backend import Backend, Request, WholeCall
-from meshwright.attention.backends.registry import backend_for
+from meshwright.attention.backends.registry import backend_for, takes_device_masks
 from meshwright.attention.block import accumulation_dtype
+from meshwright.attention.device_mask import DeviceMask, masks_for
 from meshwright.attention.layouts import beside_heads
 from meshwright.attention.mask import Mask
 from meshwright.attention.mask_options import mask_for
@@ -32,6 +33,7 @@ class Call:
     v: Tensor
     qv: Tensor | None
     mask: Mask
+    device_mask: DeviceMask
     bias: Tensor | None
     """(batch, heads, queries, keys)"""
     slopes: Tensor | None
@@ -42,6 +44,7 @@ class Call:
     dropout: float
     strategy: str
     backend: Backend
+    request: Request
     mesh: Mesh | None
     """None if all the tensors are plain."""
 
@@ -65,9 +68,12 @@ def call_for(
     strategy: str = "auto",
     backend: str = "auto",
     flash_interface: bool = False,
+    deterministic: bool = False,
+    longest_document: int | None = None,
+    read_masks: bool = False,
     **masks: Any,
 ) -> Call:
-    """Takes the arguments of `ring_attention`."""
+    """Takes the arguments of `ring_attention`. The four after `backend` come from flash-attn's functions."""
     arguments.check_shapes(q, k, v, qv)
     (batch, queries, heads, _), (_, keys, kv_heads, value_dim) = q.shape, v.shape
     descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
@@ -88,14 +94,19 @@ def call_for(
     dim = q.shape[3] + (0 if qv is None else value_dim)
     scale = dim**-0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
     cap, dropout = number(softcap or 0, "softcap", 0), number(dropout_p or 0, "dropout_p", 0, 1)
-    mask = mask_for(batch, queries, keys, **masks)
+    if takes_device_masks(backend, q.device) and not read_masks:
+        mask, device_mask = masks_for(q, k, masks, alibi=alibi_slopes is not None, longest=longest_document)
+    else:
+        mask, device_mask = mask_for(batch, queries, keys, **masks), DeviceMask()
     _warn_of_a_shift(mask, masks, alibi_slopes is not None)
     learned = attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()
     used = {name: x is not None for name, x in extras.items()} | _rules(mask)
     used |= {"softcap": bool(cap), "dropout_p": bool(dropout), "return_lse": return_lse, "attn_mask gradient": learned}
     mesh = next((x.layout.mesh for x in tensors.values() if isinstance(x, DistTensor)), None)
     whole = WholeCall(batch, heads, mask) if flash_interface and mesh is None else None
-    request = Request(q.device, dtype, dim, value_dim, frozenset(name for name, on in used.items() if on), whole)
+    options = frozenset(name for name, on in used.items() if on)
+    deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    request = Request(q.device, dtype, dim, value_dim, options, whole, deterministic)
     understudy = communicator().understudy
     kernel = understudy if isinstance(understudy, Backend) else backend_for(backend, request)
     factors = [factor if factor is None else factor[:, None] for factor in descales.values()]
@@ -107,7 +118,8 @@ def call_for(
     slopes = alibi_slopes
     if slopes is not None and slopes.ndim < 3:
         slopes = slopes.reshape(len(slopes) if slopes.ndim == 2 else 1, heads, 1)
-    return Call(q, k, v, qv, mask, bias, slopes, learnable_sink, scale, cap, dropout, strategy, kernel, mesh)
+    scores = bias, slopes, learnable_sink, scale, cap, dropout
+    return Call(q, k, v, qv, mask, device_mask, *scores, strategy, kernel, request, mesh)
 
 
 def descaled(x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """flash-attn's functions, with its argument order and results, on any device and on DistTensors.
 
-Each also takes the other options of `ring_attention` as keywords. `deterministic` changes nothing: this library's
-kernels always are, and a vendor's follows its own switch.
+Each also takes the other options of `ring_attention` as keywords. With `deterministic`, backend="auto" takes a kernel
+whose gradients have the same bits in every run.
 """
 
 from typing import Any
@@ -13,11 +13,14 @@ from torch import Tensor
 from meshwright.attention.arguments import check_tensor, compute_dtype, described
 from meshwright.attention.backends.ascend import Ascend, default_alignment
 from meshwright.attention.call import Call, call_for, descaled
-from meshwright.attention.mask_options import Window, integer_array, mask_for
+from meshwright.attention.mask_options import Window, integer_array, mask_for, whole_tensor
 from meshwright.attention.probabilities import with_probabilities
 from meshwright.attention.run import run
+from meshwright.base.torch_compat import assert_on_device
+from meshwright.comm.host_copy import to_device
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.integers import integer
+from meshwright.tensor.dist_tensor import DistTensor
 
 
 def flash_attn_func(
@@ -41,7 +44,8 @@ def flash_attn_func(
     """
     options |= {"causal": causal, "window_size": window_size, "softcap": softcap, "alibi_slopes": alibi_slopes}
     with_lse = options.pop("return_lse", False) or return_attn_probs
-    options |= _for_vendors(q, options)
+    options |= _for_vendors(q, options, deterministic)
+    options["read_masks"] = bool(return_attn_probs and dropout_p)
     call = call_for(q, k, v, dropout_p=dropout_p, softmax_scale=softmax_scale, return_lse=with_lse, **options)
     results = _results(call, with_lse, return_attn_probs, None)
     return results if with_lse else results[0]
@@ -80,13 +84,21 @@ def flash_attn_varlen_func(
     for name, x in inputs.items():
         if not isinstance(x, Tensor) or x.ndim != 3:
             raise LayoutError(f"{name} must be a tensor of (tokens, heads, dim), not {described(x)}.")
-    q_edges = _edges("q", cu_seqlens_q, max_seqlen_q, len(q))
-    k_edges, count = _edges("k", cu_seqlens_k, max_seqlen_k, len(k)), len(q_edges) - 1
-    options |= {"cu_seqlens_q": q_edges, "cu_seqlens_k": k_edges}
-    mask_for(1, len(q), len(k), cu_seqlens_q=q_edges.tolist(), cu_seqlens_k=k_edges.tolist())
+    # The counts of seqused move the queries' positions, and the weights are cut into sequences, both on the host.
+    read = bool(return_attn_probs and dropout_p) or seqused_q is not None or seqused_k is not None
+    q_edges = _edges("q", cu_seqlens_q, max_seqlen_q, len(q), read)
+    k_edges, count = _edges("k", cu_seqlens_k, max_seqlen_k, len(k), read), len(q_edges) - 1
+    options |= {
+        "cu_seqlens_q": q_edges,
+        "cu_seqlens_k": k_edges,
+        "longest_document": int(max_seqlen_q),
+        "read_masks": read,
+    }
+    if q_edges.is_cpu and k_edges.is_cpu:
+        mask_for(1, len(q), len(k), cu_seqlens_q=q_edges, cu_seqlens_k=k_edges)
     for side, used, edges, size in [("query", seqused_q, q_edges, len(q)), ("key", seqused_k, k_edges, len(k))]:
         if used is not None:
-            options[f"{side}_padding_mask"] = _in_use(f"seqused_{side[0]}", used, edges, size)
+            options[f"{side}_padding_mask"] = _in_use(f"seqused_{side[0]}", used, edges.numpy(), size)
     check_tensor("alibi_slopes", alibi_slopes, "(heads,) or (sequences, heads)", q.shape[1:2], (count, q.shape[1]))
     if alibi_slopes is not None and alibi_slopes.ndim == 2:
         alibi_slopes = _by_token(alibi_slopes, q_edges, len(q)).T[None]
@@ -98,10 +110,10 @@ def flash_attn_varlen_func(
         options[name] = x[None]
     options |= {"causal": causal, "window_size": window_size, "softcap": softcap, "alibi_slopes": alibi_slopes}
     with_lse = options.pop("return_lse", False) or return_attn_probs
-    options |= _for_vendors(q, options)
+    options |= _for_vendors(q, options, deterministic)
     options["alignment"] = options["alignment"] or "bottom-right"  # Said outright, so that seqused_k gives no warning.
     call = call_for(dropout_p=dropout_p, softmax_scale=softmax_scale, return_lse=with_lse, **options)
-    packing = q_edges, k_edges, int(max_seqlen_q), int(max_seqlen_k)
+    packing = (q_edges.numpy(), k_edges.numpy(), int(max_seqlen_q), int(max_seqlen_k)) if read else None
     out, *more = _results(call, with_lse, return_attn_probs, packing)
     return (out[0], more[0][0], *more[1:]) if with_lse else out[0]
 
@@ -129,13 +141,13 @@ def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options
     return flash_attn_varlen_func(q, *_unpacked("kv", kv, "tokens"), *args, **options)
 
 
-def _for_vendors(q: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+def _for_vendors(q: Tensor, options: dict[str, Any], deterministic: bool) -> dict[str, Any]:
     default, given = default_alignment(q), options.get("alignment")
-    return {"flash_interface": True, "alignment": default if given is None else given}
+    return {"flash_interface": True, "deterministic": deterministic, "alignment": default if given is None else given}
 
 
 def _results(call: Call, with_lse: bool, with_weights: bool, packing: Any) -> tuple[Any, ...]:
-    if isinstance(call.backend, Ascend):
+    if isinstance(call.backend, Ascend) and call.backend.takes_whole(call.request):
         return call.backend.attend(call.q, call.k, call.v, call.mask, call.scale, call.dropout), None
     if with_weights and call.dropout:
         return with_probabilities(call, packing)
@@ -150,19 +162,26 @@ def _unpacked(name: str, packed: Tensor, leading: str) -> Any:
     return packed.unbind(dim)
 
 
-def _edges(side: str, value: Tensor, longest: int, size: int) -> np.ndarray:
-    found = integer_array(f"cu_seqlens_{side}", value)
+def _edges(side: str, value: Tensor, longest: int, size: int, read: bool) -> Tensor:
+    """The boundaries on the CPU, or, unless they must be read, the very tensor if it is on a device."""
+    name = f"cu_seqlens_{side}"
+    if isinstance(value, Tensor) and not (read or value.is_cpu or isinstance(value, DistTensor)):
+        whole_tensor(name, value)
+        _check_rank(name, value.shape)
+        fits = (value.diff() <= integer(longest, f"max_seqlen_{side}")).all()
+        assert_on_device(fits, f"max_seqlen_{side} is {longest}, but {name} has a longer sequence.")
+        return value
+    found = integer_array(name, value)
     edges = np.array([0, size]) if found is None else found.astype(np.int64)
-    if edges.ndim != 1 or not len(edges):
-        raise LayoutError(f"cu_seqlens_{side} must be (sequences + 1,), not {edges.shape}.")
+    _check_rank(name, edges.shape)
     if integer(longest, f"max_seqlen_{side}") < (most := np.diff(edges).max(initial=0)) and found is not None:
         raise LayoutError(f"max_seqlen_{side} is {longest}, but cu_seqlens_{side} has a sequence of {most} tokens.")
-    return edges
+    return torch.from_numpy(edges)
 
 
-def _sequence_of(edges: np.ndarray, size: int) -> np.ndarray:
-    """Each token's sequence. Those after the last get the number after the last."""
-    return np.searchsorted(edges, np.arange(size), "right") - 1
+def _check_rank(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) != 1 or not shape[0]:
+        raise LayoutError(f"{name} must be (sequences + 1,), not {tuple(shape)}.")
 
 
 def _in_use(name: str, value: Tensor, edges: np.ndarray, size: int) -> np.ndarray | None:
@@ -170,11 +189,11 @@ def _in_use(name: str, value: Tensor, edges: np.ndarray, size: int) -> np.ndarra
         return None
     if used.shape != (len(edges) - 1,) or ((used < 0) | (used > np.diff(edges))).any():
         raise LayoutError(f"{name} must hold a count for each sequence, up to its length {np.diff(edges)}, not {used}.")
-    return (np.arange(size) < np.append(edges[:-1] + used, 0)[_sequence_of(edges, size)])[None]
+    sequences = np.searchsorted(edges, np.arange(size), "right") - 1
+    return (np.arange(size) < np.append(edges[:-1] + used, 0)[sequences])[None]
 
 
-def _by_token(rows: Tensor, edges: np.ndarray, size: int) -> Tensor:
-    """(sequences, heads) as (tokens, heads)."""
-    return torch.cat([rows, rows.new_ones(1, rows.shape[1])])[
-        torch.tensor(_sequence_of(edges, size), device=rows.device)
-    ]
+def _by_token(rows: Tensor, edges: Tensor, size: int) -> Tensor:
+    """(sequences, heads) as (tokens, heads). Tokens after the last sequence get ones."""
+    sequences = torch.searchsorted(edges.long().contiguous(), torch.arange(size, device=edges.device), right=True) - 1
+    return torch.cat([rows, rows.new_ones(1, rows.shape[1])])[to_device(sequences, rows.device)]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from meshwright.attention.host_values import host_values
 from meshwright.attention.mask import Mask, Table, interned
 from meshwright.comm.world import communicator
 from meshwright.placement.errors import LayoutError
@@ -52,25 +53,29 @@ def mask_for(
             ("cu_seqlens_k", cu_seqlens_k, keys, "keys"),
         ]
     )
-    counts = [edges.shape[1] - 1 if edges else 1 for edges in (q_edges, k_edges)]
-    if counts[0] != counts[1]:
-        raise LayoutError(f"cu_seqlens gives the queries {counts[0]} documents, but the keys {counts[1]}.")
+    check_document_counts(*(edges.shape[1] - 1 if edges else 1 for edges in (q_edges, k_edges)))
     kept = _kept("query_padding_mask", query_padding_mask, batch, queries)
     kept_keys, leftpad = _kept("key_padding_mask", key_padding_mask, batch, keys), _leftpad(key_leftpad, batch, keys)
     rules = left, 0 if causal else right, sinks, chunk, alignment == "top-left"
     return interned(Mask(queries, keys, *rules, q_edges, k_edges, kept, kept_keys, leftpad))
 
 
-def integer_array(name: str, value: Any) -> np.ndarray | None:
-    """An argument's values on the host. None on a rank outside its mesh, which has no work to do either."""
+def whole_tensor(name: str, value: Tensor) -> Tensor | None:
+    """An argument of integers as a plain tensor. None on a rank outside its mesh, which has no work to do either."""
     if isinstance(value, DistTensor):
         if communicator().rank not in value.layout.mesh:
             return None
         value = reshard_for("attention", value, Layout.of(value.layout.mesh)).to_local()
+    if value.is_floating_point() or value.is_complex():
+        raise LayoutError(f"{name} must hold integers or bools, not {value.dtype}.")
+    return value
+
+
+def integer_array(name: str, value: Any) -> np.ndarray | None:
+    """The same on the host, for a list too."""
     if isinstance(value, Tensor):
-        if value.is_floating_point() or value.is_complex():
-            raise LayoutError(f"{name} must hold integers or bools, not {value.dtype}.")
-        return value.numpy(force=True)
+        whole = whole_tensor(name, value)
+        return None if whole is None else host_values(name, value, whole)
     try:
         found = np.asarray(value)
     except ValueError:
@@ -78,6 +83,28 @@ def integer_array(name: str, value: Any) -> np.ndarray | None:
     if found.dtype.kind not in "biu":
         raise LayoutError(f"{name} must be a tensor or list of integers, not {value!r:.80}.")
     return found
+
+
+def check_edges_shape(name: str, shape: Sequence[int], batch: int) -> None:
+    if len(shape) not in (1, 2) or not shape[-1] or (len(shape) == 2 and shape[0] not in (1, batch)):
+        raise LayoutError(
+            f"{name} must be (documents + 1,), or ({batch}, documents + 1) with a row for each of the batch, "
+            f"not {tuple(shape)}."
+        )
+
+
+def check_document_counts(of_queries: int, of_keys: int) -> None:
+    if of_queries != of_keys:
+        raise LayoutError(f"cu_seqlens gives the queries {of_queries} documents, but the keys {of_keys}.")
+
+
+def check_padding_shape(name: str, shape: Sequence[int], batch: int, size: int) -> None:
+    if tuple(shape) not in ((batch, size), (1, size)):
+        raise LayoutError(f"{name} must be (batch, seq), here {(batch, size)}, not {tuple(shape)}.")
+
+
+def only_flags(name: str) -> str:
+    return f"{name} must hold only True or 1, which keep, and False or 0. For documents use cu_seqlens."
 
 
 def _window(window: Window, reach: int) -> tuple[int | None, int | None]:
@@ -92,11 +119,7 @@ def _window(window: Window, reach: int) -> tuple[int | None, int | None]:
 def _edges(name: str, value: Edges, batch: int, size: int, side: str) -> Table | None:
     if value is None or (found := integer_array(name, value)) is None:
         return None
-    if found.ndim not in (1, 2) or not found.shape[-1] or (found.ndim == 2 and len(found) not in (1, batch)):
-        raise LayoutError(
-            f"{name} must be (documents + 1,), or ({batch}, documents + 1) with a row for each of the batch, "
-            f"not {found.shape}."
-        )
+    check_edges_shape(name, found.shape, batch)
     edges = np.atleast_2d(found).astype(np.int64)
     if edges[:, 0].any():
         raise LayoutError(f"{name} must start at 0, not at {edges[:, 0][edges[:, 0] != 0][0]}.")
@@ -110,10 +133,9 @@ def _edges(name: str, value: Edges, batch: int, size: int, side: str) -> Table |
 def _kept(name: str, value: Tensor | None, batch: int, size: int) -> Table | None:
     if value is None or (found := integer_array(name, value)) is None:
         return None
-    if found.shape not in ((batch, size), (1, size)):
-        raise LayoutError(f"{name} must be (batch, seq), here {(batch, size)}, not {found.shape}.")
+    check_padding_shape(name, found.shape, batch, size)
     if found.dtype != bool and ((found < 0) | (found > 1)).any():
-        raise LayoutError(f"{name} must hold only True or 1, which keep, and False or 0. For documents use cu_seqlens.")
+        raise LayoutError(only_flags(name))
     return None if found.all() else Table.of(found.astype(bool))
 
 

@@ -6,6 +6,7 @@ The names, arguments and results are flash-attn's. Every function is differentia
 import torch
 import torch.nn.functional as F
 
+from meshwright.comm.host_copy import to_device
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.integers import integer
 
@@ -23,16 +24,17 @@ def unpad_input(
     ([5, 6, 7], [0, 2, 3], [0, 1, 3])
     """
     used = _selected(attention_mask, "attention_mask", hidden_states)
-    held = used if unused_mask is None else used | _selected(unused_mask, "unused_mask", hidden_states)
+    held = used
+    if unused_mask is not None:
+        held = used | to_device(_selected(unused_mask, "unused_mask", hidden_states), used.device)
     lengths = held.sum(1, dtype=torch.int32)
-    indices = held.flatten().nonzero().flatten()
-    return (
-        index_first_axis(hidden_states.flatten(0, 1), indices),
-        indices,
-        F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
-        int(lengths.max()) if len(lengths) else 0,
-        used.sum(1, dtype=torch.int32),
+    # How many tokens there are is a size, so a mask on the device must be waited for. One on the CPU need not.
+    found = held.flatten().nonzero().flatten(), F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    indices, cu_seqlens, seqused = (
+        to_device(x, hidden_states.device) for x in (*found, used.sum(1, dtype=torch.int32))
     )
+    longest = int(lengths.max()) if len(lengths) else 0
+    return index_first_axis(hidden_states.flatten(0, 1), indices), indices, cu_seqlens, longest, seqused
 
 
 def pad_input(hidden_states: torch.Tensor, indices: torch.Tensor, batch: int, seqlen: int) -> torch.Tensor:
@@ -70,7 +72,7 @@ def _selected(mask: torch.Tensor, name: str, hidden_states: torch.Tensor) -> tor
             f"{name} has shape {tuple(mask.shape)} and hidden_states {tuple(hidden_states.shape)}; "
             "pass (batch, seqlen) and (batch, seqlen, ...)."
         )
-    return mask.to(hidden_states.device, torch.bool)
+    return mask.bool()
 
 
 def _row_indices(indices: torch.Tensor, rows: int, device: torch.device) -> torch.Tensor:
@@ -85,7 +87,7 @@ def _row_indices(indices: torch.Tensor, rows: int, device: torch.device) -> torc
             f"indices run from {int(indices.min())} to {int(indices.max())}, but there are {rows} rows; "
             f"pass indices in range({rows})."
         )
-    return indices.to(device, torch.int64)
+    return to_device(indices.long(), device)
 
 
 def _indexable(x: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend
+from meshwright.attention.backends.tiled import Tiled
 from meshwright.attention.block import Block, BlockMask, Gradients, Scores, Upstream, accumulation_dtype
 from meshwright.attention.schedule import Parcel, Schedule
 from meshwright.base.torch_compat import hidden_from_checkpoints
@@ -54,17 +55,9 @@ def block_of(ring: Ring, pieces: Pieces, mask: BlockMask, k: Tensor, v: Tensor) 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, *inputs: Any) -> tuple[Tensor, Tensor]:
-        q, _, v, _, sink = pieces = Pieces(*inputs)
-        wide, shift = accumulation_dtype(q.dtype), ring.scores.shift
-        out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=wide)
-        lse = q.new_full((q.shape[0], q.shape[2], q.shape[1]), -torch.inf, dtype=wide)
-        if sink is not None:
-            lse.copy_(_sink_scores(sink, ring, wide))
-        with _as_written(q.device):
-            for _, blocks in _circulate(ring, pieces):
-                while blocks:
-                    ring.backend.forward(blocks.pop(), out.transpose(1, 2), lse)
-        out = out.to(q.dtype)
+        pieces, shift = Pieces(*inputs), ring.scores.shift
+        with _as_written(pieces.q.device):
+            out, lse = _forward_alone(ring, pieces) or _forward(ring, pieces)
         ctx.save_for_backward(out, lse, *pieces)
         ctx.set_materialize_grads(False)
         ctx.ring = ring
@@ -76,7 +69,10 @@ class _RingAttention(torch.autograd.Function):
             raise UnsupportedError("Attention has no second derivative; call backward without create_graph.")
         out, lse, *inputs = ctx.saved_tensors
         ring, pieces = ctx.ring, Pieces(*inputs)
-        upstream = _upstream(out, lse, torch.zeros_like(out) if grad is None else grad, lse_grad)
+        grad = torch.zeros_like(out) if grad is None else grad
+        if lse_grad is None and (alone := _backward_alone(ring, pieces, grad, out, lse)):
+            return None, *alone, None, None
+        upstream = _upstream(out, lse, grad, lse_grad)
         q, k, v, bias, sink = pieces
         dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
         dbias = bias.new_zeros(bias.shape, dtype=lse.dtype) if bias is not None and ctx.needs_input_grad[4] else None
@@ -98,6 +94,44 @@ class _RingAttention(torch.autograd.Function):
         return None, *(
             x if x is None else x.to(y.dtype) for x, y in zip((dq, dk, dv, dbias, dsink), inputs, strict=True)
         )
+
+
+def _forward(ring: Ring, pieces: Pieces) -> tuple[Tensor, Tensor]:
+    q, _, v, _, sink = pieces
+    wide = accumulation_dtype(q.dtype)
+    out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=wide)
+    lse = q.new_full((q.shape[0], q.shape[2], q.shape[1]), -torch.inf, dtype=wide)
+    if sink is not None:
+        lse.copy_(_sink_scores(sink, ring, wide))
+    for _, blocks in _circulate(ring, pieces):
+        while blocks:
+            ring.backend.forward(blocks.pop(), out.transpose(1, 2), lse)
+    return out.to(q.dtype), lse
+
+
+def _only_block(ring: Ring, pieces: Pieces) -> Block | None:
+    """The call's block, if it has only one, and nothing else joins its result."""
+    q, k, v, _, sink = pieces
+    if ring.schedule.steps or sink is not None or q.shape[3] != k.shape[3] or not all(x.numel() for x in (q, k, v)):
+        return None
+    return block_of(ring, pieces, ring.schedule.own, k, v)
+
+
+def _forward_alone(ring: Ring, pieces: Pieces) -> tuple[Tensor, Tensor] | None:
+    """The result straight from a vendor's operator, if one call of it does all the work."""
+    if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, pieces)):
+        return None
+    found = ring.backend.forward_alone(block)
+    # Autograd forbids writing to a view that a custom function returns.
+    return found and (found[0].transpose(1, 2).contiguous().detach(), found[1])
+
+
+def _backward_alone(ring: Ring, pieces: Pieces, grad: Tensor, out: Tensor, lse: Tensor) -> list[Tensor] | None:
+    if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, pieces)):
+        return None
+    with _as_written(out.device):
+        found = ring.backend.backward_alone(block, grad.transpose(1, 2), out.transpose(1, 2), lse)
+    return found and [x.transpose(1, 2) for x in found]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """From a call's global tensors to a rank's pieces, through the ring, and back."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from meshwright.attention.ring import Pieces, Ring, attend
 from meshwright.attention.schedule import Schedule, schedule_for
 from meshwright.attention.strategy import Widths, arrangement_for
 from meshwright.base.torch_compat import hidden_from_checkpoints
+from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
@@ -117,7 +119,7 @@ def _work(mask: Mask, layouts: Arrangement, sizes: Sizes, rank: int, at_once: bo
     padding = mask.padded_queries(batch, queries), mask.padded_keys(batch, schedule.own.keys)
     # Autograd saves these, maybe in a later call than the one that made them.
     with torch.inference_mode(False), hidden_from_checkpoints():
-        padded, padded_keys = (x if x is None else torch.tensor(x, device=device)[..., None, None] for x in padding)
+        padded, padded_keys = (x if x is None else to_device(torch.tensor(x, device="cpu"), device) for x in padding)
     return _Work(ranks, (batch, heads, queries), schedule, padded, padded_keys)
 
 
@@ -132,30 +134,42 @@ def _prepared(
     """What the loop takes, and the padded queries."""
     q, k, v, qv, bias, slopes, sink = inputs
     assert q is not None and k is not None and v is not None
-    mask, scale = call.mask, call.scale
-    q = _zeroed(q if qv is None else torch.cat([q, qv], 3), work.padded_queries)
+    mask, scale, unread = call.mask, call.scale, call.device_mask.of_rows(work.rows[0])
+    padded_queries = _either(work.padded_queries, unread.padded_queries(work.rows[2]))
+    padded_keys = _either(work.padded_keys, unread.padded_keys(work.schedule.own.keys))
+    q = _zeroed(q if qv is None else torch.cat([q, qv], 3), padded_queries)
     if scale <= 0:
         # Fused kernels scale after they mask, which would turn -inf into NaN or +inf.
         q, scale = -q if scale else q * 0, -scale or 1.0
     wide, shift, dropout = accumulation_dtype(q.dtype), None, None
+    scores = Scores(scale, kept_keys=unread.kept_keys, runs=None if unread.documents is None else unread.documents.runs)
     if bias is not None:
         bias = bias.expand(*bias.shape[:3], mask.keys) if bias.shape[3] == 1 else bias
         if bias.is_floating_point() and q.numel() and not q.is_meta:
             every_key = _whole_rows(mask, work.rows[0], work.rows[2])
             with hidden_from_checkpoints():
-                shift = shift_for(every_key, bias.detach(), None if sink is None else sink.detach(), len(q), wide)
+                least = None if sink is None else sink.detach()
+                shift = shift_for(every_key, scores, bias.detach(), least, len(q), wide)
     if call.dropout:
         dropout = Dropout.of(call.dropout, seed, work.rows, (len(call.q), call.q.shape[2], mask.queries), q.device)
-    scores = Scores(scale, call.softcap, None if slopes is None else slopes.detach().to(wide), None, shift, dropout)
-    pieces = Pieces(q, _zeroed(k, work.padded_keys), _zeroed(v, work.padded_keys), bias, sink)
-    return Ring(work.ranks, work.schedule, scores, call.backend), pieces, work.padded_queries
+    slopes = None if slopes is None else slopes.detach().to(wide)
+    scores = replace(scores, softcap=call.softcap, slopes=slopes, shift=shift, dropout=dropout)
+    pieces = Pieces(q, _zeroed(k, padded_keys), _zeroed(v, padded_keys), bias, sink)
+    return Ring(work.ranks, work.schedule, scores, call.backend), pieces, padded_queries
 
 
 def finished(ring: Ring, pieces: Pieces, padded: Tensor | None) -> tuple[Tensor, Tensor]:
     out, lse = attend(ring, pieces)
+    if padded is not None:
+        # The kernels do compute the rows of padding that the host has not read.
+        lse = torch.where(padded[:, None], -torch.inf if pieces.sink is None else pieces.sink.to(lse)[:, None], lse)
     return _zeroed(out, padded), lse
+
+
+def _either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first | second
 
 
 def _zeroed(x: Tensor, padded: Tensor | None) -> Tensor:
     """Padding may hold NaN, which a weight of 0 would not keep out."""
-    return x if padded is None else torch.where(padded, 0, x)
+    return x if padded is None else torch.where(padded[..., None, None], 0, x)

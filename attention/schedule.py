@@ -11,6 +11,7 @@ import numpy as np
 
 from meshwright.attention.block import BlockMask, block_mask
 from meshwright.attention.mask import Mask, per_mask
+from meshwright.attention.tiles import ALIGNMENT
 from meshwright.placement.partition import even_parts
 from meshwright.placement.region import Span, length, locate, select, span_of
 
@@ -66,7 +67,7 @@ def schedule_for(
     def parcels(owner: int, user: int) -> list[Span]:
         needed = locate(keys[owner], demand(mask, batch, queries[user]).keys)
         count = most if length(needed) * most > length(keys[owner]) else 1
-        return [select(needed, span_of([part])) for part in even_parts(length(needed), count)] + [()] * (most - count)
+        return [select(needed, span_of([part])) for part in _parts(length(needed), count)] + [()] * (most - count)
 
     found = []
     # Neighbours come first, on both sides: under a window they are the only ones, and should hide behind the own block.
@@ -77,3 +78,9 @@ def schedule_for(
             found.append(Parcel(target, sent, source, block))
     steps = (tuple(found),) if at_once else tuple((parcel,) for parcel in found)
     return Schedule(block_mask(mask, batch, queries[place], keys[place]), steps)
+
+
+def _parts(size: int, count: int) -> list[range]:
+    """About equal parts. Long ones are cut where a GPU kernel's tiles end."""
+    unit = ALIGNMENT if size >= ALIGNMENT * count else 1
+    return [range(part.start * unit, min(part.stop * unit, size)) for part in even_parts(-(-size // unit), count)]

@@ -11,6 +11,9 @@ Kind = Literal["full", "causal", "partial"]
 BAND = 128
 """Rows of a tile along a ragged edge. Fewer would waste less of it, but the CPU's fused kernel slows down on them."""
 
+ALIGNMENT = 128
+"""A GPU's fused kernels work in steps of up to this many queries or keys."""
+
 _LONG = 64
 """From this many rows on, a full or causal shape is worth a kernel call of its own."""
 

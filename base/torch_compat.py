@@ -21,6 +21,9 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 # Selective checkpointing replays a dispatch mode's record, which must not hold work that only the first pass did.
 without_dispatch_modes = torch._C._DisableTorchDispatch
 
+# A check of a device's values for which the host does not wait. It fails later, as a bad index does.
+assert_on_device = torch._assert_async
+
 # Comparing data pointers fails for empty tensors.
 shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
@@ -219,3 +222,6 @@ flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_backward
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention
 cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
+
+# Which kernel `scaled_dot_product_attention` would take. That depends on the GPU and on cuDNN's version.
+attention_choice = torch._fused_sdp_choice

@@ -59,9 +59,13 @@ def _attention(
     dropout, scale, sink = given.get("dropout", 0.0), given.get("scaling"), given.get("s_aux")
     scores = {"softmax_scale": scale, "softcap": given.get("softcap"), "dropout_p": dropout}
     causal = options.get("causal", False) and (options["alignment"] == "top-left" or query.shape[2] > 1)
-    plain = options.keys() <= {"causal", "alignment"} and not (causal and options["alignment"] != "top-left")
+    # A device's padding mask is never found to be all ones, and torch's kernels suit one query better than ours do.
+    decodes = query.shape[2] == 1 and not (eager or query.is_cpu) and options.get("alignment") == "bottom-right"
+    known = {"causal", "alignment", "attn_mask"} if decodes else {"causal", "alignment"}
+    plain = options.keys() <= known and not (causal and options["alignment"] != "top-left")
     if plain and not scores["softcap"] and sink is None:
-        out = F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale, enable_gqa=True)
+        mask = options.get("attn_mask")
+        out = F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=True)
         return out.transpose(1, 2).contiguous(), None
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if not eager or sink is not None or not options.keys() & {"key_padding_mask", "attn_mask"}:
@@ -69,7 +73,9 @@ def _attention(
     # Eager attention masks with finfo.min. So a query that should see nothing, such as left padding, sees all keys
     # alike, and the last of those predicts the first token.
     out, lse = ring_attention(q, k, v, return_lse=True, **scores, **options)
-    if (blind := lse.detach()[:, 0].isneginf().full()).any():
+    blind = lse.detach()[:, 0].isneginf().full()
+    # Asking a device whether there are any would make the host wait in every layer.
+    if not blind.is_cpu or blind.any():
         lowest = torch.full((), torch.finfo(q.dtype).min, dtype=q.dtype, device=q.device)
         out = out + ring_attention(q, k, v, query_padding_mask=blind, attn_mask=lowest, **scores)
     return out.contiguous(), None

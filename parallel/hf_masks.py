@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.attention.mask_options import integer_array
 from meshwright.base import torch_compat
 from meshwright.tensor.dist_tensor import DistTensor
 
@@ -63,18 +61,21 @@ def _compact(shape: Any, dtype: torch.dtype, device: Any, options: dict[str, Any
 def _options(
     q_length: int,
     kv_length: int,
-    q_offset: int = 0,
+    q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Any = None,
     attention_mask: Tensor | None = None,
     **_: Any,
 ) -> dict[str, Any] | None:
     """None for a mask function that is made of any part that is not known here."""
+    # A static cache keeps its length on the device. One query's dense mask is small, and needs no reading of that.
+    if q_length == 1 and isinstance(q_offset, Tensor) and not q_offset.is_cpu:
+        return None
     shift, start = int(q_offset) - int(kv_offset), int(kv_offset)
     if mask_function is None or shift not in (0, kv_length - q_length):
         return None
     parts, square = list(_parts(mask_function)), q_length == kv_length and not start
-    labels: list[np.ndarray] = []
+    labels: list[Tensor] = []
     options: dict[str, Any] = {"alignment": "bottom-right" if shift else "top-left"}
     for name, closed in parts:
         match name:
@@ -87,10 +88,11 @@ def _options(
             case "chunked_overlay" if square:
                 # Chunks count from a row's first token, or by position. As documents they can start anywhere.
                 remap = dict(parts).get("remap_positions_for_packed_sequence")
-                places = _numbers(remap["position_ids"]) if remap else np.arange(kv_length)
-                labels.append((places - _numbers(closed["left_padding"])[:, None]) // closed["chunk_size"])
+                padding = _whole(closed["left_padding"])
+                places = _whole(remap["position_ids"]) if remap else torch.arange(kv_length, device=padding.device)
+                labels.append((places - padding[:, None]) // closed["chunk_size"])
             case "packed_sequence_mask_function" if square:
-                labels.append(_numbers(closed["packed_sequence_mask"]))
+                labels.append(_whole(closed["packed_sequence_mask"]))
             case "bidirectional_mask_function" | "remap_positions_for_packed_sequence":
                 pass
             case _:
@@ -103,9 +105,9 @@ def _options(
     if attention_mask is not None:
         kept = attention_mask[:, start : start + kv_length]
         kept = torch.nn.functional.pad(kept, (0, kv_length - kept.shape[1]))
-        if not kept.all():
+        if not kept.is_cpu or not kept.all():
             # A padding mask would move a diagonal that is aligned bottom-right.
-            options |= {"attn_mask": kept[:, None, None]} if shift else {"key_padding_mask": kept.numpy(force=True)}
+            options |= {"attn_mask": kept[:, None, None]} if shift else {"key_padding_mask": kept}
     return options
 
 
@@ -122,12 +124,14 @@ def _parts(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from _parts(inner)
 
 
-def _numbers(x: Tensor) -> np.ndarray:
-    return np.asarray(integer_array("a mask's positions", x))
+def _whole(x: Tensor) -> Tensor:
+    return x.full() if isinstance(x, DistTensor) else x
 
 
-def _boundaries(labels: list[np.ndarray]) -> np.ndarray:
+def _boundaries(labels: list[Tensor]) -> Tensor:
     """`cu_seqlens` with a row for each of the batch. A document ends where any of its tokens' labels changes."""
-    ends = (np.diff(np.stack(np.broadcast_arrays(*labels))) != 0).any(0)
-    numbers = np.pad(ends.cumsum(1), ((0, 0), (1, 0)))
-    return np.stack([np.searchsorted(row, np.arange(numbers.max() + 2)) for row in numbers])
+    ends = (torch.stack(torch.broadcast_tensors(*labels)).diff() != 0).any(0)
+    numbers = torch.nn.functional.pad(ends.cumsum(1), (1, 0))
+    # A device is not asked how many documents there are. There is room for one per token, and the rest are empty.
+    count = int(numbers.max()) + 1 if numbers.is_cpu else numbers.shape[1]
+    return torch.searchsorted(numbers, torch.arange(count + 1, device=numbers.device).repeat(len(numbers), 1))

@@ -30,6 +30,8 @@ class Request:
     """The names of `ring_attention`'s options that are on, and "attn_mask gradient" if one is needed."""
     whole: WholeCall | None = None
     """Given for flash-attn's functions on plain tensors, which a vendor's operator can serve without the ring loop."""
+    deterministic: bool = False
+    """Whether flash-attn's argument or torch's mode asks for the same bits in every run."""
 
 
 class Backend(ABC):

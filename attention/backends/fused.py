@@ -1,6 +1,6 @@
 """torch's own fused attention for the CPU, one call per tile."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -73,7 +73,7 @@ def backward_operands(block: Block, upstream: Upstream, multiple: int = 1) -> li
     return [at_width(x, width) for x in (grad, block.q, block.k, block.v, out)]
 
 
-def add_parts(gradients: Gradients, tile: Tile, parts: tuple[Tensor, ...]) -> None:
+def add_parts(gradients: Gradients, tile: Tile, parts: Sequence[Tensor]) -> None:
     totals = rows_of(gradients.q, tile), keys_of(gradients.k, tile), keys_of(gradients.v, tile)
     for total, part in zip(totals, parts, strict=True):
         total += part[..., : total.shape[3]]

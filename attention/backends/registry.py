@@ -1,9 +1,14 @@
 """The back ends by name, and the choice for a call."""
 
-from meshwright.attention.backends.ascend import Ascend
+from collections.abc import Iterable
+
+import torch
+
+from meshwright.attention.backends import ascend
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.by_device import ByDevice
 from meshwright.attention.backends.cuda import FusedOnCuda
+from meshwright.attention.backends.fastest import Fastest
 from meshwright.attention.backends.fused import Fused
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.backends.triton.backend import Triton
@@ -13,9 +18,11 @@ _backends: dict[str, Backend] = {
     "portable": Portable(),
     "fused": ByDevice(Fused(), FusedOnCuda()),
     "triton": Triton(),
-    "ascend": Ascend(),
+    "ascend": ascend.Ascend(),
 }
 """Slowest first."""
+
+_BUILT_IN = frozenset(_backends)
 
 
 def register_backend(name: str, backend: Backend) -> None:
@@ -29,9 +36,28 @@ def register_backend(name: str, backend: Backend) -> None:
 
 def backend_for(name: str, request: Request) -> Backend:
     if name == "auto":
-        return next(b for b in reversed(_backends.values()) if b.preferred(request) and not b.refusal(request))
+        return _automatic(request)
     if not isinstance(name, str) or name not in _backends:
         raise LayoutError(f"backend must be one of auto, {', '.join(_backends)}, not {name!r}.")
     if reason := _backends[name].refusal(request):
         raise UnsupportedError(f'The back end "{name}" cannot serve this call: {reason}. Use backend="auto".')
     return _backends[name]
+
+
+def takes_device_masks(name: str, device: torch.device) -> bool:
+    """Whether every kernel that this name may stand for can apply masks that the host has not read."""
+    if name == "auto":
+        # An NPU would lose its fused operator, which costs more than a wait.
+        return _backends.keys() <= _BUILT_IN and device.type != ascend.DEVICE
+    return name in ("triton", "portable")
+
+
+def _automatic(request: Request) -> Backend:
+    def first(backends: Iterable[Backend]) -> Backend | None:
+        return next((b for b in backends if b.preferred(request) and not b.refusal(request)), None)
+
+    if (own := first(backend for name, backend in reversed(_backends.items()) if name not in _BUILT_IN)) is not None:
+        return own
+    if not FusedOnCuda().refusal(request):
+        return Fastest(request)
+    return first(backend for name, backend in reversed(_backends.items()) if name in _BUILT_IN) or Portable()

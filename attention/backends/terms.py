@@ -26,10 +26,16 @@ def keys_of(x: Tensor, tile: Tile) -> Tensor:
 def hidden(tile: Tile, mask: BlockMask, scores: Scores, device: torch.device) -> Tensor | None:
     """The pairs of a full or partial tile that do not count, broadcast to (batch, heads, queries, keys)."""
     parts = []
-    if tile.kind == "partial":
-        starts, stops = mask.tensor("bounds", device)[tile.run, tile.batch.start or 0, tile.queries, :, None].unbind(1)
+    runs = None
+    if scores.runs is not None:
+        runs = rows_of(scores.runs[:, None], tile)
+    elif tile.kind == "partial":
+        runs = mask.tensor("bounds", device)[tile.run, tile.batch.start or 0, tile.queries][None, None]
+    if runs is not None:
         keys = torch.arange(tile.keys.start, tile.keys.stop, dtype=torch.int32, device=device)
-        parts.append(((keys < starts) | (keys >= stops))[None, None])
+        parts.append((keys < runs[..., :1]) | (keys >= runs[..., 1:]))
+    if scores.kept_keys is not None:
+        parts.append(~rows_of(scores.kept_keys[:, None, None], tile)[..., tile.keys])
     if mask.holes is not None:
         parts.append(rows_of(mask.tensor("holes", device)[:, None, None], tile)[..., tile.keys])
     if scores.bias is not None and scores.bias.dtype == torch.bool:
@@ -52,8 +58,10 @@ def added(tile: Tile, mask: BlockMask, scores: Scores, dtype: torch.dtype) -> Te
     return alibi if bias is None else alibi + bias
 
 
-def shift_for(mask: BlockMask, bias: Tensor, sink: Tensor | None, batch: int, dtype: torch.dtype) -> Tensor | None:
-    """Each row's largest visible bias, or its sink, where that is huge. None if it is in no row.
+def shift_for(
+    mask: BlockMask, scores: Scores, bias: Tensor, sink: Tensor | None, batch: int, dtype: torch.dtype
+) -> Tensor | None:
+    """Each row's largest visible bias, or its sink, where that is huge. On the CPU, None if it is in no row.
 
     In a row that is all `finfo.min`, an lse would round away the number of keys. Blocks would then merge with the
     wrong weights, and backward would give each key a weight of 1.
@@ -61,8 +69,8 @@ def shift_for(mask: BlockMask, bias: Tensor, sink: Tensor | None, batch: int, dt
     least = bias.new_full(bias.shape[1:2], -torch.inf, dtype=dtype) if sink is None else sink.to(dtype)
     largest = least[:, None].repeat(batch, 1, mask.bounds.shape[2])
     for tile in (part for whole in mask.tiles for part in small(whole, mask, bias.device)):
-        values, unseen = rows_of(bias, tile)[..., tile.keys], hidden(tile, mask, Scores(1.0), bias.device)
+        values, unseen = rows_of(bias, tile)[..., tile.keys], hidden(tile, mask, scores, bias.device)
         values = values if unseen is None else torch.where(unseen, -torch.inf, values)
         rows_of(largest, tile).clamp_(min=values.amax(-1).to(dtype))
     huge = largest.isfinite() & (largest.abs() > 256)
-    return largest.masked_fill_(~huge, 0) if huge.any() else None
+    return largest.masked_fill_(~huge, 0) if not huge.is_cpu or huge.any() else None

@@ -12,7 +12,8 @@ import meshwright as mw
 from meshwright.attention import flash_attn_func
 from meshwright.attention.testing import attention_ref
 from meshwright.strategies import meshes
-from tests.attention.problems import on_ring, problems, sized, split_as
+from tests.attention.problems import on_ring, sized, split_as
+from tests.attention.strategies import problems
 from tests.layouts import layouts, on
 
 STRATEGIES = ["auto", "ring", "ring", "ulysses", "hybrid", "all-gather"]

@@ -14,7 +14,8 @@ from meshwright.attention.schedule import schedule_for
 from meshwright.attention.testing import attention_ref
 from meshwright.attention.tiles import subdivided
 from meshwright.placement.region import span_of
-from tests.attention.problems import masks, sized, split_as
+from tests.attention.problems import sized, split_as
+from tests.attention.strategies import masks
 from tests.layouts import on
 
 ROW = (range(1),)

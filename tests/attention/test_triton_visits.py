@@ -1,17 +1,20 @@
 """The tiles that the kernels are told to visit, against the dense reference's mask."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshwright.attention.backends.triton.visits import visits
+from meshwright.attention import device_mask
+from meshwright.attention.backends.triton.visits import visits, visits_on_device
 from meshwright.attention.block import block_mask
 from meshwright.attention.mask_options import mask_for
 from meshwright.attention.testing import attention_ref
 from meshwright.placement.region import span_of
-from tests.attention.problems import masks
+from tests.attention.strategies import masks
 
 INTERIOR, BOUNDARY = 1, 2
 
@@ -48,6 +51,40 @@ def test_every_visible_pair_is_visited_once_and_no_hidden_one_without_its_mask(
         whole = tile.all() and tile.shape[1] == width and (tile.shape[0] == height or not by_keys)
         assert kind if tile.any() else not kind or "key_padding_mask" in options
         assert whole if kind == INTERIOR else not whole or options.get("sink_token_length")
+
+
+@settings(max_examples=5 * settings.default.max_examples)
+@given(st.data(), st.integers(1, 40), st.integers(1, 40), st.integers(2, 6), st.integers(2, 6), st.booleans())
+def test_the_same_holds_for_documents_that_stay_on_the_device(data, q_len, k_len, height, width, by_keys):
+    options = {
+        "causal": data.draw(st.booleans()),
+        "window_size": data.draw(st.tuples(*[st.none() | st.integers(0, 20)] * 2)),
+        "alignment": data.draw(st.sampled_from(["bottom-right", "top-left"])),
+    }
+    count = data.draw(st.integers(1, 4))
+    for side, size in (("q", q_len), ("k", k_len)):
+        ends = st.lists(st.just(size) | st.integers(0, size), min_size=count, max_size=count)
+        options[f"cu_seqlens_{side}"] = torch.tensor([[0, *sorted(data.draw(ends))] for _ in range(2)])
+    q, k = torch.zeros(2, q_len, 1, 1), torch.zeros(2, k_len, 1, 1)
+    with patch.object(device_mask, "HOST_DEVICES", ()):
+        runs = device_mask.masks_for(q, k, options, alibi=False, longest=None)[1].documents.runs
+    seen = attention_ref(q, k, k, **options)[1][:, 0] > 0
+    assert torch.equal((runs[..., :1] <= torch.arange(k_len)) & (torch.arange(k_len) < runs[..., 1:]), seen)
+    firsts, ranges = visits_on_device(runs, k_len, height, width, by_keys=by_keys)
+    seen, own, other = (seen.mT, width, height) if by_keys else (seen, height, width)
+    lines = [line for row in seen for line in row.split(own)]
+    assert len(firsts) == 2 * len(lines) + 1
+    for n, line in enumerate(lines):
+        interior, boundary = (
+            [i for pair in ranges[firsts[slot] : firsts[slot + 1]].tolist() for i in range(*pair)]
+            for slot in (2 * n, 2 * n + 1)
+        )
+        tiles, both = line.split(other, 1), interior + boundary
+        assert len({*both}) == len(both) and {i for i, x in enumerate(tiles) if x.any()} <= {*both} <= {
+            *range(len(tiles))
+        }
+        whole = [i for i, x in enumerate(tiles) if x.all() and x.shape[1] == other and (len(x) == own or not by_keys)]
+        assert interior == whole
 
 
 @pytest.mark.parametrize("by_keys", [False, True])

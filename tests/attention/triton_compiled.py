@@ -65,6 +65,7 @@ def test_the_common_calls(target, dim, kernel):
             (torch.bfloat16, 256, "causal"),
             *product([torch.float16, torch.float32], [64, 128, 256], ["all"]),
             (torch.float16, 24, "masks"),
+            (torch.bfloat16, 128, "unread"),
         ]
     ],
 )

@@ -12,11 +12,12 @@ from triton.runtime import interpreter
 from triton.runtime.errors import OutOfResources
 
 import meshwright as mw
-from meshwright.attention import flash_attn_varlen_func
+from meshwright.attention import device_mask, flash_attn_varlen_func
 from meshwright.attention.backends.triton import backend, forward, tuning
 from meshwright.attention.backends.triton.launch import Launch
 from meshwright.attention.backends.triton.tilings import Tiling
-from tests.attention.problems import on_ring, problems, sized
+from tests.attention.problems import on_ring, sized
+from tests.attention.strategies import problems
 from tests.attention.triton_cases import FLOAT32_ONLY, assert_solved, case, options
 
 LONG = settings().max_examples > 1000
@@ -114,6 +115,14 @@ def test_head_dims(dim, v_dim, dtype):
 @settings(max_examples=min(settings().max_examples // 3, 40))
 @given(problems(50, torch.float32), st.sampled_from([1, 1, 1, 3]))
 def test_random_problems(problem, ranks):
+    assert_solved(on_ring(problem, ranks, "cp", backend="triton", strategy="ring"), problem)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=only_long)])
+def test_padding_and_documents_that_the_host_has_not_read(ranks, monkeypatch):
+    monkeypatch.setattr(device_mask, "HOST_DEVICES", ())
+    masks = {"cu_seqlens": torch.tensor([[0, 0, 68], [0, 3, 70]]), "causal": True, "alignment": "top-left"}
+    problem = case("padding", heads=1, with_lse=True, **masks)
     assert_solved(on_ring(problem, ranks, "cp", backend="triton", strategy="ring"), problem)
 
 

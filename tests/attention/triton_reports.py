@@ -9,13 +9,14 @@ import sys
 import tempfile
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import meshwright as mw
-from meshwright.attention import Backend, register_backend
+from meshwright.attention import Backend, call, device_mask, register_backend
 from meshwright.attention.backends.triton.launch import backward_launches, forward_launches
 
 TARGETS = {
@@ -61,7 +62,10 @@ RECORDER = Recorder()
 
 
 def launches(dtype, dim, terms="causal"):
-    """The launches of a call, by kernel. "all" turns on every term, and "ones" makes every size 1."""
+    """The launches of a call, by kernel. "all" turns on every term, and "ones" makes every size 1.
+
+    "unread" has padding and documents that stay on the device.
+    """
     if not RECORDER.launches:
         register_backend("recorder", RECORDER)
     batch, tokens, heads, kv_heads = (1, 1, 1, 1) if terms == "ones" else (2, 512, 8, 2)
@@ -74,7 +78,14 @@ def launches(dtype, dim, terms="causal"):
         kept = (torch.arange(tokens) != 100).expand(batch, -1)
         options |= {"window_size": (200, 0), "sink_token_length": 4, "key_padding_mask": kept, "alignment": "top-left"}
         options.setdefault("attn_mask", torch.ones(tokens, tokens, dtype=torch.bool))
-    mw.ring_attention(q, k, v, **options, backend="recorder").sum().backward()
+    if terms == "unread":
+        options |= {"key_padding_mask": torch.ones(batch, tokens) > 0, "cu_seqlens": torch.tensor([0, 9, tokens])}
+        options["alignment"] = "top-left"
+    with (
+        patch.object(device_mask, "HOST_DEVICES", ()),
+        patch.object(call, "takes_device_masks", lambda *_: terms == "unread"),
+    ):
+        mw.ring_attention(q, k, v, **options, backend="recorder").sum().backward()
     return {launch.kernel: launch for launch in RECORDER.launches}
 
 

@@ -1,7 +1,6 @@
 """The Triton kernels as a back end."""
 
 import os
-import warnings
 from functools import cache
 from importlib.util import find_spec
 
@@ -9,10 +8,9 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
+from meshwright.attention.backends.trial import passes
 from meshwright.attention.backends.triton.tilings import architecture
-from meshwright.attention.backends.triton.trial import disagreement
 from meshwright.attention.block import Block, Gradients, Upstream
-from meshwright.base.torch_compat import without_dispatch_modes
 
 
 class Triton(Backend):
@@ -51,20 +49,8 @@ class Triton(Backend):
 @cache
 def passes_trial(device: torch.device, dtype: torch.dtype, dim: int, value_dim: int) -> bool:
     """The kernels are compiled on the user's machine, by a compiler and for a GPU that they may never have met."""
-    try:
-        with without_dispatch_modes():
-            fault = disagreement(Triton(), device, dtype, dim, value_dim)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        fault = f"it raised {error!r}"
-    if fault:
-        warnings.warn(
-            f"The Triton kernel failed its trial on {device} in {dtype} with head dims {dim} and {value_dim}: {fault}. "
-            'backend="auto" takes the slower portable kernel for such calls.',
-            stacklevel=2,
-        )
-    return not fault
+    # With 272 tokens, every tiling has interior tiles, boundary tiles and a ragged last one.
+    return passes("Triton", Triton(), device, dtype, dim, value_dim, tokens=272)
 
 
 def _interpreted() -> bool:

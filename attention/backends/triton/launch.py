@@ -28,7 +28,7 @@ class Launch(NamedTuple):
         """Returns the compiled kernel."""
         q, shape = self.block.q, self.results[0].shape
         by_keys = self.kernel in ("key_gradients", "bias_gradient")
-        walk = walk_of(self.block.mask, q.device, tiling.height, tiling.width, by_keys=by_keys)
+        walk = walk_of(self.block, tiling.height, tiling.width, by_keys=by_keys)
         arguments: list[Any] = [self.operands, walk, *map(view, self.inputs + self.results)]
         programs = prod(shape[:2]) * walk.tiles
         if self.kernel == "bias_gradient":

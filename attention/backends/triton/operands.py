@@ -6,8 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from meshwright.attention.backends.triton.visits import visits
-from meshwright.attention.block import Block, BlockMask
+from meshwright.attention.backends.triton.visits import visits, visits_on_device
+from meshwright.attention.block import Block
+from meshwright.comm.host_copy import to_device
 
 
 class View(NamedTuple):
@@ -34,6 +35,8 @@ class Operands(NamedTuple):
     first_run: Any
     second_run: Any
     holes: Any
+    kept_keys: Any
+    """Unlike `holes`, which the visits know of, it applies to interior tiles too."""
     scale: Any
     softcap: Any
     slopes: Any
@@ -87,7 +90,8 @@ def padded(dim: int) -> int:
 
 def operands_of(block: Block) -> Operands:
     q, k, v, mask, scores = block
-    bounds, bias, dropout = mask.tensor("bounds", q.device)[:, :, None], scores.bias, scores.dropout
+    bounds = (mask.tensor("bounds", q.device) if scores.runs is None else scores.runs[None])[:, :, None]
+    bias, dropout = scores.bias, scores.dropout
     additive, alibi = bias is not None and bias.is_floating_point(), scores.slopes is not None
     if bias is not None and additive and bias.itemsize == 1:
         bias = bias.float()
@@ -104,6 +108,7 @@ def operands_of(block: Block) -> Operands:
         first_run=view(bounds[0]),
         second_run=view(bounds[1]) if len(bounds) > 1 else None,
         holes=None if mask.holes is None else view(mask.tensor("holes", q.device)[:, None]),
+        kept_keys=None if scores.kept_keys is None else view(scores.kept_keys[:, None]),
         scale=scores.scale,
         softcap=scores.softcap or None,
         slopes=view(scores.slopes),
@@ -124,12 +129,14 @@ def operands_of(block: Block) -> Operands:
     )
 
 
-def walk_of(mask: BlockMask, device: torch.device, height: int, width: int, *, by_keys: bool) -> Walk:
-    key = Walk, device, height, width, by_keys
-    if key not in mask.memo:
-        queries, keys = mask.bounds.shape[2], len(mask.key_indices)
-        firsts, ranges = visits(mask.bounds, mask.holes, keys, height, width, by_keys=by_keys)
-        tiles = -(-keys // width) if by_keys else -(-queries // height)
-        tables = (torch.tensor(x, device=device) for x in (firsts, ranges))
-        mask.memo[key] = Walk._make([*tables, tiles, tiles if len(firsts) > 2 * tiles + 1 else 0])
-    return mask.memo[key]
+def walk_of(block: Block, height: int, width: int, *, by_keys: bool) -> Walk:
+    mask, runs, device, keys = block.mask, block.scores.runs, block.q.device, block.k.shape[2]
+    tiles = -(-keys // width) if by_keys else -(-block.q.shape[2] // height)
+    if runs is not None:
+        tables = visits_on_device(runs, keys, height, width, by_keys=by_keys)
+    else:
+        if (key := (Walk, device, height, width, by_keys)) not in mask.memo:
+            found = visits(mask.bounds, mask.holes, keys, height, width, by_keys=by_keys)
+            mask.memo[key] = [to_device(torch.from_numpy(x), device) for x in found]
+        tables = mask.memo[key]
+    return Walk(*tables, tiles, tiles if len(tables[0]) > 2 * tiles + 1 else 0)

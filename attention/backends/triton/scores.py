@@ -41,6 +41,8 @@ def scores_of(
         scores -= _of_queries(block.shift, block, at, products, FLIPPED)
     if block.allowed is not None:
         scores = tl.where(_of_pairs(block.allowed, block, at, products, FLIPPED) != 0, scores, -float("inf"))
+    if block.kept_keys is not None:
+        scores = tl.where(_of_keys(block.kept_keys, block, at, products, FLIPPED) != 0, scores, -float("inf"))
     if MASKED:
         seen = _in_run(block.first_run, block, at, products, FLIPPED)
         if block.second_run is not None:

@@ -8,6 +8,8 @@ that no range runs on into the next row or line.
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 
 class Visits(NamedTuple):
@@ -43,6 +45,28 @@ def visits(
     if by_keys:
         return _table([_transposed(cuts, down + 1, across + 1) for cuts in kinds], rows, across, down + 1)
     return _table(kinds, rows, down, across + 1)
+
+
+def visits_on_device(runs: Tensor, keys: int, height: int, width: int, *, by_keys: bool) -> tuple[Tensor, Tensor]:
+    """The tables of `Visits` for runs of (rows, queries, 2) whose starts and stops never fall, without reading them.
+
+    The queries that see a key are then such a run too. So a tile's first and last token tell its three ranges: an
+    interior one, and a boundary on each side of that. Any of them may be empty.
+    """
+    own, other, size = (width, height, keys) if by_keys else (height, width, runs.shape[1])
+    # The first and the last token of each tile. No query sees a key past the end, so a short last tile is boundary.
+    tokens = torch.arange(-(-size // own) * own, dtype=torch.int32, device=runs.device).view(-1, own)[:, :: own - 1]
+    if by_keys:
+        tokens = tokens.flatten().repeat(len(runs), 1)
+        starts, stops = (torch.searchsorted(runs[..., side].contiguous(), tokens, right=True) for side in (1, 0))
+    else:
+        starts, stops = runs.index_select(1, tokens.flatten().clamp(max=size - 1)).unbind(2)
+    first = starts[:, ::2] // other
+    last = torch.where(starts[:, ::2] < stops[:, 1::2], (stops[:, 1::2] + (other - 1)) // other, first)
+    left = ((starts[:, 1::2] + (other - 1)) // other).clamp_(first, last)
+    right = (stops[:, ::2] // other).clamp_(left, last)
+    firsts = torch.arange(0, 3 * (2 * first.numel() + 1), 3, dtype=torch.int32, device=runs.device) // 2
+    return firsts, torch.stack([left, right, first, left, right, last], 2).view(-1, 2).int()
 
 
 def _union(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """A small block through a kernel and through the portable one, to learn whether the first works on this machine."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -7,20 +9,40 @@ from meshwright.attention.backends.backend import Backend
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.block import Block, Gradients, Scores, Upstream, block_mask
 from meshwright.attention.mask import Mask
+from meshwright.base.torch_compat import without_dispatch_modes
 from meshwright.placement.region import span_of
 
-_TOKENS = 272
-"""Every tiling then has interior tiles, boundary tiles and a ragged last one."""
+
+def passes(
+    name: str, backend: Backend, device: torch.device, dtype: torch.dtype, dim: int, value_dim: int, *, tokens: int
+) -> bool:
+    """Whether the kernel is right in causal attention with grouped heads. If it is not, a warning says why."""
+    try:
+        with without_dispatch_modes():
+            fault = _disagreement(backend, device, dtype, dim, value_dim, tokens)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        fault = f"it raised {error!r}"
+    if fault:
+        warnings.warn(
+            f"The {name} kernel failed its trial on {device} in {dtype} with head dims {dim} and {value_dim}: {fault}. "
+            'backend="auto" takes a slower kernel for such calls.',
+            stacklevel=2,
+        )
+    return not fault
 
 
-def disagreement(backend: Backend, device: torch.device, dtype: torch.dtype, dim: int, value_dim: int) -> str | None:
-    """What the kernel gets wrong in causal attention with grouped heads, or None. It leaves the random state alone."""
-    generator, tokens = torch.Generator().manual_seed(0), span_of([range(_TOKENS)])
+def _disagreement(
+    backend: Backend, device: torch.device, dtype: torch.dtype, dim: int, value_dim: int, tokens: int
+) -> str | None:
+    """What the kernel gets wrong, or None. It leaves the random state alone."""
+    generator, span = torch.Generator().manual_seed(0), span_of([range(tokens)])
     q, k, v, grad = (
-        torch.randn(1, _TOKENS, heads, size, generator=generator, device="cpu").to(device, dtype).transpose(1, 2)
+        torch.randn(1, tokens, heads, size, generator=generator, device="cpu").to(device, dtype).transpose(1, 2)
         for heads, size in [(2, dim), (1, dim), (1, value_dim), (2, value_dim)]
     )
-    mask = block_mask(Mask(_TOKENS, _TOKENS, right=0), span_of([range(1)]), tokens, tokens)
+    mask = block_mask(Mask(tokens, tokens, right=0), span_of([range(1)]), span, span)
     block = Block(q, k, v, mask, Scores(dim**-0.5))
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         found, expected = _results(backend, block, grad), _results(Portable(), block, grad)
