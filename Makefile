@@ -18,9 +18,12 @@ test: setup
 test-long: setup
 	$(BIN)/pytest -n 2 --dist worksteal --hypothesis-profile=long $(ARGS)
 
-test-gpu: setup
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU, and torch sees none.")'
-	$(BIN)/pytest tests/gpu $(ARGS)
+# A Python that already has torch and pytest runs the checkout as it is, without pip.
+test-gpu:
+	@python=$(PYTHON); \
+	{ test -z '$(TORCH)' && $$python -c 'import torch, pytest' 2>/dev/null; } || { $(MAKE) setup && python=$(BIN)/python; } || exit; \
+	$$python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a GPU, and torch sees none.")' && \
+	$$python -m pytest tests/gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,22 +1,30 @@
 from contextlib import closing
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from meshwright.tensor import watching
 from tests.processes import Processes
 
-common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=40, derandomize=True, **common)
-settings.register_profile("long", max_examples=3000, derandomize=True, **common)
-settings.load_profile("quick")
+# tests/gpu runs where only torch, transformers and pytest are installed.
+if HYPOTHESIS := find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", max_examples=40, derandomize=True, **common)
+    settings.register_profile("long", max_examples=3000, derandomize=True, **common)
+    settings.load_profile("quick")
 
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu-stand-ins", action="store_true", help="run tests/gpu on the CPU, to check those tests")
+
+
 def pytest_collection_modifyitems(config, items):
-    if settings().max_examples < 1000:
+    if not HYPOTHESIS or settings().max_examples < 1000:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
 

@@ -8,11 +8,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import meshwright as mw
-from tests.layouts import on
 from tests.parallel.families import batch_for, build, compare
 from tests.parallel.training import gradients
 
-GRID = {"dp": 2, "tp": 2}
+GRID = mw.Mesh({"dp": 2, "tp": 2})
 
 
 @pytest.mark.parametrize("target", ["_, _", "tp, dp", "zigzag(dp), _", "_, tp*dp"])
@@ -20,7 +19,7 @@ def test_a_reshard_keeps_the_values_and_the_device(target, device):
     whole = torch.randn(11, 7, device=device)
 
     def program():
-        moved = mw.distribute(whole, on(GRID, "dp, tp")).reshard(on(GRID, target))
+        moved = mw.distribute(whole, mw.Layout(GRID, "dp, tp")).reshard(mw.Layout(GRID, target))
         assert moved.to_local().device == device
         return moved.full()
 
@@ -36,7 +35,9 @@ def test_operators_and_their_gradients(device):
         return [loss.detach(), x.grad, weight.grad]
 
     def program():
-        placed = (mw.distribute(x, on(GRID, split)) for x, split in zip(inputs, ["dp, tp", "tp, _"], strict=True))
+        placed = (
+            mw.distribute(x, mw.Layout(GRID, split)) for x, split in zip(inputs, ["dp, tp", "tp, _"], strict=True)
+        )
         return [x.full() for x in results(*placed)]
 
     assert_close(mw.simulate(program, 4)[0], results(*(x.clone() for x in inputs)))
@@ -65,4 +66,6 @@ def test_fully_shard_trains_as_one_device_does(device):
     [("Gemma2", {"cp": 2, "tp": 2}), ("GptOss", {"dp": 2, "ep": 2}), ("Llama", {"dp": 2, "fsdp": 2})],
 )
 def test_parallelize_equals_one_device(family, sizes, device):
-    compare(build(family).to(device), sizes, {name: x.to(device) for name, x in batch_for(family).items()})
+    # Some versions of transformers ignore Gemma2's softcap in their own sdpa.
+    model = build(family, attn_implementation="eager") if family == "Gemma2" else build(family)
+    compare(model.to(device), sizes, {name: x.to(device) for name, x in batch_for(family).items()})

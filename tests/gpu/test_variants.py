@@ -1,4 +1,4 @@
-"""The attention kernels on a GPU, against the float64 reference."""
+"""Every variant of the named kernels, against the float64 reference. Compiling takes minutes, so this file is last."""
 
 import pytest
 import torch
@@ -11,6 +11,17 @@ from tests.attention.problems import on_ring
 from tests.attention.triton_cases import FLOAT32_ONLY, assert_solved, case, options
 
 TOKENS = 700
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
+@pytest.mark.parametrize("name", ["full", "causal", "more keys", "more queries", "top-left", "documents", "value dim"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_torchs_own_kernels(kernel, name, ranks, device):
+    problem = case(name, tokens=TOKENS, dtype=torch.bfloat16, device=device)
+    with sdpa_kernel(kernel):
+        found = on_ring(problem, ranks, backend="fused", strategy="ring")
+    assert_solved(found, problem)
 
 
 @pytest.mark.parametrize("name", options(TOKENS))
@@ -46,19 +57,8 @@ def test_autotuning(device, monkeypatch):
 
 
 def test_a_sequence_of_more_than_2_to_the_31_elements(device):
-    if torch.cuda.mem_get_info(device)[0] < 30 * 2**30:
+    if device.type != "cuda" or torch.cuda.mem_get_info(device)[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB")
     x = torch.randn(1, 2**19 + 256, 32, 128, dtype=torch.bfloat16, device=device)
     options, last = {"causal": True, "attention_chunk": 256, "backend": "triton"}, x[:, -256:].clone()
     assert torch.equal(mw.ring_attention(x, x, x, **options)[:, -256:], mw.ring_attention(last, last, last, **options))
-
-
-@pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
-@pytest.mark.parametrize("name", ["full", "causal", "more keys", "more queries", "top-left", "documents", "value dim"])
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_torchs_own_kernels(kernel, name, ranks, device):
-    problem = case(name, tokens=TOKENS, dtype=torch.bfloat16, device=device)
-    with sdpa_kernel(kernel):
-        found = on_ring(problem, ranks, backend="fused", strategy="ring")
-    assert_solved(found, problem)
