@@ -221,8 +221,8 @@ def test_a_model_of_transformers(family, attention, inputs, axis, on_device):
     batches = [batch_for(family) | extras[inputs](n) for n in (2, 3, 4)]
     found, waits = on_device(steady_step, model, {axis: 2}, batches)
     assert_same_step(found, step(model, batches[-1]))
-    ours = [wait for wait in waits if wait.line.startswith(("meshwright/attention/", "meshwright/parallel/hf_"))]
-    assert len(ours) == (axis == "cp" and (inputs == "packed" or family == "Llama4")), ours
+    # Under cp, documents are read once per step.
+    assert len(waits) == (axis == "cp" and (inputs == "packed" or family == "Llama4")), waits
 
 
 def generated(model, sizes, batch, options):
