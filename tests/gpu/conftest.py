@@ -1,10 +1,14 @@
 """The files run in the order of their names, which puts first what matters most."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
 from meshwright.attention import device_mask
 from tests.attention.cuda_stand_ins import Gpu
+
+collect_ignore = [] if find_spec("hypothesis") else ["test_operators.py"]
 
 
 @pytest.fixture
