@@ -13,6 +13,7 @@ from meshwright.attention.backends.tiled import Tiled
 from meshwright.attention.block import Block, BlockMask, Gradients, Scores, Upstream, accumulation_dtype
 from meshwright.attention.schedule import Parcel, Schedule
 from meshwright.base.torch_compat import hidden_from_checkpoints
+from meshwright.comm.communicator import Group
 from meshwright.comm.p2p import post
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.region import length
@@ -194,6 +195,7 @@ def _circulate(ring: Ring, pieces: Pieces) -> Iterator[tuple[Sequence[Parcel], l
             [(ring.ranks[parcel.target], taken(x, 1, parcel.sent)) for parcel in following for x in (k, v)],
             [(ring.ranks[source], x) for (source, _), pair in zip(arriving, buffers, strict=True) for x in pair],
             ("ring attention: keys and values",),
+            Group.of(ring.ranks, k.device),
         )
         yield step, blocks
         wait()
@@ -213,6 +215,7 @@ def _return_gradients(
         [(owner, x) for owner, pair in zip(owners, found, strict=True) for x in pair],
         [(ring.ranks[parcel.target], x) for (parcel, _), x in zip(homes, buffers, strict=True)],
         ("ring attention: gradients of keys and values",),
+        Group.of(ring.ranks, totals[0].device),
     )
 
     def finish() -> None:

@@ -67,7 +67,7 @@ def _on_mesh(call: Call, mesh: Mesh, with_lse: bool) -> tuple[Tensor, Tensor | N
     if start.ring_size > 1:
         options = f"scale {call.scale}, softcap {call.softcap}, dropout {call.dropout}, strategy {call.strategy}"
         facts = (facts_of(x) for x in (q, k, v) if isinstance(x, DistTensor))
-        here.compare(mesh, ("attention", *facts, call.mask.fingerprint, options))
+        here.compare(mesh.ranks, ("attention", *facts, call.mask.fingerprint, options))
         for watcher in here.watchers:
             watcher.attends("ring" if chosen == start else "hybrid" if chosen.ring_size > 1 else "ulysses")
     given = {"q": q, "k": k, "v": v} | ({} if call.qv is None else {"qv": call.qv})

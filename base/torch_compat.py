@@ -1,8 +1,9 @@
 """Every use of a private name of torch, each with its reason. It is in the first layer that imports torch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
@@ -18,6 +19,9 @@ make_wrapper = torch.Tensor._make_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
+# Before torch 2.13, a DistTensor's `backward` has to turn that off, also for what a checkpoint repeats meanwhile.
+with_torch_function = torch._C._EnableTorchFunction
+
 # Selective checkpointing replays a dispatch mode's record, which must not hold work that only the first pass did.
 without_dispatch_modes = torch._C._DisableTorchDispatch
 
@@ -26,9 +30,6 @@ assert_on_device = torch._assert_async
 
 # Comparing data pointers fails for empty tensors.
 shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-
-# Nothing public checks a tensor's value without making the host wait for the device. On the CPU it raises at once.
-assert_async = torch._assert_async
 
 # `model.to()` asks this of a parameter and its converted copy; it reads no values.
 has_compatible_type = torch._has_compatible_shallow_copy_type
@@ -225,3 +226,70 @@ cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_ba
 
 # Which kernel `scaled_dot_product_attention` would take. That depends on the GPU and on cuDNN's version.
 attention_choice = torch._fused_sdp_choice
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Many copies and casts, which a GPU does in one kernel."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def pad_and_interleave(tensors: Sequence[torch.Tensor], count: int, out: torch.Tensor) -> None:
+    """Fill row i of `out` with chunk i of each tensor's first dim, padded with zeros. A GPU does that in one kernel."""
+    torch._chunk_cat(list(tensors), 0, count, out=out)
+
+
+# Groups that only their members make are back ends without a ProcessGroup around them, which little public can drive.
+
+
+def backend_of(group: Any, device_type: str) -> Any:
+    """The back end with which a process group serves a type of device."""
+    return group._get_backend(torch.device(device_type))
+
+
+def timeout_of(backend: Any) -> timedelta | None:
+    """The timeout that a back end was made with, if it tells."""
+    with suppress(AttributeError, RuntimeError):
+        return backend.options._timeout
+    return None
+
+
+def new_backend(name: str, store: Any, ranks: Sequence[int], rank: int, timeout: timedelta, label: str) -> Any:
+    """A back end for some ranks, as `new_group` would make it. Only its registered creator can make HCCL's."""
+    place, size = ranks.index(rank), len(ranks)
+    if name == "nccl":
+        options: Any = torch.distributed.ProcessGroupNCCL.Options()
+        options._timeout, options.global_ranks_in_group, options.group_name = timeout, list(ranks), label
+        return torch.distributed.ProcessGroupNCCL(store, place, size, options)
+    plugin = torch.distributed.Backend._plugins[name.upper()]
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, place, size, timeout)
+    options = torch._C._distributed_c10d._DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size, options.timeout = store, place, size, timeout
+    options.group_id, options.global_ranks_in_group = label, list(ranks)
+    return plugin.creator_fn(options, None)
+
+
+def all_gather_into(backend: Any, output: torch.Tensor, given: torch.Tensor) -> Any:
+    """Its public name, `all_gather_single`, is new in torch 2.14."""
+    return backend._allgather_base(output, given, torch._C._distributed_c10d.AllgatherOptions())
+
+
+def reduce_scatter_into(backend: Any, output: torch.Tensor, given: torch.Tensor, op: Any) -> Any:
+    """Its public name, `reduce_scatter_single`, is new in torch 2.14."""
+    options = torch.distributed.ReduceScatterOptions()
+    options.reduceOp = op
+    return backend._reduce_scatter_base(output, given, options)
+
+
+def start_coalescing(backend: Any) -> None:
+    """`batch_isend_irecv` brackets its calls like this, but takes only groups that torch.distributed knows."""
+    backend._start_coalescing()
+
+
+def end_coalescing(backend: Any) -> Any:
+    return backend._end_coalescing()
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    """Every public way to choose a GPU starts CUDA, after which a process cannot fork one that uses it."""
+    torch.cuda._lazy_call(callback)

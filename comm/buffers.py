@@ -14,6 +14,9 @@ from meshwright.base.torch_compat import is_unused
 
 _HUGE_FROM = 4 * 2**20
 
+_POOLED_FROM = 64 * 2**10
+"""malloc reuses smaller blocks by itself, and faster."""
+
 _POOLED_BELOW = 32 * 2**20
 """Keeping a larger buffer idle would raise the peak by more than its reuse saves."""
 
@@ -54,22 +57,23 @@ class Buffers:
     def clear(self) -> None:
         self._by_size = {}
 
-    def take(self, like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-        known = self._by_size.setdefault(prod(shape) * like.itemsize, {})
-        free = next(filter(is_unused, known), None)
-        tensor = _new(like, shape) if free is None else like.new_empty(0).set_(free).view(tuple(shape)).detach()
+    def take(self, like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        known = self._by_size.setdefault(prod(shape) * dtype.itemsize, {})
+        if (free := next(filter(is_unused, known), None)) is None:
+            tensor = _new(like, shape, dtype)
+        else:
+            tensor = like.new_empty(0, dtype=dtype).set_(free).view(tuple(shape)).detach()
         known[tensor.untyped_storage()] = self._age
         return tensor
 
 
-def fresh(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """`like.new_empty(shape)`, from the `Buffers` that are in use, if any."""
+def fresh(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`like.new_empty(shape, dtype=dtype)`, from the `Buffers` that are in use, if any."""
+    dtype = dtype or like.dtype
+    if (nbytes := prod(shape) * dtype.itemsize) < _POOLED_FROM or not like.is_cpu:
+        return like.new_empty(shape, dtype=dtype)
     buffers = _this_thread.buffers
-    return (
-        buffers.take(like, shape)
-        if buffers and like.is_cpu and _POOLED_BELOW > prod(shape) * like.itemsize > 0
-        else _new(like, shape)
-    )
+    return buffers.take(like, shape, dtype) if buffers and nbytes < _POOLED_BELOW else _new(like, shape, dtype)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -77,13 +81,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _new(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def _new(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A large CPU tensor asks Linux for huge pages, as numpy's arrays do.
 
     Otherwise the first touch of each small page takes longer than filling it does.
     """
-    tensor = like.new_empty(shape)
-    if tensor.nbytes >= _HUGE_FROM and _libc and tensor.is_cpu:
+    tensor = like.new_empty(shape, dtype=dtype)
+    if tensor.nbytes >= _HUGE_FROM and _libc:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
         _libc.madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice, so a refusal does not matter.

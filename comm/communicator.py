@@ -1,14 +1,14 @@
-"""The one thing that the library asks of a transport: a batch of sends and receives."""
+"""What the library asks of a back end: batches of sends and receives, four collectives, and short texts for checks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import torch
 
-from meshwright.placement.mesh import Mesh
+from meshwright.comm import settings
+from meshwright.comm.recorded_order import RecordedOrder
 from meshwright.placement.topology import Topology
 
 if TYPE_CHECKING:
@@ -18,15 +18,58 @@ if TYPE_CHECKING:
 Message = tuple[int, torch.Tensor]
 """A peer, and the tensor that goes to it or is filled from it."""
 
-Purpose = tuple[object, ...]
-"""What a batch is for, equal on all ranks that take part. Checks compare it, also as text, and errors print it."""
+Tag = tuple[object, ...]
+"""What a call is for, equal on all ranks that take part. Checks compare it, also as text, and errors print it."""
 
 Wait = Callable[[], None]
+"""Ends a call. On an accelerator it only makes the current stream wait, and the host goes on."""
+
+ACTIVATIONS = "activations"
+"""The channel of everything but a wrapped model's parameters and gradients."""
+
+CPU = torch.device("cpu")
+
+RECORD_BYTES = 256
+"""The size of each message of a check. It is fixed, so that ranks in different checks can still read each other's."""
+
+
+class Group(NamedTuple):
+    """Ranks that communicate, for tensors on one kind of device. Calls are ordered within a group, and only there.
+
+    The same ranks form another group on each channel, so a call never waits behind one on another channel.
+    """
+
+    ranks: tuple[int, ...]
+    device: torch.device
+    channel: str = ACTIVATIONS
+
+    @staticmethod
+    def of(ranks: Iterable[int], device: torch.device, channel: str = ACTIVATIONS) -> "Group":
+        """The group for point-to-point messages among these ranks, whose order does not matter to those."""
+        return Group(tuple(sorted(ranks)), device, channel)
+
+    @property
+    def key(self) -> tuple[tuple[int, ...], str, str]:
+        """What is equal on all members, whose devices have different numbers."""
+        return self.ranks, self.device.type, self.channel
+
+
+class CollectiveCall(NamedTuple):
+    """One collective on flat, contiguous tensors. An all-reduce works in place, so its input is its output."""
+
+    kind: Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all"]
+    output: torch.Tensor
+    input: torch.Tensor
+    op: str = "sum"
+    """For a reduction: "sum", "max" or "min"."""
 
 
 @dataclass(frozen=True, slots=True)
 class Counters:
-    """One rank's traffic. Subtract an earlier reading to get the traffic since."""
+    """One rank's traffic. Subtract an earlier reading to get the traffic since.
+
+    A native collective counts as one message each way, with the bytes that a ring would carry.
+    """
 
     bytes_sent: int = 0
     bytes_received: int = 0
@@ -49,7 +92,7 @@ class Watcher:
         """Plans that need messages, though maybe none of this rank."""
 
     def messages(self, purpose: str, bytes_received: int) -> None:
-        """A batch that belongs to no plan."""
+        """A call that belongs to no plan."""
 
     def attends(self, strategy: str) -> None:
         """Attention over a split sequence, by "ring", "ulysses" or "hybrid"."""
@@ -66,70 +109,113 @@ class Understudy(Protocol):
 class Communicator(ABC):
     """One rank's connection to the others.
 
-    Callers keep to NCCL's rules, the strictest among the backends. There are no tags: messages between two ranks
-    match in order. A rank's batches run in order, so sends and receives that depend on each other share a batch.
+    Callers keep to NCCL's rules, the strictest among the back ends. A group's calls match by their order and run in
+    it, so sends and receives that depend on each other share a batch. Two ranks start the calls that they have in
+    common in one order, also across groups.
     """
 
-    def __init__(self, rank: int, world_size: int, device: torch.device) -> None:
+    def __init__(self, rank: int, world_size: int) -> None:
         self.rank = rank
         self.world_size = world_size
-        self.device = device
-        """Where to put a message that has no device of its own, such as a shape."""
+        self.collectives = settings.collectives()
         self.counters = Counters()
         self.watchers: tuple[Watcher, ...] = ()
         self.topology: Topology | None = None
         """What reshards are planned for, unless they are given one."""
         self.understudy: Understudy | None = None
+        self.checks_all = False
+        """Whether ranks compare every call."""
         self.checked: dict[frozenset[int], int] = {}
-        """Ranks among which real processes compare every call, each with the forward passes for which they will."""
+        """Ranks that compare every call for now, each with the forward passes for which they will."""
+        self.orders: dict[frozenset[int], RecordedOrder] = {}
+        """What the wrapped models on each set of ranks have done so far."""
+        self._connected: set[object] = set()
 
     @property
     def has_values(self) -> bool:
         """False in a rehearsal, whose tensors may have only shapes."""
         return self.understudy is None
 
-    @property
-    def waits_to_check(self) -> bool:
-        """Whether `start` may wait until its peers have started their batches."""
-        return False
+    def is_native(self, device: torch.device) -> bool:
+        """Whether regular steps on this device are the back end's collectives, and not sends and receives."""
+        return settings.is_native(self.collectives, device)
 
-    def compare(self, mesh: Mesh, purpose: Purpose) -> None:
-        """Where calls are checked, check one that all ranks of a mesh make, and that sends nothing itself."""
-        if self.rank not in mesh:
+    def checks(self, ranks: Iterable[int]) -> bool:
+        """Whether these ranks compare every call for now. All of them get the same answer."""
+        return self.checks_all or any(others.issuperset(ranks) for others in self.checked)
+
+    def connect(self, group: Group, tag: Tag) -> None:
+        """Make a group at its first use. All of its members call this, and no other rank has to."""
+        if (key := group.key) in self._connected:
             return
-        place = mesh.place(self.rank)
-        if peers := {mesh.ranks[(place + step) % mesh.size] for step in (-1, 1)} - {self.rank}:
-            self._compare(peers, purpose)
+        if len(group.ranks) > 1:
+            if self._makes_own(group.device):
+                # A back end would wait for a missing member in a way that nothing can explain or interrupt.
+                self.share_text("", sorted(group.ranks), tag)
+            self._connect(group, tag)
+        self._connected.add(key)
 
-    def start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
-        """Start a batch of flat, non-empty uint8 tensors. Leave them alone until the returned wait has ended."""
+    def start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
+        """Start a batch of flat, non-empty uint8 tensors. Leave them alone until the returned wait has ended.
+
+        A member with nothing to send or receive still calls this, unless the group is connected already.
+        """
+        self.connect(group, tag)
         if not sends and not receives:
             return lambda: None
+        sent, received = (sum(data.numel() for _, data in messages) for messages in (sends, receives))
+        self.count(sent, received, len(sends), len(receives))
+        return self._start(sends, receives, tag, group)
+
+    def start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait:
+        """Start a native collective. Leave its tensors alone until the returned wait has ended."""
+        self.connect(group, tag)
+        self.compare(group.ranks, (*tag, f"{call.kind} of {call.input.nbytes} bytes on {group.device.type}"))
+        self.count(nbytes := self._ring_bytes(call, group), nbytes, 1, 1)
+        return self._start_collective(call, tag, group)
+
+    def compare(self, ranks: Sequence[int], tag: Tag) -> None:
+        """Where calls are checked, check one that all of `ranks` make. Each compares with its two neighbours."""
+        if self.checks(ranks) and len(ranks) > 1 and self.rank in ranks:
+            ranks = sorted(ranks)
+            place = ranks.index(self.rank)
+            self._compare(dict.fromkeys([ranks[place - 1], ranks[(place + 1) % len(ranks)]], tag), ranks)
+
+    def count(self, bytes_sent: int, bytes_received: int, messages_sent: int, messages_received: int) -> None:
         before = self.counters
         self.counters = Counters(
-            before.bytes_sent + sum(data.numel() for _, data in sends),
-            before.bytes_received + sum(data.numel() for _, data in receives),
-            before.messages_sent + len(sends),
-            before.messages_received + len(receives),
+            before.bytes_sent + bytes_sent,
+            before.bytes_received + bytes_received,
+            before.messages_sent + messages_sent,
+            before.messages_received + messages_received,
         )
-        return self._start(sends, receives, purpose)
 
     @abstractmethod
-    def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait: ...
+    def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
+        """Tell all of `ranks`, which ascend, a text. Returns each distinct text with the ranks that gave it.
 
-    def _compare(self, peers: set[int], purpose: Purpose) -> None:  # noqa: B027
-        """With no peers, as in a rehearsal, there is nothing to compare."""
+        The hosts wait for each other, but not for their devices. Ranks whose tags differ get an error.
+        """
 
+    @abstractmethod
+    def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait: ...
 
-def describe(purpose: Sequence[object]) -> str:
-    """A purpose in words; a long one is cut short."""
-    more = f" and {len(purpose) - 3} more" if len(purpose) > 3 else ""
-    return "; ".join(f"{part!s:.500}" for part in purpose[:3]) + more
+    @abstractmethod
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait: ...
 
+    def _compare(self, tags: dict[int, Tag], ranks: Sequence[int]) -> None:  # noqa: B027
+        """Raise unless each of these peers, which are among `ranks`, has the same tag for this rank."""
 
-def disagreement(first: int, call: Sequence[object], second: int, other: Sequence[object]) -> str:
-    """Two ranks' purposes, each by its title and the first part in which they differ."""
-    place = next((i for i, (a, b) in enumerate(zip_longest(call[1:], other[1:]), 1) if a != b), 1)
-    calls = sorted([(first, call), (second, other)], key=lambda pair: pair[0])
-    lines = [f"  rank {rank}: {describe([parts[0], *parts[place : place + 1]])}" for rank, parts in calls]
-    return "\n".join([f"Ranks {calls[0][0]} and {calls[1][0]} are not making the same call.", *lines])
+    def _connect(self, group: Group, tag: Tag) -> None:  # noqa: B027
+        """Set up what the back end needs for a new group."""
+
+    def _makes_own(self, device: torch.device) -> bool:
+        """Whether groups on this device are groups of the back end. Sends on the CPU can share the default one."""
+        return self.is_native(device) or device.type != "cpu"
+
+    def _ring_bytes(self, call: CollectiveCall, group: Group) -> int:
+        size = len(group.ranks)
+        if call.kind != "all-reduce":
+            return max(call.input.nbytes, call.output.nbytes) // size * (size - 1)
+        each, extra = divmod(2 * (size - 1) * call.input.numel(), size)
+        return (each + (extra > 0 and group.ranks.index(self.rank) < extra)) * call.input.itemsize

@@ -1,134 +1,258 @@
 """The communicator on torch.distributed."""
 
+import atexit
 import hashlib
+import json
 import os
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from meshwright.base.torch_compat import without_dispatch_modes
-from meshwright.comm.communicator import Communicator, Message, Purpose, Wait, describe, disagreement
+from meshwright.base import torch_compat
+from meshwright.comm import settings
+from meshwright.comm.communicator import RECORD_BYTES, CollectiveCall, Communicator, Group, Message, Tag, Wait
+from meshwright.comm.deadline import all_within, within
+from meshwright.comm.error_texts import describe, different_calls, different_values, named
+from meshwright.comm.groups import BackendGroup, GlooGroup, InFlight, new_accelerator_group, through_host
 from meshwright.comm.hardware import from_environment
-from meshwright.comm.process_group import roll_call, timeout_of
-from meshwright.comm.watchdog import Waiting, named
+from meshwright.comm.process_group import EXIT_SECONDS, served_devices, watchdog
+from meshwright.comm.watchdog import Waiting
 from meshwright.placement.errors import CommunicationError
 from meshwright.placement.topology import Topology
 
-_Posted = list[tuple[dist.Work, Sequence[int]]]
-"""Messages under way, each with the peers that it may be waiting for."""
+T = TypeVar("T")
+
+_INLINE = RECORD_BYTES - 16
+"""A record has 8 bytes for the fingerprint of its call's tag, 8 for the length of its text, and then the text."""
+
+_BACKSTOP = timedelta(seconds=60)
+"""torch's own watchdog gets this much longer than ours, since it ends the process without naming the cause."""
 
 
 class TorchCommunicator(Communicator):
-    """Runs every batch point-to-point on the default group, so no rank ever has to join in making another group."""
+    """Checks, and sends on the CPU, run on the default group's gloo. All else runs on groups of its own."""
 
     def __init__(self) -> None:
-        served = [pair.split(":")[0] for pair in dist.get_backend_config().split(",")]
-        device = torch.device("cpu" if "cpu" in served else served[0])
-        super().__init__(dist.get_rank(), dist.get_world_size(), device)
-        self.group = dist.group.WORLD
-        self.topology = _topology()
+        super().__init__(dist.get_rank(), dist.get_world_size())
+        assert dist.group.WORLD is not None
+        self.group, self._served = dist.group.WORLD, served_devices()
+        self.topology, self.checks_all = _topology(), settings.checks_all()
         self.device_meshes: dict[Any, Any] = {}
         """Those that were converted to or from. Each owns process groups, and must not outlive this one."""
-        self._open: dict[int, _Posted] = {}
-        """Gloo abandons a message whose handle is dropped, and the peer would wait for it."""
-        # Without the variable, the timeout is the one that the group was given.
-        self._timeout = [timeout_of(None)] if "MESHWRIGHT_TIMEOUT" in os.environ else []
-        self._checks_all, self._roll_call = _checks_all(), roll_call()
+        self._gloo = torch_compat.backend_of(self.group, "cpu") if self._served.get("cpu") == "gloo" else None
+        own = torch_compat.timeout_of(torch_compat.backend_of(self.group, next(iter(self._served))))
+        self._timeout = settings.timeout_of(None) if "MESHWRIGHT_TIMEOUT" in os.environ or not own else own
+        self._groups: dict[object, BackendGroup] = {}
+        self._hosts: dict[tuple[int, ...], Any] = {}
+        """Where the default group has no gloo, a gloo back end for each set of ranks."""
+        self._open: set[InFlight] = set()
+        """gloo abandons a message whose handle is dropped, and the peer would wait for it."""
         self._fault = ""
         """After a fault, messages are left without a partner, and a later one could be taken for them."""
-        self._require_same("MESHWRIGHT_CHECK", "1" if self._checks_all else "0")
-        self._require_same("the hosts and links to plan for (MESHWRIGHT_PROFILE)", str(self.topology))
+        self._watchdog = watchdog()
+        self._watchdog.guard(self.orders, self._timeout.total_seconds(), self._abort)
+        self._require_same_settings()
+        atexit.register(self.close)
 
-    @property
-    def waits_to_check(self) -> bool:
-        return self._checks_all or bool(self.checked)
+    def is_native(self, device: torch.device) -> bool:
+        return settings.is_native(self.collectives, device if self._has_backend(device) else torch.device("cpu"))
 
-    def _require_same(self, subject: str, own: str) -> None:
-        """Ranks that differ in these settings would send each other other messages than they expect."""
-        rank, first = self._roll_call.first_said(subject, own)
-        if first != own:
-            raise CommunicationError(
-                f"The ranks disagree on {subject}: rank {rank} has {first}, and rank {self.rank} has {own}. "
-                "Set it alike on every host."
+    def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
+        """In round k, each rank tells all that it knows to the one 2**k places on. A bit stands for each rank."""
+        place, size = ranks.index(self.rank), len(ranks)
+        known, tag = {text: 1 << place}, tuple(map(str, tag))
+        for distance in (1 << k for k in range((size - 1).bit_length())):
+            target, source = ranks[(place + distance) % size], ranks[place - distance]
+            told = json.dumps({text: f"{bits:x}" for text, bits in known.items()}).encode()
+            [heard] = self._trade({target: tag}, {source: tag}, ranks, told)
+            for other, bits in json.loads(heard).items():
+                known[other] = known.get(other, 0) | int(bits, 16)
+        return {text: [ranks[i] for i in _set_bits(bits)] for text, bits in known.items()}
+
+    def close(self) -> None:
+        """Give up the groups. Closing one of NCCL waits for its other members, so after an error they are aborted."""
+        atexit.unregister(self.close)
+        if not (self._fault or self._open or hasattr(sys, "last_value")):
+            self._watchdog.wait_for_device()
+            if all_within(EXIT_SECONDS, [group.close for group in self._groups.values()]):
+                return
+        all_within(EXIT_SECONDS, [group.abort for group in self._groups.values() if not self._is_default(group)])
+
+    def _require_same_settings(self) -> None:
+        """Ranks that differ in these would not reach the same check, so they compare them through the job's store."""
+        own = {
+            "MESHWRIGHT_CHECK": str(int(self.checks_all)),
+            "MESHWRIGHT_COLLECTIVES": self.collectives,
+            "the hosts and links to plan for (MESHWRIGHT_PROFILE)": str(self.topology),
+        }
+        rank, first = self._watchdog.first_said(own)
+        for subject in (subject for subject in own if first[subject] != own[subject]):
+            found = [(first[subject], [rank]), (own[subject], [self.rank])]
+            raise CommunicationError(different_values(subject, found, "Set it alike on every host."))
+
+    def _has_backend(self, device: torch.device) -> bool:
+        return device.type != "cpu" and self._served.get(device.type, "gloo") != "gloo"
+
+    def _is_default(self, group: BackendGroup) -> bool:
+        return getattr(getattr(group, "host", group), "backend", None) is self._gloo
+
+    def _connect(self, group: Group, tag: Tag) -> None:
+        label = f"meshwright-{group.channel.split()[0]}-{_fingerprint(repr(group.key).encode()).hex()}"
+        ranks, device = group.ranks, group.device
+        made: BackendGroup
+        if self._has_backend(device):
+            given = (
+                self._served[device.type],
+                self._store(label),
+                ranks,
+                self.rank,
+                device,
+                self._timeout + _BACKSTOP,
+                label,
             )
+            made = self._made(partial(new_accelerator_group, *given), ranks, tag)
+        else:
+            own = self.is_native(device)
+            host = GlooGroup(self._new_gloo(label, ranks, tag), ranks) if own else self._host(ranks, label, tag)
+            made = host if device.type == "cpu" else through_host(host, device)
+        self._groups[group.key] = made
 
-    def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
-        if self._fault:
-            raise CommunicationError(self._fault)
-        if self.waits_to_check:
-            self._check({peer for peer, _ in (*sends, *receives)}, sends, receives, purpose)
-        return partial(self._wait, self._post(sends, receives, purpose), purpose)
+    def _host(self, ranks: Sequence[int], label: str, tag: Tag) -> GlooGroup:
+        """A group for sends on the CPU, whose messages are kept apart from those under any other label."""
+        number = 1 + int.from_bytes(_fingerprint(label.encode())) % (2**31 - 2)
+        if self._gloo:
+            return GlooGroup(self._gloo, range(self.world_size), number)
+        if (key := tuple(sorted(ranks))) not in self._hosts:
+            self._hosts[key] = self._new_gloo(f"hosts-{_fingerprint(repr(key).encode()).hex()}", key, tag)
+        return GlooGroup(self._hosts[key], key, number)
 
-    def _compare(self, peers: set[int], purpose: Purpose) -> None:
-        if self.waits_to_check:
-            self._check(peers, (), (), purpose)
+    def _store(self, label: str) -> dist.Store:
+        """A connection of its own, since waiting for a missing member blocks it."""
+        return dist.PrefixStore(label, self._watchdog.store.clone())
 
-    def _check(self, peers: set[int], sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> None:
-        """Trade fingerprints before any data: gloo aborts on too long a message, and takes too short a one silently."""
-        chosen = [peer for peer in sorted(peers) if self._checks_all or any(peer in ranks for ranks in self.checked)]
-        if not chosen:
-            return
-        texts = tuple(map(str, purpose))
-        common, sizes = _fingerprint(repr(texts).encode()), _sizes(self.rank, sends, receives)
-        # The check is no part of the program, which a checkpoint's recomputation must repeat operator by operator.
-        with without_dispatch_modes():
-            given = [(peer, _on(self.device, _fingerprint(common + sizes.get(peer, "").encode()))) for peer in chosen]
-            theirs = {peer: torch.empty_like(data) for peer, data in given}
-            self._wait(self._post(given, list(theirs.items()), purpose), purpose)
-            differing = [peer for peer, data in given if not torch.equal(data, theirs[peer])]
-        for peer in differing[:1]:
-            call = (*texts, *filter(None, [sizes.get(peer)]))
-            self._roll_call.waiting = Waiting([peer], call, time.monotonic())
-            self._fault = disagreement(self.rank, call, peer, self._roll_call.call_of(peer) or ["another call"])
-            raise CommunicationError(self._fault)
+    def _new_gloo(self, label: str, ranks: Sequence[int], tag: Tag) -> Any:
+        given = self._store(label), ranks.index(self.rank), len(ranks), self._timeout
+        return self._made(partial(dist.ProcessGroupGloo, *given), ranks, tag)
 
-    def _post(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> _Posted:
-        """Receives go first: gloo announces each to the peer, and that must not queue behind a large send."""
-        posted: _Posted = []
-        self._open[id(posted)] = posted
-        peers: Sequence[int] = ()
+    def _made(self, make: Callable[[], T], ranks: Sequence[int], tag: Tag) -> T:
+        """Left to themselves, back ends try to connect for longer than the timeout."""
+        waiting = self._watchdog.waiting = Waiting([r for r in ranks if r != self.rank], tag, time.monotonic())
         try:
-            if self.group and (sends or receives)[0][1].is_cpu:
-                # On the CPU a batch is only a loop, whose checks take longer than a small message does.
-                for start, messages in ((self.group.recv, receives), (self.group.send, sends)):
-                    for peer, data in messages:
-                        peers = (peer,)
-                        posted.append((start([data], peer, 0), peers))
-            else:
-                peers = sorted({peer for peer, _ in (*sends, *receives)})
-                ops = [dist.P2POp(dist.irecv, data, peer) for peer, data in receives]
-                ops += [dist.P2POp(dist.isend, data, peer) for peer, data in sends]
-                posted += ((work, peers) for work in dist.batch_isend_irecv(ops))
-        except RuntimeError as error:
-            self._lost(Waiting(peers, purpose, time.monotonic()), error)
-        return posted
+            made = within(self._timeout.total_seconds(), make)
+        except (RuntimeError, TimeoutError) as error:
+            hint = "Each rank needs a device of its own, and the right GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+            self._lost(waiting, error, f"\nIt was connecting to them. {hint} ({str(error) or 'timed out'})")
+        self._watchdog.waiting = None
+        return made
 
-    def _wait(self, posted: _Posted, purpose: Purpose) -> None:
+    def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
+        if self.checks(group.ranks):
+            self._compare({peer: (*tag, sizes) for peer, sizes in _sizes(self.rank, sends, receives).items()}, group[0])
+        start = partial(self._backend_group(group).send_and_receive, sends, receives)
+        return partial(self._wait, self._post(start, (peer for peer, _ in (*sends, *receives)), tag), tag)
+
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait:
+        started = self._post(partial(self._backend_group(group).collective, call), group.ranks, tag)
+        return partial(self._wait, started, tag)
+
+    def _backend_group(self, group: Group) -> BackendGroup:
+        found = self._groups[group.key]
+        if (device := getattr(found, "device", group.device)) != group.device:
+            raise CommunicationError(
+                f"Rank {self.rank} has sent tensors on {device}, and now has one on {group.device}. "
+                "Keep each rank's tensors on one device."
+            )
+        return found
+
+    def _compare(self, tags: dict[int, Tag], ranks: Sequence[int]) -> None:
+        """Before any data, since gloo aborts on too long a message, and takes too short a one silently."""
+        texts: dict[int, Tag] = {peer: tuple(map(str, tag)) for peer, tag in tags.items()}
+        self._trade(texts, texts, ranks)
+
+    def _trade(self, targets: dict[int, Tag], sources: dict[int, Tag], ranks: Sequence[int], text: bytes = b"") -> Any:
+        """Send `text` to some peers, and return that of others. Both ends of each message must give the same tag."""
+        tag = next(iter(sources.values()))
+        records, rests = self._host(ranks, "checks", tag), self._host(ranks, "long checks", tag)
+        # A check is no part of the program, which a checkpoint's recomputation must repeat operator by operator.
+        with torch_compat.without_dispatch_modes():
+            rooms = {peer: bytearray(RECORD_BYTES) for peer in sources}
+            body = len(text).to_bytes(8) + text[:_INLINE].ljust(_INLINE)
+            told = {peer: bytearray(_fingerprint(repr(own).encode()) + body) for peer, own in targets.items()}
+            self._exchange(records, told, rooms, tag)
+            for peer, room in rooms.items():
+                if room[:8] != _fingerprint(repr(sources[peer]).encode()):
+                    self._differs(peer, sources[peer])
+            lengths = {peer: int.from_bytes(room[8:16]) for peer, room in rooms.items()}
+            more = {peer: bytearray(length - _INLINE) for peer, length in lengths.items() if length > _INLINE}
+            self._exchange(
+                rests, dict.fromkeys(targets if text[_INLINE:] else (), bytearray(text[_INLINE:])), more, tag
+            )
+        return [room[16 : 16 + lengths[peer]] + more.get(peer, b"") for peer, room in rooms.items()]
+
+    def _exchange(self, group: GlooGroup, told: dict[int, bytearray], rooms: dict[int, bytearray], tag: Tag) -> None:
+        sends, receives = ([(p, torch.frombuffer(x, dtype=torch.uint8)) for p, x in xs.items()] for xs in (told, rooms))
+        self._wait(self._post(partial(group.send_and_receive, sends, receives), (*told, *rooms), tag), tag)
+
+    def _post(self, start: Callable[[], InFlight], peers: Any, tag: Tag) -> InFlight:
         if self._fault:
             raise CommunicationError(self._fault)
-        since = time.monotonic()
-        while posted:
-            work, peers = posted.pop()
-            waiting = self._roll_call.waiting = Waiting(peers, purpose, since)
+        try:
+            with torch_compat.without_dispatch_modes():
+                self._open.add(started := start())
+        except RuntimeError as error:
+            self._lost(Waiting(sorted(set(peers) - {self.rank}), tag, time.monotonic()), error)
+        return started
+
+    def _wait(self, started: InFlight, tag: Tag) -> None:
+        since, watchdog = time.monotonic(), self._watchdog
+        while started.works and not self._fault:
+            work, peers = started.works.pop()
+            waiting = watchdog.waiting = Waiting(peers, tag, since)
             try:
-                work.wait(*self._timeout)
+                with torch_compat.without_dispatch_modes():
+                    # With a timeout, an accelerator's wait would block the host. The watchdog keeps its time instead.
+                    work.wait() if started.device else work.wait(self._timeout)
             except RuntimeError as error:
                 self._lost(waiting, error)
-        self._roll_call.waiting = None
-        self._open.pop(id(posted), None)
+            if started.device:
+                watchdog.watch_device(started.device, waiting)
+        if self._fault:
+            raise CommunicationError(self._fault)
+        watchdog.waiting = None
+        self._open.discard(started)
+        then, started.then, started.tensors = started.then, None, None
+        if then:
+            then()
 
-    def _lost(self, waiting: Waiting, error: RuntimeError) -> NoReturn:
-        self._roll_call.waiting, seconds = waiting, time.monotonic() - waiting.since
-        self._fault = (
-            f"{self._roll_call.cause()}\nRank {self.rank} got no answer from {named(waiting.peers)} "
-            f"after {seconds:.0f} s in: {describe(waiting.purpose)}"
-        )
+    def _differs(self, peer: int, tag: Tag) -> NoReturn:
+        self._watchdog.waiting = Waiting([peer], tag, time.monotonic())
+        cause = different_calls(self.rank, tag, peer, self._watchdog.call_of(peer) or ["another call"])
+        self._watchdog.announce(cause)
+        self._abort(cause)
+        raise CommunicationError(cause)
+
+    def _lost(self, waiting: Waiting, error: Exception, more: str = "") -> NoReturn:
+        if not self._fault:
+            self._watchdog.waiting, seconds = waiting, time.monotonic() - waiting.since
+            self._abort(
+                f"{self._watchdog.cause()}\nRank {self.rank} got no answer from {named(waiting.peers)} "
+                f"after {seconds:.0f} s in: {describe(waiting.tag)}{more}"
+            )
         raise CommunicationError(self._fault) from error
+
+    def _abort(self, cause: str) -> None:
+        """End every wait of this rank, and thereby its peers' waits for it. The watchdog's thread calls this too."""
+        self._fault = self._fault or cause
+        shared = [GlooGroup(backend, range(0)) for backend in (self._gloo, *self._hosts.values()) if backend]
+        own = [group for group in list(self._groups.values()) if not self._is_default(group)]
+        all_within(EXIT_SECONDS, [group.abort for group in (*shared, *own)])
 
 
 def _sizes(rank: int, sends: Sequence[Message], receives: Sequence[Message]) -> dict[int, str]:
@@ -138,7 +262,7 @@ def _sizes(rank: int, sends: Sequence[Message], receives: Sequence[Message]) -> 
         found.setdefault(peer, {}).setdefault((rank, peer), []).append(data.numel())
     for peer, data in receives:
         found.setdefault(peer, {}).setdefault((peer, rank), []).append(data.numel())
-    kind = next((data.device.type for _, data in (*sends, *receives)), "")
+    kind = (sends or receives)[0][1].device.type
     return {
         peer: ", ".join(f"{sizes} bytes on {kind} from rank {a} to {b}" for (a, b), sizes in sorted(ways.items()))
         for peer, ways in found.items()
@@ -149,14 +273,8 @@ def _fingerprint(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=8).digest()
 
 
-def _on(device: torch.device, data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
-
-
-def _checks_all() -> bool:
-    if (given := os.environ.get("MESHWRIGHT_CHECK", "")) not in ("", "0", "1"):
-        raise CommunicationError(f"MESHWRIGHT_CHECK must be 1 or 0, not {given!r}.")
-    return given == "1"
+def _set_bits(bits: int) -> list[int]:
+    return [i for i, digit in enumerate(reversed(f"{bits:b}")) if digit == "1"]
 
 
 def _topology() -> Topology | None:

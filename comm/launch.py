@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from meshwright.comm import launched
+from meshwright.comm.error_texts import named
 from meshwright.comm.launched import GRACE
-from meshwright.comm.process_group import timeout_of
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.serialization import IMPORTABLE, dumps, without_missing_script
-from meshwright.comm.watchdog import named
+from meshwright.comm.settings import timeout_of
 from meshwright.placement.errors import CommunicationError, MeshwrightError
 from meshwright.placement.integers import integer
 from meshwright.placement.limits import LAUNCHED_RANKS
@@ -42,7 +42,7 @@ def launch(fn: Callable[..., T], world_size: int, *args: Any, timeout: float | N
     if multiprocessing.current_process().daemon:
         raise CommunicationError("launch was called in a daemon process, which Python lets start no others.")
     try:
-        job = dumps((fn, args, RankState(with_gpus=False)))
+        job = dumps((fn, args, RankState(devices="current")))
     except Exception as error:
         raise CommunicationError(
             f"launch cannot send its function and arguments to new processes: {error}. mw.simulate takes any function."

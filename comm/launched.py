@@ -47,7 +47,7 @@ def main(rank: int, world_size: int, folder: Path, timeout: timedelta, pipe: Con
         except (AttributeError, ImportError) as error:
             raise CommunicationError(f"launch cannot load its job ({error}). {IMPORTABLE}") from error
         # A file, so that nothing listens for the ranks to find each other.
-        initialise(rank, world_size, rank, world_size, timeout, dist.FileStore(str(folder / "store"), -1))
+        initialise(rank, world_size, rank, timeout, dist.FileStore(str(folder / "store"), -1))
         state.restore()
         report = dumps((fn(*args), None))
     except BaseException as error:

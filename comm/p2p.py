@@ -1,31 +1,26 @@
 """Tensors of any dtype and strides as the flat bytes that a communicator carries."""
 
-import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from meshwright.comm.buffers import fresh, is_plain
-from meshwright.comm.communicator import Message, Purpose, Wait
+from meshwright.comm.communicator import Group, Message, Tag, Wait
 from meshwright.comm.world import communicator
-from meshwright.placement.errors import UnsupportedError
 
 FUSE_BELOW = 128 * 1024
 """Smaller tensors for one peer share a message. For larger ones the copy would cost more than a message does."""
 
-RECORD_BYTES = 256
 
-
-def post(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
+def post(sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
     """Start one batch. Two ranks must list the tensors between them in the same order."""
     for watcher in communicator().watchers if sends or receives else ():
-        watcher.messages(str(purpose[0]), sum(tensor.nbytes for _, tensor in receives))
-    return post_round(sends, receives, purpose, FUSE_BELOW)
+        watcher.messages(str(tag[0]), sum(tensor.nbytes for _, tensor in receives))
+    return post_round(sends, receives, tag, group, FUSE_BELOW)
 
 
-def post_round(sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose, fuse_below: int) -> Wait:
+def post_round(sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group, fuse_below: int) -> Wait:
     """`post` for a round of plans, of which watchers have heard already."""
     outgoing = []
     packed: dict[tuple[int, ...], torch.Tensor] = {}
@@ -41,7 +36,7 @@ def post_round(sends: Sequence[Message], receives: Sequence[Message], purpose: P
         data, slots = _buffer(tensors)
         incoming.append((peer, data))
         unpack += slots
-    arrive = communicator().start(outgoing, incoming, purpose)
+    arrive = communicator().start(outgoing, incoming, tag, group)
 
     def wait() -> None:
         arrive()
@@ -49,34 +44,6 @@ def post_round(sends: Sequence[Message], receives: Sequence[Message], purpose: P
             tensor.copy_(slot)
 
     return wait
-
-
-def share(own: torch.Tensor, ranks: Sequence[int], purpose: Purpose) -> Callable[[], torch.Tensor]:
-    """Start telling all of `ranks` a small tensor. The returned function gives theirs, stacked in that order."""
-    here = communicator()
-    if here.understudy:
-        table, wait = here.understudy.share(own, ranks), lambda: None
-    else:
-        table = own.repeat(len(ranks), *[1] * own.ndim)
-        others = [(peer, row) for peer, row in zip(ranks, table, strict=True) if peer != here.rank]
-        wait = post([(peer, own) for peer, _ in others], others, purpose)
-
-    def stacked() -> torch.Tensor:
-        wait()
-        return table
-
-    return stacked
-
-
-def share_records(record: Any, ranks: Sequence[int], purpose: str) -> dict[int, Any]:
-    """Each rank's small JSON value, on all of `ranks`, in one round."""
-    here = communicator()
-    text = json.dumps(record, separators=(",", ":")).encode().ljust(RECORD_BYTES)
-    if len(text) > RECORD_BYTES:
-        raise UnsupportedError(f"{purpose}: {record} is longer than {RECORD_BYTES} bytes.")
-    own = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(here.device)
-    rows = share(own, ranks, (purpose,))().cpu().numpy()
-    return {peer: json.loads(row.tobytes()) for peer, row in zip(ranks, rows, strict=True)}
 
 
 def _messages(items: Sequence[Message], fuse_below: int) -> Iterator[tuple[int, list[torch.Tensor]]]:

@@ -1,10 +1,10 @@
-"""torch.distributed's default group: how it is started, how long it waits, and its roll call."""
+"""torch.distributed's default group: which device a rank takes, how the group starts and ends, and its watchdog."""
 
 import atexit
 import itertools
-import math
 import os
 import secrets
+import socket
 import sys
 import time
 import weakref
@@ -14,54 +14,65 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from meshwright.comm.deadline import within
-from meshwright.comm.watchdog import RollCall, named
+from meshwright.base import torch_compat
+from meshwright.comm.deadline import all_within, within
+from meshwright.comm.error_texts import named
+from meshwright.comm.watchdog import Watchdog
 from meshwright.placement.errors import CommunicationError
 
-DEFAULT_TIMEOUT = 600.0
-
-_LONGEST = 10**6
-"""Seconds. Some of torch's waits count milliseconds in 32 bits."""
+EXIT_SECONDS = 10.0
+"""How long closing a group may wait for its other members, and aborting one for the device."""
 
 _numbers = itertools.count()
-_current: "tuple[weakref.ref[dist.ProcessGroup], RollCall] | None" = None
+_current: "tuple[weakref.ref[dist.ProcessGroup], Watchdog] | None" = None
 
 
-def timeout_of(seconds: float | None) -> timedelta:
-    """How long a rank waits for another: as given, or else as MESHWRIGHT_TIMEOUT says."""
-    given = os.environ.get("MESHWRIGHT_TIMEOUT", DEFAULT_TIMEOUT) if seconds is None else seconds
-    try:
-        if 0 < float(given) < math.inf:
-            return timedelta(seconds=min(float(given), _LONGEST))
-    except (TypeError, ValueError, OverflowError):
-        pass
-    name = "MESHWRIGHT_TIMEOUT" if seconds is None else "timeout"
-    raise CommunicationError(f"{name} must be a positive number of seconds, not {given!r}.")
+def choose_gpu_early() -> None:
+    """Under torchrun, make this rank's GPU the current one when CUDA starts, as at a first `model.cuda()`.
+
+    That does not start CUDA, and a program's own `torch.cuda.set_device` comes later and so counts.
+    """
+    local_rank = os.environ.get("LOCAL_RANK", "")
+    if local_rank.isdecimal() and not torch.cuda.is_initialized():
+        torch_compat.when_cuda_starts(lambda: torch.cuda.set_device(int(local_rank) % torch.cuda.device_count()))
+
+
+def take_accelerator(local_rank: int) -> torch.device | None:
+    """Make this rank's accelerator the current one, and return it. Ranks share them if there are too few."""
+    if (kind := torch.accelerator.current_accelerator(check_available=True)) is None:
+        return None
+    module = torch.get_device_module(kind)
+    if not hasattr(module, "set_device"):
+        return None
+    module.set_device(device := torch.device(kind.type, local_rank % module.device_count()))
+    return device
 
 
 def initialise(
-    rank: int, world_size: int, local_rank: int, local_size: int, timeout: timedelta, store: dist.Store | None = None
+    rank: int, world_size: int, local_rank: int, timeout: timedelta, store: dist.Store | None = None
 ) -> None:
-    """Start the default group: gloo for CPU tensors, and NCCL too if each local rank can have a GPU to itself.
+    """Start the default group: gloo for CPU tensors, and NCCL or the like too if each rank has a device to itself.
 
     A given store must outlast every rank.
     """
-    backend, device, lasting = "gloo", None, store is not None or _agent_holds_store()
-    if dist.is_nccl_available() and torch.cuda.is_available() and torch.cuda.device_count() >= local_size:
-        backend, device = "cpu:gloo,cuda:nccl", torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
+    device, lasting = take_accelerator(local_rank), store is not None or _agent_holds_store()
+    name = dist.Backend.default_device_backend_map.get(device.type, "gloo") if device else "gloo"
+    usable = device is not None and name != "gloo" and dist.is_backend_available(name)
     try:
         store = store or next(dist.rendezvous("env://", rank, world_size, timeout=timeout))[0]
     except RuntimeError as error:
         raise CommunicationError(f"Rank {rank} cannot join the job at MASTER_ADDR and MASTER_PORT: {error}") from error
     store.set_timeout(timeout)
-    store = _meet(dist.PrefixStore(f"meshwright/{world_size}", store), rank, world_size, timeout.total_seconds())
+    store = dist.PrefixStore(f"meshwright/{world_size}", store)
+    store = _meet(store, rank, world_size, timeout.total_seconds(), _identity(device) if device and usable else None)
+    own = None if store.check(["devices are short"]) else device
 
     def connect() -> None:
-        if device:
-            torch.cuda.set_device(device)  # Each thread has its own.
+        if own:
+            torch.get_device_module(own).set_device(own)  # Each thread has its own.
         # Naming the device connects NCCL at once. Otherwise its first batch would need every rank in it.
-        dist.init_process_group(backend, None, timeout, world_size, rank, store, device_id=device)
+        backend = f"cpu:gloo,{own.type}:{name}" if own else "gloo"
+        dist.init_process_group(backend, None, timeout, world_size, rank, store, device_id=own)
 
     try:
         # Left to itself, gloo tries to connect for five times the timeout.
@@ -72,10 +83,22 @@ def initialise(
             f"NCCL_SOCKET_IFNAME to the interface between them. ({str(error) or 'timed out'})"
         ) from error
     atexit.register(_shut_down)
-    _start_roll_call(dist.PrefixStore("roll call", store), lasting)
+    _start_watchdog(dist.PrefixStore("watchdog", store), lasting)
 
 
-def roll_call() -> RollCall:
+def served_devices() -> dict[str, str]:
+    """The name of the default group's back end for each type of device."""
+    return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+
+
+def rank_device() -> torch.device:
+    """The accelerator for which the default group has a back end, or else the CPU."""
+    kinds = [kind for kind, name in served_devices().items() if name != "gloo"] if dist.is_initialized() else []
+    kind = next((kind for kind in kinds if kind != "cpu"), None)
+    return torch.device(kind, torch.get_device_module(kind).current_device()) if kind else torch.device("cpu")
+
+
+def watchdog() -> Watchdog:
     """That of the default group. For a group that the program has started itself, it starts now."""
     group = dist.group.WORLD
     assert group is not None
@@ -83,28 +106,35 @@ def roll_call() -> RollCall:
         return _current[1]
     # Such a group's store may still hold the keys of an earlier group.
     prefix = f"meshwright/{group.size()}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_numbers)}"
-    return _start_roll_call(dist.PrefixStore(prefix, group.get_group_store()), _agent_holds_store())
+    return _start_watchdog(dist.PrefixStore(prefix, group.get_group_store()), _agent_holds_store())
 
 
-def _start_roll_call(store: dist.Store, lasting: bool) -> RollCall:
+def _start_watchdog(store: dist.Store, lasting: bool) -> Watchdog:
     global _current
     group = dist.group.WORLD
     assert group is not None
     if _current:
         _current[1].close()
-    _current = weakref.ref(group), RollCall(store, group.rank(), group.size(), lasting=lasting)
+    _current = weakref.ref(group), Watchdog(store, group.rank(), group.size(), lasting=lasting)
     return _current[1]
+
+
+def _identity(device: torch.device) -> str:
+    """Equal for two ranks only if NCCL would take theirs for one device. Each may see its own as number 0."""
+    uuid = getattr(torch.get_device_module(device).get_device_properties(device), "uuid", device.index)
+    return f"{os.environ.get('NCCL_HOSTID') or socket.gethostname()}/{uuid}"
 
 
 def _agent_holds_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _meet(store: dist.Store, rank: int, world_size: int, seconds: float) -> dist.Store:
+def _meet(store: dist.Store, rank: int, world_size: int, seconds: float, device: str | None) -> dist.Store:
     """Wait for all ranks, which torch would do too, but not say for whom. Returns an unused part of the store.
 
     After torchrun has restarted a job, the store still holds the old keys, and nodes may count restarts differently.
     So rank 0 names a new part. In an old one, this rank has arrived before, or else nobody will call it complete.
+    The part also tells whether some rank has no `device`, or the same as another, so that all choose one back end.
     """
     if not rank:
         store.set("part", secrets.token_hex(8))
@@ -114,7 +144,10 @@ def _meet(store: dist.Store, rank: int, world_size: int, seconds: float) -> dist
             name, part = latest, dist.PrefixStore(latest, store)
             if part.add(f"arrived/{rank}", 1) > 1:
                 part = None
-            elif part.add("arrivals", 1) == world_size:
+                continue
+            if device is None or part.add(f"device/{device}", 1) > 1:
+                part.set("devices are short", "1")
+            if part.add("arrivals", 1) == world_size:
                 part.set("last", "1")
         if part and not rank and part.check(["last"]):
             part.set("complete", "1")
@@ -143,5 +176,9 @@ def _tell_torchrun() -> None:
 
 
 def _shut_down() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    """Closing NCCL waits for the host's other ranks. After an error here, those are waiting for this one instead."""
+    if (group := dist.group.WORLD) is None:
+        return
+    on_devices = [torch_compat.backend_of(group, kind) for kind, name in served_devices().items() if name != "gloo"]
+    if (on_devices and hasattr(sys, "last_value")) or not all_within(EXIT_SECONDS, [dist.destroy_process_group]):
+        all_within(EXIT_SECONDS, [backend.abort for backend in on_devices])

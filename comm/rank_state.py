@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,15 +23,32 @@ _STATE: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
 
 
 class RankState:
-    """A snapshot of the random generators, the default dtype and the attention backend flags."""
+    """A snapshot of the random generators, the default dtype and the attention backend flags.
 
-    def __init__(self, *, with_gpus: bool = True) -> None:
+    `devices` says whose generators it holds beside the CPU's: those of all accelerators, of none, or of the current
+    one. That last is restored to whichever is current then, as each rank of `launch` has another.
+    """
+
+    def __init__(self, devices: Literal["all", "current", "none"] = "all") -> None:
         self._values = [read() for read, _ in _STATE]
-        self._gpus = torch.cuda.get_rng_state_all() if with_gpus and torch.cuda.is_initialized() else []
+        self._generators: dict[int | None, torch.Tensor] = {}
+        # Reading a generator starts CUDA. Until then a seed is only queued, and the first rank to start would take it.
+        if devices != "none" and (module := _accelerator()):
+            numbers = range(module.device_count()) if devices == "all" else [None]
+            self._generators = {n: module.get_rng_state(module.current_device() if n is None else n) for n in numbers}
 
     def restore(self) -> None:
         for (_, write), value in zip(_STATE, self._values, strict=True):
             write(value)
-        torch.cuda.set_rng_state_all(self._gpus)
+        if self._generators and (module := _accelerator()):
+            for number, state in self._generators.items():
+                module.set_rng_state(state, module.current_device() if number is None else number)
         # Autocast's cache of cast weights is shared too. It can be rebuilt, so it is dropped, not carried.
         torch.clear_autocast_cache()
+
+
+def _accelerator() -> Any:
+    """The module of the accelerator that this process can use, such as `torch.cuda`, or None."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    module = torch.get_device_module(kind) if kind else None
+    return module if hasattr(module, "current_device") else None

@@ -16,18 +16,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from meshwright.base.torch_compat import without_dispatch_modes
-from meshwright.comm.communicator import Communicator, Message, Purpose, Wait, describe, disagreement
-from meshwright.comm.process_group import timeout_of
+from meshwright.comm.communicator import CPU, CollectiveCall, Communicator, Group, Message, Tag, Wait
+from meshwright.comm.error_texts import describe, different_calls
 from meshwright.comm.rank_state import RankState
+from meshwright.comm.settings import timeout_of
+from meshwright.comm.simulated_groups import Batch, Joint, Network, SimulatedCall
 from meshwright.comm.world import this_thread
 from meshwright.placement.errors import CommunicationError, blame
 from meshwright.placement.integers import integer
 from meshwright.placement.limits import SIMULATED_RANKS
 
 T = TypeVar("T")
-
-_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
@@ -37,15 +36,16 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     a global is shared, so pass models and tensors that need gradients as arguments. The first error is raised here.
     """
     ranks: list[_Rank] = []
+    network = Network()
     for number in range(SIMULATED_RANKS.check(integer(world_size, "world_size", 1), "simulate's world_size")):
-        ranks.append(_Rank(number, world_size, ranks, fn, copy.deepcopy(args)))
+        ranks.append(_Rank(number, world_size, ranks, network, fn, copy.deepcopy(args)))
     caller, patience = RankState(), timeout_of(None).total_seconds()
     unlocked = _unlock_cached_properties()
     try:
         while live := [rank for rank in ranks if not rank.finished]:
             ready = [rank for rank in live if rank.awaited is None or rank.awaited.done]
             if not ready:
-                raise CommunicationError(_deadlock(ranks))
+                raise CommunicationError(_deadlock(ranks, network))
             for rank in ready:
                 rank.take_turn(patience)
                 if rank.error:
@@ -72,28 +72,15 @@ class _Cancelled(BaseException):
     """Unwinds a waiting rank after another has failed."""
 
 
-class _Batch:
-    """The messages of one `start` that have not met their other end yet, by peer."""
-
-    def __init__(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> None:
-        self.purpose = purpose
-        self.sends, self.receives = _by_peer(sends), _by_peer(receives)
-
-    @property
-    def done(self) -> bool:
-        return not self.sends and not self.receives
-
-    @property
-    def peers(self) -> list[int]:
-        return sorted({*self.sends, *self.receives})
-
-
 class _Rank(Communicator):
-    def __init__(self, rank: int, size: int, ranks: list["_Rank"], fn: Callable[..., Any], args: Any) -> None:
-        super().__init__(rank, size, torch.device("cpu"))
-        self.ranks = ranks
-        self.batches: deque[_Batch] = deque()
-        self.awaited: _Batch | None = None
+    def __init__(
+        self, rank: int, size: int, ranks: list["_Rank"], network: Network, fn: Callable[..., Any], args: Any
+    ) -> None:
+        super().__init__(rank, size)
+        self.ranks, self.network, self.checks_all = ranks, network, True
+        self.told: dict[int, deque[Tag]] = {}
+        """For each peer, the tags of the calls that this rank has started and that peer has not."""
+        self.awaited: SimulatedCall | None = None
         self.finished = self.cancelled = False
         self.result: Any = None
         self.error: BaseException | None = None
@@ -141,18 +128,28 @@ class _Rank(Communicator):
         self.finished = True
         self._paused.release()
 
-    def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
-        batch = _Batch(sends, receives, purpose)
-        for peer in batch.peers:
-            if peer == self.rank or not 0 <= peer < self.world_size:
-                raise CommunicationError(f"Rank {self.rank} of {self.world_size} cannot talk to rank {peer}.")
-        self.batches.append(batch)
-        if len(self.batches) == 1:
-            _advance(self)
+    def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
+        self.compare(ranks, tag)
+        call = Joint(self.rank, Group(tuple(ranks), CPU, "checks"), tag, text)
+        self._started(call)()
+        return call.texts
+
+    def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
+        batch = Batch(self.rank, group, tag, sends, receives)
+        if strangers := [peer for peer in batch.peers if peer == self.rank or peer not in group.ranks]:
+            raise CommunicationError(f"Rank {self.rank} cannot talk to ranks {strangers} in the group {group.ranks}.")
+        self._compare(dict.fromkeys(batch.peers, tag), group.ranks)
+        return self._started(batch)
+
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait:
+        return self._started(Joint(self.rank, group, tag, call))
+
+    def _started(self, call: SimulatedCall) -> Wait:
+        self.network.start(call)
 
         def wait() -> None:
-            if not batch.done and not self.cancelled:
-                self.awaited = batch
+            if not call.done and not self.cancelled:
+                self.awaited = call
                 self._paused.release()
                 self._resume.acquire()
                 self.awaited = None
@@ -161,62 +158,19 @@ class _Rank(Communicator):
 
         return wait
 
-    def _compare(self, peers: set[int], purpose: Purpose) -> None:
-        """Nobody needs to wait for this batch: the rank that comes second finds a difference."""
-        messages = [(peer, _NOTHING) for peer in peers]
-        self._start(messages, messages, purpose)
+    def _compare(self, tags: dict[int, Tag], ranks: Sequence[int]) -> None:
+        """Nobody needs to wait for this: the rank that comes second finds a difference."""
+        for peer, tag in tags.items():
+            if not (earlier := self.ranks[peer].told.get(self.rank)):
+                self.told.setdefault(peer, deque()).append(tag)
+            elif (other := earlier.popleft()) != tag:
+                raise CommunicationError(different_calls(self.rank, tag, peer, other))
 
 
-def _by_peer(messages: Sequence[Message]) -> dict[int, deque[torch.Tensor]]:
-    queues: dict[int, deque[torch.Tensor]] = {}
-    for peer, data in messages:
-        queues.setdefault(peer, deque()).append(data)
-    return queues
-
-
-def _advance(first: _Rank) -> None:
-    """Deliver all that can be delivered. As on an NCCL stream, only a rank's oldest open batch is active."""
-    changed = [first]
-    while changed:
-        rank = changed.pop()
-        for peer in [rank.ranks[peer] for peer in rank.batches[0].peers] if rank.batches else ():
-            if peer.batches:
-                _deliver(rank, peer)
-                _deliver(peer, rank)
-                if peer.batches[0].done:
-                    peer.batches.popleft()
-                    changed.append(peer)
-        if rank.batches and rank.batches[0].done:
-            rank.batches.popleft()
-            changed.append(rank)
-
-
-def _deliver(source: _Rank, target: _Rank) -> None:
-    sending, receiving = source.batches[0], target.batches[0]
-    while target.rank in sending.sends and source.rank in receiving.receives:
-        data, room = _pop(sending.sends, target.rank), _pop(receiving.receives, source.rank)
-        if sending.purpose != receiving.purpose or data.numel() != room.numel():
-            sent, wanted = (*sending.purpose, f"{data.numel()} bytes"), (*receiving.purpose, f"{room.numel()} bytes")
-            raise CommunicationError(disagreement(source.rank, sent, target.rank, wanted))
-        if data is not _NOTHING:
-            # Any rank may be the running thread. Its dispatch modes must not see the copy, and only inference mode may
-            # write to both kinds of tensor.
-            with torch.inference_mode(), without_dispatch_modes():
-                room.copy_(data)
-
-
-def _pop(queues: dict[int, deque[torch.Tensor]], peer: int) -> torch.Tensor:
-    data = queues[peer].popleft()
-    if not queues[peer]:
-        del queues[peer]
-    return data
-
-
-def _deadlock(ranks: list[_Rank]) -> str:
+def _deadlock(ranks: list[_Rank], network: Network) -> str:
+    blocking = [network.oldest(rank.awaited) for rank in ranks if rank.awaited and not rank.finished]
     lines = [
-        f"  rank {rank.rank} waits for ranks {rank.batches[0].peers} in: {describe(rank.batches[0].purpose)}"
-        for rank in ranks
-        if not rank.finished
+        f"  rank {call.rank} waits for ranks {network.missing(call)} in: {describe(call.tag)}" for call in blocking
     ]
     if finished := [rank.rank for rank in ranks if rank.finished]:
         lines.append(f"  ranks {finished} have returned")

@@ -1,35 +1,43 @@
-"""Finds the rank at which a fault began.
+"""A thread on each rank that finds where a fault began, and ends the waits that would otherwise never end.
 
-A rank that loses a peer knows only of that peer, which may itself be waiting for another. So it raises an alarm in the
-job's store. Every rank that can still answer then says what it is doing, and the chain of waits leads to the cause.
+It talks through the job's store, which a fault leaves whole. A rank that loses a peer knows only of that peer, which
+may itself be waiting for another. So it raises an alarm. Every rank that can still answer then says what it is doing,
+and the chain of waits leads to the cause.
 """
 
 import atexit
+import ctypes
 import json
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from meshwright.comm.communicator import Purpose, describe
+from meshwright.comm.communicator import Tag
 from meshwright.comm.deadline import within
+from meshwright.comm.error_texts import describe, named
+from meshwright.comm.order_watch import OrderWatch
+from meshwright.comm.recorded_order import RecordedOrder
+from meshwright.placement.errors import CommunicationError
 
 T = TypeVar("T")
 
 _POLL = 0.5
-"""Seconds between a rank's looks at the alarm; more where thousands would load the store."""
+"""Seconds between a rank's looks at the store; more where thousands would load it."""
 
 _SHOWN = 8
 
 
 class Waiting(NamedTuple):
     peers: Sequence[int]
-    purpose: Purpose
+    tag: Tag
     since: float
 
 
@@ -42,28 +50,51 @@ class _Answer(NamedTuple):
     ended: bool = False
 
 
-class RollCall:
-    """One rank's part. A store that rank 0 holds may go at any time, so only a `lasting` one is watched."""
+class Watchdog:
+    """One rank's part. Unless the store is `lasting`, rank 0 may take it away, so it is read only in a long wait."""
 
     def __init__(self, store: dist.Store, rank: int, world_size: int, *, lasting: bool) -> None:
         self.waiting: Waiting | None = None
-        """The communicator sets it around each wait, and leaves it set if that fails."""
-        self._store, self._rank, self._lasting = store, rank, lasting
+        """The communicator sets it around each wait of the host, and leaves it set if that fails."""
+        self.store, self._rank, self._lasting = store, rank, lasting
         self._poll = max(_POLL, world_size / 2000)
         self._patience = 2 + 2 * self._poll
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="meshwright roll call", daemon=True)
-        if lasting:
-            self._thread.start()
+        self._orders: Mapping[Any, RecordedOrder] = {}
+        self._timeout, self._abort = float("inf"), lambda cause: None
+        self._on_device: deque[tuple[Any, Waiting]] = deque()
+        """The waits that were queued on the device, each with an event that follows it."""
+        self._progress = 0.0
+        """When the device was last seen to get past one of them."""
+        self._closed, self._failed = threading.Event(), False
+        self._thread = threading.Thread(target=self._watch, name="meshwright watchdog", daemon=True)
+        self._thread.start()
         atexit.register(self._leave)
 
-    def first_said(self, subject: str, own: str) -> tuple[int, str]:
-        """The first rank that spoke of a subject, and what it said."""
+    def guard(self, orders: Mapping[Any, RecordedOrder], timeout: float, abort: Callable[[str], None]) -> None:
+        """From now on, call `abort` with the cause if ranks part ways in one of `orders`, or the device is stuck."""
+        self._orders, self._timeout, self._abort = orders, timeout, abort
+
+    def watch_device(self, device: torch.device, waiting: Waiting) -> None:
+        """Keep the time for a wait that the host has just queued on the device's current stream."""
+        module = torch.get_device_module(device)
+        self._on_device.append((module.current_stream(device).record_event(), waiting))
+
+    def wait_for_device(self) -> None:
+        """Return when the device has got past its waits, or they have timed out."""
+        while self._on_device and not self._failed and self._thread.is_alive():
+            time.sleep(0.05)
+
+    def first_said(self, own: Any) -> tuple[int, Any]:
+        """The first rank that called this, and the JSON value that it gave."""
         said = json.dumps([self._rank, own])
         with suppress(RuntimeError):
-            said = self._store.compare_set(subject, "", said).decode() if self._lasting else said
-        rank, text = json.loads(said)
-        return rank, text
+            said = self.store.compare_set("settings", "", said).decode() if self._lasting else said
+        rank, value = json.loads(said)
+        return rank, value
+
+    def announce(self, cause: str) -> None:
+        """Leave the cause of a fault for the ranks that will lose this one."""
+        self._in_time(lambda: self.store.compare_set("cause", "", cause))
 
     def cause(self) -> str:
         """Why the ranks that this one waits for do not come."""
@@ -71,11 +102,11 @@ class RollCall:
         return self._in_time(self._inquire) or silent
 
     def call_of(self, peer: int) -> Sequence[str] | None:
-        """The purpose of a peer that has found, like this rank, that their calls differ."""
+        """The tag of a peer whose call differs from this rank's."""
 
         def ask() -> Sequence[str] | None:
             deadline = self._alarm()
-            while not ((answer := self._read(peer)) and self._rank in answer.peers) and time.monotonic() < deadline:
+            while not ((answer := self._read(peer)) and answer.call) and time.monotonic() < deadline:
                 time.sleep(0.05)
             return answer.call if answer else None
 
@@ -84,20 +115,22 @@ class RollCall:
     def close(self) -> None:
         atexit.unregister(self._leave)
         self._closed.set()
-        if self._lasting:
-            self._thread.join(self._patience)
+        self._thread.join(self._patience)
 
     def _inquire(self) -> str:
         deadline = self._alarm()
-        while True:
+        while not self.store.check(["cause"]):
             chain = self._chain()
             ends = {rank: answer for rank, answer in chain.items() if not (answer and answer.peers)}
-            if time.monotonic() > deadline or (ends and all(answer and answer.ended for answer in ends.values())):
-                break
+            # A collective waits for all of its members. One that is gone explains it, whatever the others are doing.
+            gone = {rank: answer for rank, answer in ends.items() if not answer or answer.ended}
+            if time.monotonic() > deadline or (gone and all(gone.values())):
+                found = gone or ends or chain
+                texts = [answer.text if answer else self._silent(rank) for rank, answer in found.items()]
+                title = [] if ends else [_why_a_circle({rank: x.seconds for rank, x in chain.items() if x})]
+                return "\n".join([*title, *texts[:_SHOWN]])
             time.sleep(0.1)
-        texts = [answer.text if answer else self._silent(rank) for rank, answer in (ends or chain).items()]
-        title = [] if ends else [_why_a_circle({rank: answer.seconds for rank, answer in chain.items() if answer})]
-        return "\n".join([*title, *texts[:_SHOWN]])
+        return self.store.get("cause").decode()
 
     def _chain(self) -> dict[int, _Answer | None]:
         """This rank, those that it waits for, those that they wait for, and so on."""
@@ -117,40 +150,73 @@ class RollCall:
     def _alarm(self) -> float:
         """Returns the time by which every live rank will have answered."""
         self._post(self._state())
-        self._store.set("alarm", "1")
+        self.store.set("alarm", "1")
         return time.monotonic() + self._patience
 
+    def _oldest_wait(self) -> Waiting | None:
+        """What the device is stuck in, or else the host."""
+        with suppress(IndexError):
+            waiting = self._on_device[0][1]
+            if time.monotonic() - (since := max(waiting.since, self._progress)) > 2 * self._poll:
+                return waiting._replace(since=since)
+        return self.waiting
+
     def _state(self) -> _Answer:
-        if waiting := self.waiting:
-            peers, purpose, since = waiting
+        if waiting := self._oldest_wait():
+            peers, tag, since = waiting
             seconds = time.monotonic() - since
-            text = f"Rank {self._rank} has waited {seconds:.0f} s for {named(peers)} in: {describe(purpose)}"
-            return _Answer(text, peers, list(map(str, purpose)), seconds)
+            text = f"Rank {self._rank} has waited {seconds:.0f} s for {named(peers)} in: {describe(tag)}"
+            return _Answer(text, peers, list(map(str, tag)), seconds)
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         stack = "".join(traceback.format_stack(frame, limit=_SHOWN)).rstrip() if frame else ""
         return _Answer(f"Rank {self._rank} has stalled, or needs a longer MESHWRIGHT_TIMEOUT. It is at:\n{stack}")
 
     def _watch(self) -> None:
-        with suppress(RuntimeError):
-            store = self._store.clone()  # The main thread may block on its own connection.
-            while not self._closed.wait(self._poll):
+        store, orders = None, OrderWatch(self._rank, self._patience)
+        while not self._closed.wait(self._poll):
+            with suppress(RuntimeError):  # After a fault of the device, the program meets that error by itself.
+                while self._on_device and self._on_device[0][0].query():
+                    self._on_device.popleft()
+                    self._progress = time.monotonic()
+            waiting = self._oldest_wait()
+            seconds = time.monotonic() - waiting.since if waiting else 0
+            if waiting and self._on_device and seconds > self._timeout and not self._failed:
+                self._fail(
+                    f"{self.cause()}\nRank {self._rank} got no answer from {named(waiting.peers)} "
+                    f"after {seconds:.0f} s in: {describe(waiting.tag)}"
+                )
+            if not (self._lasting or (seconds > self._poll / 2 and not self._failed)):
+                continue
+            with suppress(RuntimeError):
+                store = store or self.store.clone()  # The main thread may block on its own connection.
                 if store.check(["alarm"]):
                     store.set(str(self._rank), json.dumps(self._state()))
+                for order in () if self._failed else list(self._orders.values()):
+                    if cause := orders.look(store, order, held_up=seconds > self._poll / 2):
+                        self.announce(cause)
+                        self._fail(cause)
+
+    def _fail(self, cause: str) -> None:
+        """Aborted calls on a device end as if they had worked, so the program must get the error first."""
+        self._failed = True
+        if self._on_device and threading.main_thread().is_alive():
+            _raise_in_main_thread(cause)
+        self._abort(cause)
 
     def _leave(self) -> None:
         """Say at exit how this rank ended. One that lost a peer is only a link in the chain."""
         self.close()
-        if self._lasting and not self.waiting:
+        if self._lasting and not self.waiting and not self._failed:
             error = getattr(sys, "last_value", None)
             trace = "".join(traceback.format_exception(error)).rstrip() if error else ""
             how = f"raised:\n{trace}" if error else "has ended without making that call."
             self._in_time(lambda: self._post(_Answer(f"Rank {self._rank} {how}", ended=True)))
 
     def _post(self, answer: _Answer) -> None:
-        self._store.set(str(self._rank), json.dumps(answer))
+        self.store.set(str(self._rank), json.dumps(answer))
 
     def _read(self, rank: int) -> _Answer | None:
-        return _Answer(*json.loads(self._store.get(str(rank)))) if self._store.check([str(rank)]) else None
+        return _Answer(*json.loads(self.store.get(str(rank)))) if self.store.check([str(rank)]) else None
 
     def _in_time(self, work: Callable[[], T]) -> T | None:
         """None if the store fails. One behind a dead link would keep its caller for the whole timeout again."""
@@ -159,13 +225,26 @@ class RollCall:
         return None
 
 
+def _raise_in_main_thread(cause: str) -> None:
+    """The error is raised as soon as that thread runs Python again. Python takes only a class for this."""
+
+    class Raised(CommunicationError):
+        def __init__(self, *args: object) -> None:
+            super().__init__(*args or [cause])
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return CommunicationError, self.args
+
+    Raised.__name__ = Raised.__qualname__ = CommunicationError.__name__
+    Raised.__module__ = CommunicationError.__module__
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(threading.main_thread().ident or 0), ctypes.py_object(Raised)
+    )
+
+
 def _why_a_circle(waits: dict[int, float]) -> str:
     """A rank that was only slow finds the others' connections closed, and so seems to wait for them too."""
     last = min(waits, key=waits.__getitem__)
     if 2 * waits[last] < max(waits.values()):
         return f"Rank {last} came long after the others. If its call is right, it needs a longer MESHWRIGHT_TIMEOUT."
     return "These ranks wait for each other. All ranks of a mesh must make the same calls."
-
-
-def named(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {list(ranks)}"

@@ -2,22 +2,25 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from functools import cache, partial
+from typing import NoReturn
 
-import torch
 import torch.distributed as dist
 
-from meshwright.comm.communicator import Communicator, Counters, Message, Purpose, Wait
+from meshwright.comm.communicator import Communicator, Counters
 from meshwright.comm.distributed import TorchCommunicator
-from meshwright.comm.process_group import initialise, timeout_of
+from meshwright.comm.process_group import choose_gpu_early, initialise
+from meshwright.comm.settings import timeout_of
 from meshwright.placement.errors import CommunicationError, LayoutError
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology, check_topology
 
 
 class _Alone(Communicator):
-    def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise CommunicationError("This process has no peers. Start it with mw.launch, mw.simulate or torchrun.")
+
+    _start = _start_collective = share_text = _refuse
 
 
 class _Thread(threading.local):
@@ -25,8 +28,9 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
-_alone = _Alone(0, 1, torch.device("cpu"))
+_alone = cache(partial(_Alone, 0, 1))
 _connected: TorchCommunicator | None = None
+choose_gpu_early()
 
 
 def communicator() -> Communicator:
@@ -35,13 +39,13 @@ def communicator() -> Communicator:
         return this_thread.simulated
     if _connected and _connected.group is dist.group.WORLD:
         return _connected
-    if not dist.is_initialized():
+    if _connected:
+        _connected.close()
         _connected = None
+    if not dist.is_initialized():
         if not _under_torchrun():
-            return _alone
-        local_rank = int(os.environ.get("LOCAL_RANK", rank()))
-        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
-        initialise(rank(), world_size(), local_rank, local_size, timeout_of(None))
+            return _alone()
+        initialise(rank(), world_size(), int(os.environ.get("LOCAL_RANK", rank())), timeout_of(None))
     _connected = TorchCommunicator()
     return _connected
 

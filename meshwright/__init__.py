@@ -21,7 +21,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.placements import Partial, Replicate, Sections, Shard, Striped, Zigzag
 from meshwright.placement.topology import Topology
-from meshwright.reshard.planner.search import plan_reshard
+from meshwright.reshard.planning import plan_reshard
 from meshwright.tensor.convert import distribute, from_local
 from meshwright.tensor.creation import empty, full, ones, rand, randint, randn, zeros
 from meshwright.tensor.dist_tensor import DistTensor

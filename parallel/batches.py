@@ -6,15 +6,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from meshwright.comm.agreement import (
+    all_values,
+    digest,
+    raise_if_different,
+    recorded_order,
+    require_same,
+    require_same_on_device,
+)
 from meshwright.comm.world import check_mesh, communicator
-from meshwright.parallel.agreement import digest, require_same, take_first_ranks_seed
 from meshwright.parallel.containers import replaced, substituted, tensor_paths
+from meshwright.parallel.first_rank import take_first_ranks_seed
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, Split
-from meshwright.tensor.convert import distribute, from_local
+from meshwright.reshard.planner.shard_table import grouped
+from meshwright.tensor.convert import distribute, from_local, joined_shape
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.resharding import reshard
 
@@ -33,13 +42,32 @@ def join_shares(share: Batch, mesh: Mesh) -> Batch:
     Each tensor with a dim, also inside dicts, lists, tuples and dataclasses, becomes a DistTensor.
     """
     axes = _batch_axes(mesh)
-    tensors = [(path, x) for path, x in tensor_paths(share) if x.ndim]
-    require_same(str([path for path, _ in tensors]), mesh, "what the batch holds", "All shares need the same keys.")
-    if mesh.count(others := [axis for axis in mesh.axes if axis not in axes]) > 1:
-        remedy = "Ranks along tp and cp must load the same one; mw.batch_share(mesh) says which."
-        require_same(digest(x for _, x in tensors), mesh, "their share of the batch", remedy, others)
-    layout = Layout.of(mesh, [Partition.chunks(axes)])
-    return replaced(share, lambda x: from_local(x, layout) if x.ndim else x)
+    if communicator().rank not in mesh:
+        raise LayoutError(f"join_shares was called on rank {communicator().rank}, which is not in {mesh}.")
+    paths = {str(path): x for path, x in tensor_paths(share) if x.ndim}
+    others = [axis for axis in mesh.axes if axis not in axes and mesh.count([axis]) > 1]
+    # Reading an accelerator's tensors would make the host wait, which is harmless only before the first step.
+    reads = not recorded_order(frozenset(mesh.ranks)).position
+    read, unread = ([x for x in paths.values() if others and (reads or x.is_cpu) == wanted] for wanted in (True, False))
+    own = [list(paths), [[x.shape, str(x.dtype)] for x in paths.values()], digest(read)]
+    found = all_values(own, mesh.ranks, "joining the shares of the batch")
+    remedy = "All shares need the same keys."
+    raise_if_different({rank: " ".join(keys) for rank, (keys, _, _) in found.items()}, "what the batch holds", remedy)
+    subject, remedy = (
+        "their share of the batch",
+        "Ranks along tp and cp must load the same one; mw.batch_share(mesh) says which.",
+    )
+    for ranks in grouped(mesh, others).tolist() if others else ():
+        raise_if_different({rank: digest(found[rank][1:]) for rank in ranks}, subject, remedy)
+    if unread:
+        require_same_on_device(unread, mesh.group(others, communicator().rank), subject, remedy)
+    pieces = zip(*(((tuple(shape), dtype) for shape, dtype in facts) for _, facts, _ in found.values()), strict=True)
+
+    def joined(x: Tensor) -> Tensor:
+        shape, layout = joined_shape(next(pieces), Layout.of(mesh, [Partition.chunks(axes)]))
+        return from_local(x, layout, shape)
+
+    return replaced(share, lambda x: joined(x) if x.ndim else x)
 
 
 def _batch_axes(mesh: Mesh) -> list[str]:
@@ -90,7 +118,7 @@ class SplitInput(StandIn):
             "If each has loaded its own share, pass mw.join_shares(batch, mesh)."
         )
         batch = digest(x for _, x in tensor_paths(inputs) if not isinstance(x, DistTensor))
-        require_same(batch, self.mesh, "the batch", remedy)
+        require_same(batch, self.mesh.ranks, "the batch", remedy)
 
     def _split(self, main: Tensor) -> DistTensor:
         """A DistTensor keeps its layout, except that its sequence is split if cp splits nothing yet."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from meshwright.parallel.fsdp.prefetch import Traffic
+from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.unit import units_of
 from meshwright.parallel.stand_in import StandIn
 from meshwright.placement.errors import LayoutError, UnsupportedError
@@ -19,17 +19,17 @@ def defer_reduction(model: nn.Module) -> Iterator[None]:
 
     Put all the micro-batches of a step inside. Until the end, `.grad` does not change. An error drops the sums.
     """
-    traffics = [traffic for traffic in _traffics("defer_reduction", model) if traffic.deferred is None]
-    sums: list[dict[Any, Any]] = [{} for _ in traffics]
+    prefetchers = [prefetcher for prefetcher in _prefetchers("defer_reduction", model) if prefetcher.deferred is None]
+    sums: list[dict[Any, Any]] = [{} for _ in prefetchers]
     try:
-        for traffic, own in zip(traffics, sums, strict=True):
-            traffic.deferred = own
+        for prefetcher, own in zip(prefetchers, sums, strict=True):
+            prefetcher.deferred = own
         yield
     finally:
-        for traffic in traffics:
-            traffic.deferred = None
-    for traffic, own in zip(traffics, sums, strict=True):
-        traffic.reduce_deferred(own)
+        for prefetcher in prefetchers:
+            prefetcher.deferred = None
+    for prefetcher, own in zip(prefetchers, sums, strict=True):
+        prefetcher.reduce_deferred(own)
 
 
 @contextmanager
@@ -38,16 +38,16 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
 
     A rank that has finished goes on sending its shards, until all have. There can be no backward meanwhile.
     """
-    traffic, *others = _traffics("uneven_calls", model)
-    if others or not traffic.per_rank:
+    prefetcher, *others = _prefetchers("uneven_calls", model)
+    if others or not prefetcher.per_rank:
         raise UnsupportedError("uneven_calls needs a model that fully_shard has wrapped as a whole, on one mesh.")
-    outer, traffic.uneven = traffic.uneven, True
+    outer, prefetcher.uneven = prefetcher.uneven, True
     try:
         yield
     finally:
-        traffic.uneven = outer
+        prefetcher.uneven = outer
     if not outer:
-        traffic.follow()
+        prefetcher.join()
 
 
 @dataclass(eq=False)
@@ -61,8 +61,8 @@ class UnevenGenerate(StandIn):
             return self.inner(*args, **kwargs)
 
 
-def _traffics(function: str, model: nn.Module) -> list[Traffic]:
+def _prefetchers(function: str, model: nn.Module) -> list[Prefetcher]:
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    if not (found := list(dict.fromkeys(unit.traffic for module in modules for unit in units_of(module)))):
+    if not (found := list(dict.fromkeys(unit.prefetcher for module in modules for unit in units_of(module)))):
         raise LayoutError(f"{function} takes a model that fully_shard or parallelize has wrapped.")
     return found

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from meshwright.comm.p2p import share_records
+from meshwright.comm.agreement import all_values
 from meshwright.comm.world import communicator
 from meshwright.parallel.advice.advise import advise
 from meshwright.parallel.advice.candidate import Candidate
@@ -84,7 +84,7 @@ def _best(model: nn.Module, **job: Any) -> tuple[Mesh, bool, bool]:
             best = advise(model, world_size=here.world_size, topology=here.topology, **job)[0]
             choice = best.mesh.axes, best.mesh.shape, best.recompute, best.sequence_parallel
     finally:
-        chosen = share_records(choice, range(here.world_size), "choosing a mesh")[0]
+        chosen = all_values(choice, range(here.world_size), "choosing a mesh")[0]
     if chosen is None:
         raise LayoutError("Rank 0 found no mesh that fits, or could not rehearse the model. Its error says why.")
     return Mesh(dict(zip(chosen[0], chosen[1], strict=True))), chosen[2], chosen[3]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from meshwright.base import torch_compat
 from meshwright.parallel.stand_in import StandIn
 
 
@@ -30,4 +31,8 @@ class _Recomputed(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
-        return checkpoint(partial(self.inner, **kwargs), *args, use_reentrant=False)
+        return checkpoint(partial(self._run, **kwargs), *args, use_reentrant=False)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        with torch_compat.with_torch_function():
+            return self.inner(*args, **kwargs)

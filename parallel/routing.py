@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.comm.collectives import all_gather
+from meshwright.comm.communicator import Group
 from meshwright.comm.host_copy import to_device
-from meshwright.comm.p2p import post, share
+from meshwright.comm.p2p import post
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.integers import integer
@@ -41,7 +43,10 @@ class _Way:
         receives = dict(zip(self.ranks, out.split(self.received), strict=True))
         home, own = receives.pop(rank), sends.pop(rank)
         wait = post(
-            list(sends.items()), list(receives.items()), (self.purpose, f"rows of {rows.shape[1]} {rows.dtype}")
+            list(sends.items()),
+            list(receives.items()),
+            (self.purpose, f"rows of {rows.shape[1]} {rows.dtype}"),
+            Group.of(self.ranks, rows.device),
         )
         home.copy_(own)
         wait()
@@ -203,8 +208,8 @@ def _shared_counts(choices: Tensor, total: int, ranks: Sequence[int]) -> Tensor:
     """
     slots = choices.masked_fill((choices < 0) | (choices >= total), total)
     # `bincount` would wait too, to learn the size of its result.
-    own = slots.new_zeros(total + 1).index_add_(0, slots, torch.ones_like(slots)).to(communicator().device)
-    counts = share(own, ranks, ("counting tokens for experts", total))().cpu()
+    own = slots.new_zeros(total + 1).index_add_(0, slots, torch.ones_like(slots))
+    counts = all_gather(own, ranks, ("counting tokens for experts", total))().cpu()
     if guilty := [rank for rank, count in zip(ranks, counts[:, total].tolist(), strict=True) if count]:
         raise LayoutError(f"Ranks {guilty} chose experts outside the {total} that there are.")
     return counts[:, :total]

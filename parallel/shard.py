@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.base import torch_compat
+from meshwright.comm.agreement import digest, require_same
+from meshwright.comm.process_group import rank_device
 from meshwright.comm.world import check_mesh, communicator
-from meshwright.parallel.agreement import digest, from_first_rank, require_same, take_first_ranks_seed
 from meshwright.parallel.checkpoint.pretrained import guard_save_pretrained
-from meshwright.parallel.events import Announcer
+from meshwright.parallel.first_rank import from_first_rank, take_first_ranks_seed
 from meshwright.parallel.fsdp.param import Sharded
-from meshwright.parallel.fsdp.prefetch import Traffic
+from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.unit import attach_units, is_callable, repeated_blocks
 from meshwright.parallel.meta import NeedsValues, initialised, is_blank
 from meshwright.parallel.patterns import matching
@@ -64,7 +65,7 @@ def sharding_for(
     if any(map(nn.parameter.is_lazy, tensors)):
         raise UnsupportedError("The model has lazy tensors, which have no shapes to shard yet. Call it once first.")
     real = [x.device for x in tensors if not x.is_meta]
-    home = torch.device(device) if device is not None else real[0] if real else _default_device()
+    home = torch.device(device) if device is not None else real[0] if real else rank_device()
     if home.type == "meta" or (device is not None and any(found.type != home.type for found in real)):
         raise LayoutError(f"device={device!r} is where meta tensors get memory. Move the others there with model.to().")
     per_rank = function == "fully_shard"
@@ -87,7 +88,7 @@ def shard_model(
     facts: list[object] = [(x.shape, x.dtype, x.requires_grad, x.device.type, layouts.get(x)) for x in tensors]
     facts += [sharding.compute_dtype, sharding.releases, [m in sharding.blocks for m in model.modules()]]
     subject = "the model's shapes, dtypes or frozen parameters, or the wrapper's options"
-    require_same(digest(facts), mesh, subject, "All must build the same model.")
+    require_same(digest(facts), mesh.ranks, subject, "All must build the same model.")
     if communicator().has_values:
         _share_state(sharding)
     made = initialised(model, layouts, sharding.device) if any(x.is_meta for x in tensors) else {}
@@ -108,19 +109,12 @@ def shard_model(
         sharded[_replace(parameter, shard, record, blank=id(parameter) in blank)] = record
     for module, stand_in in stand_ins:
         module.forward = stand_in(module.forward)
-    lockstep = mesh.size > 1 and (gathers or sharding.per_rank)
-    traffic = Traffic(type(model).__name__, sharding.per_rank, Announcer(mesh), lockstep)
+    prefetcher = Prefetcher(type(model).__name__, mesh, sharding.per_rank, sharding.per_rank or gathers)
     options: dict[str, Any] = {"releases": sharding.releases, "input_dtype": sharding.compute_dtype}
-    attach_units(model, sharded, sharding.blocks, traffic, **options)
+    attach_units(model, sharded, sharding.blocks, prefetcher, **options)
     guard_save_pretrained(model)
     if names:
         model.forward = NeedsValues(model.forward, model, names)
-
-
-def _default_device() -> torch.device:
-    """The GPU that this rank's process group was set up for, if any."""
-    connected = torch.distributed.is_initialized() and "nccl" in torch.distributed.get_backend_config()
-    return torch.device("cuda", torch.cuda.current_device()) if connected else torch.device("cpu")
 
 
 def _blocks(model: nn.Module, units: Units) -> dict[nn.Module, None]:

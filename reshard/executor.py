@@ -1,33 +1,39 @@
 """Runs plans on local tensors. It knows nothing of autograd or of DistTensor."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshwright.comm.buffers import fresh, is_plain
-from meshwright.comm.communicator import Message, Wait
+from meshwright.comm.collectives import post_collective
+from meshwright.comm.communicator import ACTIVATIONS, CollectiveCall, Communicator, Group, Message, Wait
 from meshwright.comm.p2p import FUSE_BELOW, post_round
 from meshwright.comm.world import communicator
 from meshwright.placement.errors import UnsupportedError
+from meshwright.placement.mesh import Mesh
 from meshwright.reshard.planner.memory import scratch_bytes
 from meshwright.reshard.planner.plan import Plan
-from meshwright.reshard.planner.rank_schedule import Fill, Route, routes
+from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, routes
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.planner.step import Step
-from meshwright.reshard.reduce_ops import combine, pad
+from meshwright.reshard.reduce_ops import combine, combine_rows, pad
 from meshwright.reshard.window import Window
 
 
 class Round(NamedTuple):
+    """A plan's part in a round: point-to-point messages, or a collective with its group's ranks."""
+
     step: Step
     sends: list[Message]
     receives: list[Message]
+    collective: tuple[CollectiveCall, tuple[int, ...]] | None = None
 
 
 class _Move(NamedTuple):
-    """A plan's part in the purpose of a round. Its text has all that ranks could disagree on."""
+    """A plan's part in the tag of a call. Its text has all that ranks could disagree on."""
 
     plan: Plan
     step: Step
@@ -78,19 +84,16 @@ class Execution:
         pieces: Sequence[Tensor],
         into: Sequence[Tensor] | None = None,
         purpose: str = "reshard",
-        fuse_below: int = FUSE_BELOW,
+        channel: str = ACTIVATIONS,
     ) -> None:
         here = communicator()
-        if topology := here.topology:
-            plans = [
-                p if p.topology else plan_for(p.shape, p.src, p.dst, p.dtype, topology, p.memory_limit) for p in plans
-            ]
+        plans = [_for_back_end(plan, piece.device, here) for plan, piece in zip(plans, pieces, strict=True)]
         if here.watchers and (talking := [plan for plan in plans if plan.rounds]):
             for watcher in here.watchers:
                 watcher.reshards(purpose, talking)
-        self._purpose, self._fuse_below, self.rounds_left = purpose, fuse_below, 0
+        self._purpose, self._channel, self.rounds_left = purpose, channel, 0
         self._results: list[Tensor] = []
-        self._jobs: list[tuple[Plan, Job]] = []
+        self._jobs: list[tuple[Plan, torch.device, Job]] = []
         self._wait: Wait | None = None
         with torch.no_grad():
             for i, (plan, piece) in enumerate(zip(plans, pieces, strict=True)):
@@ -100,7 +103,7 @@ class Execution:
                 )
                 self._results.append(result)
                 if plan.rounds:
-                    self._jobs.append((plan, job))
+                    self._jobs.append((plan, piece.device, job))
                     self.rounds_left = max(self.rounds_left, plan.rounds)
                 else:
                     next(job, None)
@@ -110,13 +113,13 @@ class Execution:
         if not self.rounds_left:
             return
         # Plans with fewer rounds start later, so that all end together.
-        jobs = [(plan, job) for plan, job in self._jobs if plan.rounds >= self.rounds_left]
+        jobs = [job for job in self._jobs if job[0].rounds >= self.rounds_left]
         self.rounds_left -= 1
         with torch.no_grad():
             if self._wait:
                 self._wait()
                 self._wait = None
-            self._wait = _start_round(jobs, self._purpose, self._fuse_below if len(jobs) > 1 else 0)
+            self._wait = _start_round(jobs, self._purpose, self._channel)
 
     def finish(self) -> list[Tensor]:
         while self.rounds_left:
@@ -124,24 +127,69 @@ class Execution:
         if self._wait:
             with torch.no_grad():
                 self._wait()
-                for _, job in self._jobs:
+                for *_, job in self._jobs:
                     next(job, None)
             self._wait = None
         return self._results
 
 
-def _start_round(jobs: list[tuple[Plan, Job]], purpose: str, fuse_below: int) -> Wait:
-    moves, sends, receives = [], [], []
-    for plan, job in jobs:
+def _for_back_end(plan: Plan, device: torch.device, here: Communicator) -> Plan:
+    """Callers plan for direct sends on one host, since their caches do not know the communicator."""
+    if (native := here.is_native(device)) == plan.native and (plan.topology or not here.topology):
+        return plan
+    return plan_for(
+        plan.shape, plan.src, plan.dst, plan.dtype, plan.topology or here.topology, plan.memory_limit, native
+    )
+
+
+def _start_round(jobs: list[tuple[Plan, torch.device, Job]], purpose: str, channel: str) -> Wait:
+    """The steps that are collectives go in their plans' order, and then the point-to-point ones in one batch."""
+    fused: dict[object, tuple[Group, list[_Move], list[CollectiveCall]]] = {}
+    direct: dict[torch.device, tuple[list[_Move], list[Message], list[Message]]] = {}
+    for number, (plan, device, job) in enumerate(jobs):
         part = next(job)
         assert part
-        moves.append(_Move(plan, part.step))
-        sends += part.sends
-        receives += part.receives
-    wait = post_round(sends, receives, (purpose, *moves), fuse_below)
-    for _, job in jobs:
+        if part.collective:
+            call, group = part.collective[0], Group(part.collective[1], device, channel)
+            # Groups may differ in their sizes, but must fuse alike, or their calls would come in different orders.
+            key = (group, call.kind, call.op, plan.dtype) if part.step.cost.busiest < FUSE_BELOW else number
+            _, moves, calls = fused.setdefault(key, (group, [], []))
+            moves.append(_Move(plan, part.step))
+            calls.append(call)
+        elif not part.step.collective:
+            moves, sends, receives = direct.setdefault(device, ([], [], []))
+            moves.append(_Move(plan, part.step))
+            sends += part.sends
+            receives += part.receives
+    waits = [post_collective(calls, (purpose, *moves), group) for group, moves, calls in fused.values()]
+    for device, (moves, sends, receives) in direct.items():
+        if ranks := _covering([move.plan for move in moves]):
+            fuse_below = FUSE_BELOW if len(moves) > 1 else 0
+            waits.append(post_round(sends, receives, (purpose, *moves), Group(ranks, device, channel), fuse_below))
+    for *_, job in jobs:
         next(job)
+
+    def wait() -> None:
+        for arrive in waits:
+            arrive()
+
     return wait
+
+
+def _covering(plans: Sequence[Plan]) -> tuple[int, ...]:
+    """The fewest ranks that these plans' messages to and from this rank stay among; none if it takes no part."""
+    meshes = frozenset(mesh for plan in plans for mesh in (plan.src.mesh, plan.dst.mesh))
+    return _ranks_of(meshes, frozenset().union(*(plan.direct_axes for plan in plans)), communicator().rank)
+
+
+@lru_cache(maxsize=4096)
+def _ranks_of(meshes: frozenset[Mesh], axes: frozenset[str], rank: int) -> tuple[int, ...]:
+    if not any(rank in mesh for mesh in meshes):
+        return ()
+    if len(meshes) > 1:
+        return tuple(sorted({member for mesh in meshes for member in mesh.ranks}))
+    [mesh] = meshes
+    return tuple(sorted(mesh.group(list(axes), rank)))
 
 
 def job_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Job]:
@@ -168,7 +216,10 @@ def job_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[
             source = piece
             for route in part:
                 target = result if route.final else _prepare(route, fresh(piece, route.shape))
-                yield from _take(route, source, target)
+                if route.exchange:
+                    yield from _take_collective(route, route.exchange, source, target)
+                else:
+                    yield from _take(route, source, target)
                 source = target
 
     return result, run()
@@ -206,6 +257,28 @@ def _take(route: Route, source: Tensor, target: Tensor) -> Job:
         yield None
     for fill, arriving in awaited:
         _fill(route, fill, arriving, source, target)
+
+
+def _take_collective(route: Route, exchange: Exchange, source: Tensor, target: Tensor) -> Job:
+    """One step as a native collective. `scratch_bytes` counts what is allocated here."""
+    kind, ranks, sent, received, unreduced = exchange
+    home = None if unreduced else received.dense(target)
+    arrived = fresh(source, (received.size * (len(ranks) if unreduced else 1),)) if home is None else home
+    if kind == "all-reduce":
+        given = sent.read(source, arrived)
+    elif (dense := sent.dense(source)) is not None:
+        given = dense
+    else:
+        given = sent.read(source, fresh(source, (sent.size,)))
+    op = "sum" if route.op == "avg" else route.op
+    yield Round(route.step, [], [], (CollectiveCall(kind, arrived, given, op), ranks))
+    yield None
+    if unreduced:
+        arrived = combine_rows(route.op, route.divisor, arrived.view(len(ranks), -1))
+    elif route.divisor != 1:
+        arrived.div_(route.divisor)
+    if arrived is not home:
+        received.write(target, arrived)
 
 
 def _fill(route: Route, fill: Fill, arrived: dict[int, Tensor], source: Tensor, target: Tensor) -> None:

@@ -78,3 +78,16 @@ def combine(op: str, divisor: int, terms: Sequence[torch.Tensor], out: torch.Ten
         for term in terms[2:]:
             operator(total, term, out=total)
     return total if divisor == 1 else total.div_(divisor)
+
+
+def reduces_at_once(dtype: torch.dtype, divisor: int) -> bool:
+    """Whether `combine_rows` takes one kernel. torch's own reductions of these floats add in float32 or wider."""
+    return divisor == 1 and dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def combine_rows(op: str, divisor: int, terms: torch.Tensor) -> torch.Tensor:
+    """`combine` for terms that are the rows of one tensor, which it may overwrite."""
+    if reduces_at_once(terms.dtype, divisor):
+        return terms.amax(0) if op == "max" else terms.amin(0) if op == "min" else terms.sum(0, dtype=terms.dtype)
+    rows = terms.unbind()
+    return combine(op, divisor, rows, rows[0])

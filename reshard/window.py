@@ -1,10 +1,11 @@
 """A region's place in a local tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise, product
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from meshwright.comm.buffers import fresh, is_plain
@@ -29,7 +30,7 @@ class Window:
 
     def __init__(self, frame: Region, part: Region, staged: bool = False) -> None:
         spans, whole = list(map(locate, frame, part)), extent(frame)
-        self.shape = extent(part)
+        self.shape, self.whole = extent(part), whole
         self.size = prod(self.shape)
         self.is_box = not staged and all(len(span) == 1 for span in spans)
         first = next((dim for dim, size in enumerate(self.shape) if size > 1), len(spans))
@@ -37,7 +38,7 @@ class Window:
         """Whether the part is one run of memory in a contiguous tensor."""
         self._runs = list(map(_progressions, spans))
         self._is_all = self.shape == whole
-        self._corner = [span[0].start for span in spans]
+        self.corner = [span[0].start for span in spans]
 
     def view(self, local: torch.Tensor) -> torch.Tensor | None:
         """The part as a view, if it is one box of `local`."""
@@ -46,7 +47,7 @@ class Window:
         if self._is_all:
             return local
         strides = local.stride()
-        offset = sum(map(int.__mul__, self._corner, strides), local.storage_offset())
+        offset = sum(map(int.__mul__, self.corner, strides), local.storage_offset())
         return local.as_strided(self.shape, strides, offset)
 
     def dense(self, local: torch.Tensor) -> torch.Tensor | None:
@@ -74,6 +75,55 @@ class Window:
             yield view, part
         else:
             yield from ((_strided(local, box, 0), _strided(part, box, 1)) for box in product(*self._runs))
+
+
+class Windows:
+    """Windows of one shape, as a collective sends or receives them: one after another in a flat buffer.
+
+    `sizes` are those of the mesh axes that number the windows. Where a step along an axis always moves a window by the
+    same distance, all of them are one strided view, and one kernel copies them however many there are.
+    """
+
+    def __init__(self, windows: Sequence[Window], sizes: Sequence[int]) -> None:
+        self._windows, self._sizes, first = windows, sizes, windows[0]
+        self.shape, self.size = (len(windows), *first.shape), len(windows) * first.size
+        corners = np.array([window.corner for window in windows], np.int64).reshape(len(windows), len(first.shape))
+        corners -= corners[0]
+        steps = corners[[prod(sizes[i + 1 :]) for i in range(len(sizes))]]
+        places = np.array(list(product(*map(range, sizes))), np.int64).reshape(len(windows), len(sizes))
+        regular = all(window.is_box for window in windows) and (steps >= 0).all() and (places @ steps == corners).all()
+        self._steps: list[list[int]] | None = steps.tolist() if regular else None
+        offsets = corners @ np.array([prod(first.whole[dim + 1 :]) for dim in range(len(first.whole))], np.int64)
+        in_a_row = np.array_equal(offsets, np.arange(len(windows)) * first.size)
+        self.is_dense = in_a_row and all(window.is_dense for window in windows)
+        """Whether a contiguous tensor holds the windows as the flat buffer does."""
+
+    def dense(self, local: torch.Tensor) -> torch.Tensor | None:
+        """The flat buffer as a view of `local`, if there is one."""
+        first = self._windows[0].dense(local) if self.is_dense else None
+        return None if first is None else first.as_strided((self.size,), (1,))
+
+    def read(self, local: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+        """Fill the flat buffer, and return it."""
+        if (view := self._view(local)) is not None:
+            flat.view(view.shape).copy_(view)
+        else:
+            for window, part in zip(self._windows, flat.view(self.shape), strict=True):
+                window.read(local, part)
+        return flat
+
+    def write(self, local: torch.Tensor, flat: torch.Tensor) -> None:
+        if (view := self._view(local)) is not None:
+            view.copy_(flat.view(view.shape))
+        else:
+            for window, part in zip(self._windows, flat.view(self.shape), strict=True):
+                window.write(local, part)
+
+    def _view(self, local: torch.Tensor) -> torch.Tensor | None:
+        if self._steps is None or (first := self._windows[0].view(local)) is None:
+            return None
+        strides = [sum(map(int.__mul__, step, local.stride())) for step in self._steps]
+        return first.as_strided((*self._sizes, *first.shape), (*strides, *local.stride()))
 
 
 def _strided(tensor: torch.Tensor, box: tuple[_Runs, ...], side: int) -> torch.Tensor:

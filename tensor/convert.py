@@ -1,11 +1,12 @@
 """Between plain tensors and DistTensors. Each way is differentiable, to any order."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from meshwright.comm.p2p import share_records
+from meshwright.comm.agreement import all_values
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.integers import integer
@@ -204,7 +205,7 @@ def _like_source(tensor: torch.Tensor | None, src: int, mesh: Mesh) -> torch.Ten
     record = None
     if tensor is not None:
         record = [_plain(tensor, "distribute").shape, str(tensor.dtype), tensor.requires_grad, tensor.device.type]
-    if (source := share_records(record, ranks, "distribute")[src]) is None:
+    if (source := all_values(record, ranks, "distribute")[src]) is None:
         raise LayoutError(f"distribute: rank {src} is src, but passed None.")
     shape, dtype_name, requires_grad, device = source
     dtype = getattr(torch, dtype_name.removeprefix("torch."))
@@ -218,17 +219,25 @@ def _infer_shape(local: torch.Tensor, layout: Layout, rank: int) -> tuple[Shape,
     mesh = layout.mesh
     if rank not in mesh:
         raise LayoutError(f"from_local: rank {rank} is outside {mesh}, so it must be given the shape.")
-    records = share_records([local.shape, str(local.dtype)], mesh.ranks, "from_local")
-    shapes = {peer: tuple(record[0]) for peer, record in records.items()}
+    records = all_values([local.shape, str(local.dtype)], mesh.ranks, "from_local").values()
+    return joined_shape(tuple((tuple(shape), dtype) for shape, dtype in records), layout)
+
+
+@lru_cache(maxsize=256)
+def joined_shape(pieces: tuple[tuple[Shape, str], ...], layout: Layout) -> tuple[Shape, Layout]:
+    """`_infer_shape`, given the shape and dtype of each rank's piece, in the mesh's order."""
+    mesh, ndim = layout.mesh, len(pieces[0][0])
+    records = dict(zip(mesh.ranks, pieces, strict=True))
+    shapes = {peer: shape for peer, (shape, _) in records.items()}
     mismatch = LayoutError(
         f'from_local: these pieces do not form one tensor under "{layout}": '
         + ", ".join(f"rank {peer} has {shapes[peer]} {dtype}" for peer, (_, dtype) in records.items())
     )
     if len({(len(shape), dtype) for shape, dtype in records.values()}) > 1:
         raise mismatch
-    layout = layout.resolve(local.ndim)
+    layout = layout.resolve(ndim)
     shape = []
-    for dim, partition in enumerate(layout.partitions(local.ndim)):
+    for dim, partition in enumerate(layout.partitions(ndim)):
         sizes = [shapes[peer][dim] for peer in mesh.group(partition.axes, mesh.ranks[0])]
         shape.append(sum(sizes))
         is_shard = partition == Partition.chunks(partition.axes)

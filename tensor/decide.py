@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from meshwright.base.torch_compat import is_composite, returns_only_tensors
-from meshwright.comm.communicator import Purpose
+from meshwright.comm.communicator import Tag
 from meshwright.placement.layout import Layout
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
@@ -35,7 +35,7 @@ class Decision:
     """It is a fallback that needs messages, which users want to hear of."""
     simple: Spec | None = None
     """The one result's spec, if the operator just runs on the pieces as they are."""
-    compared: Purpose = ()
+    compared: Tag = ()
     """Set if it reduces over a split dim. Its result no longer shows whether the ranks agreed on that dim's size."""
 
 
@@ -74,7 +74,7 @@ def decide(call: Call) -> Decision | None:
     )
 
 
-def _compared(call: Call, strategy: Strategy) -> Purpose:
+def _compared(call: Call, strategy: Strategy) -> Tag:
     before, after = ({axis for x in side for axis, _ in x.pending} for side in (strategy.inputs, strategy.outputs))
     return (str(call.op), *(Facts(x.shape, x.dtype, x.layout) for x in call.operands)) if after - before else ()
 

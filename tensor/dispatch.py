@@ -55,7 +55,7 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if rank not in decision.replicated.mesh:
         return _outside_mesh(Call(op, args, kwargs), decision, operands, rank)
     if decision.compared:
-        communicator().compare(decision.replicated.mesh, decision.compared)
+        communicator().compare(decision.replicated.mesh.ranks, decision.compared)
     if decision.simple:
         piece = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
         if decision.is_view:

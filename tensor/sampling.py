@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from meshwright.base.torch_compat import Operator, without_dispatch_modes
+from meshwright.comm.communicator import Group
 from meshwright.comm.p2p import post
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
@@ -40,9 +41,9 @@ def draw_key(layout: Layout, generator: torch.Generator | None) -> int:
     key, here = next_key(generator), communicator()
     if here.rank in layout.mesh:
         first, *others = layout.mesh.group(layout.replicated_axes, here.rank)
-        key = key.to(here.device) if others else key
+        key = key.cpu()
         sends, receives = ([(peer, key) for peer in others], []) if here.rank == first else ([], [(first, key)])
-        post(sends, receives, ("sharing a random key",))()
+        post(sends, receives, ("sharing a random key",), Group.of([first, *others], key.device))()
     return int(key)
 
 

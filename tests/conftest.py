@@ -1,3 +1,4 @@
+import os
 from contextlib import closing
 from importlib.util import find_spec
 
@@ -38,8 +39,9 @@ def _fresh_start():
 
 @pytest.fixture(scope="session")
 def four_processes():
-    with closing(Processes()) as processes:
-        yield processes
+    """Processes read MESHWRIGHT_COLLECTIVES when they start, so each way has its own."""
+    with closing(Processes()) as direct, closing(Processes()) as native:
+        yield lambda fn, *args: (native if os.environ.get("MESHWRIGHT_COLLECTIVES") == "native" else direct)(fn, *args)
 
 
 @pytest.fixture(scope="session")
@@ -53,3 +55,10 @@ def tiny_model_folder(tmp_path_factory):
     tokenizer.save_pretrained(folder)
     tiny_llama(vocab_size=len(tokenizer)).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(params=["direct", "native"])
+def both_ways(request, monkeypatch):
+    """Runs a test with direct sends and with native collectives, under `simulate` and on `four_processes`."""
+    monkeypatch.setenv("MESHWRIGHT_COLLECTIVES", request.param)
+    return request.param

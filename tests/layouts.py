@@ -91,9 +91,9 @@ def messages_to(fn):
     """What `fn` returns, and the (peer, bytes) of each message that this rank received meanwhile."""
     here, seen = communicator(), []
 
-    def start(sends, receives, purpose):
+    def start(sends, receives, *rest):
         seen.extend((peer, data.numel()) for peer, data in receives)
-        return type(here).start(here, sends, receives, purpose)
+        return type(here).start(here, sends, receives, *rest)
 
     here.start = start
     try:

@@ -14,7 +14,7 @@ from meshwright.placement.mesh import Mesh
 from meshwright.placement.picture import Picture
 from meshwright.placement.terminal import Terminal
 from meshwright.placement.topology import nominal
-from meshwright.reshard.planner.search import plan_reshard
+from meshwright.reshard.planning import plan_reshard
 
 _LINKS = ("intra_bandwidth", "inter_bandwidth", "intra_latency", "inter_latency")
 

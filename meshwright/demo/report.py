@@ -22,7 +22,7 @@ from meshwright.placement import limits
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.terminal import Terminal
-from meshwright.reshard.planner.search import plan_reshard
+from meshwright.reshard.planning import plan_reshard
 from meshwright.tensor.dist_tensor import DistTensor, piece_of
 
 TOLERANCE = 1e-4

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import meshwright as mw
+from meshwright.comm.settings import collectives
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def facts(device: torch.device, tf32: bool) -> dict[str, str | None]:
     return {
         "device": torch.cuda.get_device_name(device) if on_gpu else f"CPU ({_processor()}){unused}",
         "backend": "nccl" if on_gpu else "gloo",
-        "collectives": os.environ.get("MESHWRIGHT_COLLECTIVES") or "auto",
+        "collectives": collectives(),
         "matmul": "TF32" if tf32 else "float32",
         "meshwright": _own_version(),
         "torch": str(torch.__version__),

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import meshwright as mw
-from meshwright.comm.process_group import timeout_of
+from meshwright.comm.settings import timeout_of
 from meshwright.selftest import attention, collectives, machine, timings, training
 from meshwright.selftest.board import Board
 from meshwright.selftest.check import Check, Result, Setup, attempt, severity

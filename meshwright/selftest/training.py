@@ -30,7 +30,7 @@ def checks() -> dict[str, Check]:
         "parallelize, tp": _wrapper(mw.parallelize, partial(group, "tp")),
         "parallelize, tp, sequence parallel": _wrapper(mw.parallelize, partial(group, "tp"), sequence_parallel=True),
         "parallelize, cp": _wrapper(mw.parallelize, partial(group, "cp")),
-        "parallelize, fsdp, recompute": _recompute,
+        "parallelize, fsdp, recompute": _wrapper(mw.parallelize, partial(line, "fsdp"), recompute=True),
         "parallelize, dp x cp": _wrapper(mw.parallelize, partial(grid, "dp", "cp")),
         "parallelize, fsdp x tp, bfloat16": _wrapper(mw.parallelize, partial(grid, "fsdp", "tp"), **mixed),
         "parallelize, ep, routed tokens": _experts,
@@ -46,12 +46,6 @@ def _wrapper(wrap: Callable[..., nn.Module], mesh: Callable[[], mw.Mesh], **opti
         return _steps(setup, wrap(model, on, **options), expected, on, own_batches=own_batches, dtype=dtype)
 
     return check
-
-
-def _recompute(setup: Setup) -> Findings:
-    if not hasattr(torch.overrides, "redispatch_function"):
-        raise Skip(f"on torch {torch.__version__}, recompute=True fails in a model that calls SDPA itself")
-    return _wrapper(mw.parallelize, partial(line, "fsdp"), recompute=True)(setup)
 
 
 def _experts(setup: Setup) -> Findings:

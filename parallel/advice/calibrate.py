@@ -9,8 +9,10 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
+from meshwright.comm.agreement import all_values
+from meshwright.comm.communicator import Group
 from meshwright.comm.hardware import Profile
-from meshwright.comm.p2p import post, share
+from meshwright.comm.p2p import post
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
@@ -56,10 +58,11 @@ def _link(device: torch.device, data: torch.Tensor, step: int, group: int) -> tu
         return None
     rank, room = communicator().rank, torch.empty_like(data)
     after, before = (rank - rank % group + (rank + shift) % group for shift in (step, -step))
+    ring = Group.of(range(rank - rank % group, rank - rank % group + group), device)
 
     def exchange(count: int, times: int) -> None:
         for _ in range(times):
-            post([(after, data[:count])], [(before, room[:count])], ("calibrating",))()
+            post([(after, data[:count])], [(before, room[:count])], ("calibrating",), ring)()
 
     latency = _seconds(device, partial(exchange, 1, 20)) / 20
     return data.nbytes / _seconds(device, partial(exchange, len(data), 1)), latency
@@ -69,10 +72,10 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
     """The median over some runs, and then over the ranks."""
     here, times = communicator(), []
     for _ in range(8):
-        share(torch.zeros(1, device=here.device), range(here.world_size), ("calibrating",))()
+        all_values(None, range(here.world_size), "calibrating")
         start = time.perf_counter()
         work()
         torch.get_device_module(device).synchronize()
         times.append(time.perf_counter() - start)
-    own = torch.tensor([statistics.median(times[1:])], dtype=torch.float64, device=here.device)
-    return float(share(own, range(here.world_size), ("calibrating",))().median())
+    medians = all_values(statistics.median(times[1:]), range(here.world_size), "calibrating")
+    return statistics.median_low(medians.values())

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.block import Block, Gradients, Upstream
+from meshwright.comm import settings
 from meshwright.comm.buffers import fresh
-from meshwright.comm.communicator import Communicator, Message, Purpose, Wait, Watcher
+from meshwright.comm.communicator import CollectiveCall, Communicator, Group, Message, Tag, Wait, Watcher
 from meshwright.comm.hardware import Profile
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.world import this_thread
@@ -38,7 +39,7 @@ class Rehearsal(Communicator, Backend, Watcher):
     """It is also the attention kernel, since real ones would walk through every tile."""
 
     def __init__(self, world_size: int, profile: Profile, topology: Topology | None) -> None:
-        super().__init__(0, world_size, torch.device("cpu"))
+        super().__init__(0, world_size)
         self.profile, self.topology, self.understudy = profile, topology, self
         self.links = topology or profile.topology
         self.mode = ShapesOnly(self._work, self._wrapper)
@@ -58,7 +59,7 @@ class Rehearsal(Communicator, Backend, Watcher):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        state, before, this_thread.simulated = RankState(with_gpus=False), this_thread.simulated, self
+        state, before, this_thread.simulated = RankState(devices="none"), this_thread.simulated, self
         try:
             on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
             with on_cpu, torch.enable_grad(), self.mode:
@@ -81,7 +82,26 @@ class Rehearsal(Communicator, Backend, Watcher):
         self.device_done = max(self.device_done, self.host) + seconds
         self.host = self.host if profile.accelerator else self.device_done
 
-    def _start(self, sends: Sequence[Message], receives: Sequence[Message], purpose: Purpose) -> Wait:
+    def is_native(self, device: torch.device) -> bool:
+        """Its tensors are on the CPU, whatever the profile describes."""
+        return settings.is_native(self.collectives, torch.device("cuda" if self.profile.accelerator else "cpu"))
+
+    def connect(self, group: Group, tag: Tag) -> None:
+        """There is nobody to connect to."""
+
+    def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
+        """All ranks say what this one says. A steady step shares nothing, so the clock leaves it out."""
+        return {text: list(ranks)}
+
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait:
+        if not is_hollow(call.output):
+            call.output.zero_()
+        hosts, total = [rank // self.links.ranks_per_host for rank in group.ranks], self._ring_bytes(call, group)
+        far = sum(map(bool, hosts)) if call.kind == "all-to-all" else len(set(hosts)) - 1
+        sizes = [total - (between := total * far // (len(hosts) - 1)), between]
+        return self._travel(sizes, sizes)
+
+    def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
         for _, data in receives:
             if not is_hollow(data):
                 data.zero_()

@@ -4,7 +4,7 @@ import re
 import zlib
 from pathlib import Path
 
-from meshwright.parallel.agreement import digest
+from meshwright.comm.agreement import digest
 from meshwright.parallel.checkpoint.arguments import PathLike, as_path
 from meshwright.parallel.checkpoint.errors import CheckpointError, listed
 from meshwright.parallel.checkpoint.files import Reader

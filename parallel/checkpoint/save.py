@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
+from meshwright.comm.agreement import digest
 from meshwright.comm.communicator import Communicator
 from meshwright.comm.world import communicator
-from meshwright.parallel.agreement import digest
 from meshwright.parallel.checkpoint.arguments import PathLike, as_path, checked_extra
 from meshwright.parallel.checkpoint.draft import Draft
 from meshwright.parallel.checkpoint.errors import CheckpointError

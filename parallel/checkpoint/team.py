@@ -1,18 +1,16 @@
 """The ranks that save or load together. What fails on one of them is raised on all."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
-from meshwright.comm.p2p import post
+from meshwright.comm.agreement import all_values, digest, distinct_values, gather_values
 from meshwright.comm.world import communicator
 from meshwright.parallel.checkpoint.errors import CheckpointError
-from meshwright.placement.errors import CommunicationError
 from meshwright.tensor.dist_tensor import DistTensor
 
 
@@ -50,55 +48,35 @@ class Team:
         except Exception as error:
             failure, known = error, isinstance(error, CheckpointError)
             message = str(error) if known else f"{self.function} failed while {stage}: {type(error).__name__}: {error}"
-        messages = self.gather(message, stage)
-        failed = [(rank, text) for rank, text in zip(self.ranks, messages, strict=False) if text is not None]
-        verdict = None
+        failed = [pair for pair in distinct_values(message, self.ranks, self._purpose(stage)) if pair[0] is not None]
         if failed:
-            rank, text = failed[0]
-            verdict = text if messages.count(text) == len(self.ranks) else f"{text} (Found by rank {rank}.)"
-        if (verdict := self.broadcast(verdict, stage)) is not None:
-            raise CheckpointError(verdict) from failure
+            text, ranks = failed[0]
+            raise CheckpointError(
+                text if len(ranks) == len(self.ranks) else f"{text} (Found by rank {ranks[0]}.)"
+            ) from failure
 
     def require_same(self, value: Any, subject: str) -> None:
-        """`value` must be as JSON gives it back."""
-        first = self.broadcast(value, f"sharing {subject}")
-        with self.together(f"comparing {subject}"):
-            if value != first:
-                raise CheckpointError(
-                    f"{self.function}: the ranks disagree on {subject}: {_contrast(first, value)}. "
-                    "All must make the same call, and see the same files."
-                )
+        """`value` must be made of what JSON can hold."""
+        purpose = self._purpose(f"comparing {subject}")
+        if len(distinct_values(digest([json.dumps(value, sort_keys=True)]), self.ranks, purpose)) > 1:
+            values = all_values(value, self.ranks, purpose).values()
+            first = next(iter(values))
+            raise CheckpointError(
+                f"{self.function}: the ranks disagree on {subject}: "
+                f"{_contrast(first, next((x for x in values if x != first), first))}. "
+                "All must make the same call, and see the same files."
+            )
 
     def gather(self, value: Any, stage: str) -> list[Any]:
         """Each rank's JSON value, on the first rank. The others get an empty list."""
-        if self.leads:
-            return [value, *self._exchange(None, (), self.ranks[1:], stage)]
-        return self._exchange(value, self.ranks[:1], (), stage)
+        return gather_values(value, self.ranks, self._purpose(stage))
 
     def broadcast(self, value: Any, stage: str) -> Any:
         """The first rank's JSON value."""
-        if not self.leads:
-            return self._exchange(None, (), self.ranks[:1], stage)[0]
-        self._exchange(value, self.ranks[1:], (), stage)
-        return value
+        return all_values(value if self.leads else None, self.ranks, self._purpose(stage))[self.ranks[0]]
 
-    def _exchange(self, value: Any, targets: Sequence[int], sources: Sequence[int], stage: str) -> list[Any]:
-        if not targets and not sources:
-            return []
-        device, purpose = communicator().device, f"{self.function}, {stage}"
-        own = torch.frombuffer(bytearray(json.dumps([purpose, value]).encode()), dtype=torch.uint8).to(device)
-        size = torch.tensor([len(own)], device=device)
-        sizes = [(peer, torch.empty_like(size)) for peer in sources]
-        post([(peer, size) for peer in targets], sizes, (purpose,))()
-        rooms = [(peer, own.new_empty(int(found))) for peer, found in sizes]
-        post([(peer, own) for peer in targets], rooms, (purpose,))()
-        values = []
-        for peer, room in rooms:
-            theirs, found = json.loads(room.cpu().numpy().tobytes())
-            if theirs != purpose:
-                raise CommunicationError(f"Rank {peer} is at {theirs}, but this rank is at {purpose}.")
-            values.append(found)
-        return values
+    def _purpose(self, stage: str) -> str:
+        return f"{self.function}, {stage}"
 
 
 def _contrast(first: Any, own: Any) -> str:

@@ -11,8 +11,8 @@ from torch import Tensor
 from meshwright.base import torch_compat
 from meshwright.comm.world import communicator
 from meshwright.parallel.fsdp.collectives import Reduction
-from meshwright.parallel.fsdp.param import Group, Sharded
-from meshwright.parallel.fsdp.prefetch import Traffic
+from meshwright.parallel.fsdp.param import ParamGroup, Sharded
+from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.reshard.window import Window
@@ -23,8 +23,8 @@ from meshwright.tensor.spec import Spec, spec_for
 class Gathered:
     """Plain tensors where each rank runs its own batch, and otherwise DistTensors in their layouts in use."""
 
-    def __init__(self, group: Group, traffic: Traffic) -> None:
-        self.group, self.traffic = group, traffic
+    def __init__(self, group: ParamGroup, prefetcher: Prefetcher) -> None:
+        self.group, self.prefetcher = group, prefetcher
         self.shards = [parameter.at_rest() for parameter in group.parameters]
         self.trains = [i for i, shard in enumerate(self.shards) if shard.requires_grad]
         self.reduction: Reduction | None = None
@@ -55,7 +55,7 @@ class Gathered:
             )
 
     def whole(self, piece: Tensor, shard: DistTensor, parameter: Sharded) -> Tensor:
-        if self.traffic.per_rank:
+        if self.prefetcher.per_rank:
             return piece.detach()
         if piece is shard._piece and parameter.layout == shard._spec.layout:
             return shard.detach()  # So autograd sees a write to the shard between forward and backward.
@@ -63,10 +63,10 @@ class Gathered:
 
     def _wholes(self) -> Sequence[Tensor]:
         if not self.shards:
-            return self.traffic.gather(self.group)
+            return self.prefetcher.gather(self.group)
         token = _Collect.apply(self, *self.shards)
         if token.grad_fn and not torch_compat.in_backward():
-            self.traffic.put_off(token.grad_fn)
+            self.prefetcher.put_off(token.grad_fn)
         return _Gather.apply(self, token)
 
 
@@ -106,7 +106,7 @@ class _Collect(torch.autograd.Function):
     def backward(ctx: Any, _: None) -> tuple[Any, ...]:
         gathered = ctx.gathered
         reduction, gathered.reduction = gathered.reduction, None
-        grads = gathered.traffic.finish(reduction) if reduction else {}
+        grads = gathered.prefetcher.finish(reduction) if reduction else {}
         return None, *map(grads.get, range(len(gathered.shards)))
 
 
@@ -115,7 +115,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, gathered: Gathered, token: Tensor) -> tuple[Tensor, ...]:
         ctx.gathered = gathered
         ctx.set_materialize_grads(False)
-        pieces = gathered.traffic.gather(gathered.group)
+        pieces = gathered.prefetcher.gather(gathered.group)
         wholes = list(map(gathered.whole, pieces, gathered.shards, gathered.group.parameters))
         ctx.mark_non_differentiable(*(x for i, x in enumerate(wholes) if i not in gathered.trains))
         return tuple(wholes)
@@ -127,7 +127,7 @@ class _Gather(torch.autograd.Function):
         gathered = ctx.gathered
         # `autograd.grad`, or a backward for some inputs only, wants its gradients now, and no others later.
         leaves = (node for node, _ in ctx.next_functions[0][0].next_functions if node)
-        defer = gathered.traffic.deferred is not None and all(map(torch_compat.will_accumulate, leaves))
+        defer = gathered.prefetcher.deferred is not None and all(map(torch_compat.will_accumulate, leaves))
         own = {i: grads[i] for i in gathered.trains}
-        gathered.reduction = gathered.traffic.reduce(gathered.group, own, defer=defer)
+        gathered.reduction = gathered.prefetcher.reduce(gathered.group, own, defer=defer)
         return None, None

@@ -1,97 +1,175 @@
-"""A group's parameters on their way to their layout in use, and its gradients on their way back."""
+"""A unit's parameters on their way to their unsharded layouts, and its gradients on their way back to the shards."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
-from meshwright.parallel.fsdp.param import Group
+from meshwright.comm.agreement import digest
+from meshwright.comm.host_copy import to_device
+from meshwright.comm.world import communicator
+from meshwright.parallel.fsdp.flat import Entry, FlatBuffer, flat_buffers, sharded_axes
+from meshwright.parallel.fsdp.param import ParamGroup
 from meshwright.placement.layout import Layout
+from meshwright.placement.partition import Partition
 from meshwright.reshard.executor import Execution
+from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
-from meshwright.tensor.spec import spec_for
+from meshwright.tensor.spec import Spec, spec_for
 
-FUSE_BELOW = 16 * 2**20
-"""All that a peer gets of a group is one message, except for pieces of this size, whose copies would cost memory."""
+_MOST_SPREAD = 1024
+"""Up to so many ranks, a 0-d gradient rides in a flat buffer, where it takes the square of their number in elements."""
 
 
-class Gathering:
-    """It starts when it is made."""
+class _Packing(NamedTuple):
+    """How a unit's tensors travel: most in flat buffers, and the others each by a plan of its own."""
 
-    def __init__(self, group: Group) -> None:
-        self.group, self._state = group, _state(group)
-        plans, pieces = [], []
-        for parameter in group.parameters:
-            shard = parameter.at_rest()
-            piece = piece_of(shard)
-            pieces.append(piece.to(parameter.compute_dtype) if parameter.compute_dtype else piece)
-            plans.append(plan_for(shard._spec.shape, shard._spec.layout, parameter.layout, pieces[-1].dtype))
-        self.execution = Execution(plans, pieces, purpose=f"gathering {group.name}", fuse_below=FUSE_BELOW)
-        self.execution.advance()
+    buffers: list[FlatBuffer]
+    others: dict[int, Plan]
+
+    @staticmethod
+    def of(entries: Sequence[Entry], rank: int, *, gathers: bool, native: bool) -> "_Packing":
+        buffers = flat_buffers(entries, rank, gathers=gathers, native=native)
+        packed = {number for buffer in buffers for number in buffer.numbers}
+        ends = (
+            (i, x, (x.sharded, x.unsharded) if gathers else (x.unsharded, x.sharded)) for i, x in enumerate(entries)
+        )
+        return _Packing(buffers, {i: plan_for(x.shape, *way, x.dtype) for i, x, way in ends if i not in packed})
+
+    def start(self, flat: list[Tensor], tensors: Sequence[Tensor], purpose: str, channel: str) -> Execution:
+        plans = [*(buffer.plan for buffer in self.buffers), *self.others.values()]
+        flat += (tensors[i].to(plan.dtype) for i, plan in self.others.items())
+        execution = Execution(plans, flat, purpose=purpose, channel=channel)
+        execution.advance()
+        return execution
+
+
+class AllGather:
+    """A unit's parameters, in their compute dtypes. It starts when it is made."""
+
+    def __init__(self, group: ParamGroup, channel: str) -> None:
+        here, shards = communicator(), [parameter.at_rest() for parameter in group.parameters]
+        self.group, self._shards = group, shards
+        pieces = list(map(piece_of, shards))
+        self._state = _state(shards)
+        facts = tuple(
+            (shard._spec, parameter.layout, parameter.compute_dtype or piece.dtype, piece.device)
+            for parameter, shard, piece in zip(group.parameters, shards, pieces, strict=True)
+        )
+        self._packing = _gather_packing(facts, here.rank, bool(pieces) and here.is_native(pieces[0].device))
+        rows = [buffer.pack_shards(pieces) for buffer in self._packing.buffers]
+        self.execution = self._packing.start(rows, pieces, f"gathering {group.name}", channel)
 
     @property
     def current(self) -> bool:
         """Whether the shards are as they were when it started."""
-        return self._state == _state(self.group)
+        return self._state == _state([parameter.at_rest() for parameter in self.group.parameters])
+
+    def finish(self) -> list[Tensor]:
+        """This rank's part of each parameter, unsharded."""
+        (buffers, others), results = self._packing, self.execution.finish()
+        found = dict(zip(others, results[len(buffers) :], strict=True))
+        for buffer, result in zip(buffers, results, strict=False):
+            found |= buffer.unpack_wholes(result)
+        return [found[i] for i in range(len(found))]
 
 
-def _state(group: Group) -> list[tuple[int, ...]]:
-    shards = (parameter.at_rest() for parameter in group.parameters)
+def _state(shards: Sequence[DistTensor]) -> list[tuple[int, ...]]:
     return [(id(x._piece), x._memory.writes, torch_compat.version(x._piece)) for x in shards]
 
 
+@lru_cache(maxsize=1024)
+def _gather_packing(
+    facts: tuple[tuple[Spec, Layout, torch.dtype, torch.device], ...], rank: int, native: bool
+) -> _Packing:
+    entries = [Entry(spec.shape, layout.bind(spec.shape), spec.layout, dtype, on) for spec, layout, dtype, on in facts]
+    return _Packing.of(entries, rank, gathers=True, native=native)
+
+
+class _ReducePacking(NamedTuple):
+    packing: _Packing
+    specs: list[Spec]
+    """Of the reduced gradients."""
+    spread: dict[int, tuple[int, int]]
+    """For each 0-d gradient that rides in a buffer: the size of that buffer's group, and this rank's place in it."""
+    flag_rows: int
+    """Where ranks may have used different parameters, a last entry says which, in this many equal rows."""
+    fingerprint: str
+
+
 class Reduction:
-    """It starts when it is made, in the shards' dtype, and on an accelerator on a side stream.
+    """A unit's gradients, summed or averaged into the shards' layouts and dtypes. `start` sends them.
 
     With `per_rank`, gradients are plain tensors, and are averaged over the mesh. Otherwise a gradient's own layout says
     what is left to reduce. `grads` has an entry for each parameter that trains, by its place in the group.
     """
 
-    def __init__(self, group: Group, grads: Mapping[int, Tensor | None], per_rank: bool) -> None:
-        self.group, self._grads = group, dict(grads)
-        self._chosen = [i for i, grad in grads.items() if per_rank or grad is not None]
-        self._device, self._results = group.parameters[0].at_rest()._piece.device, dict[int, Tensor]()
-        self._plans, self._pieces = [], []
-        with _aside(self._device):
-            for i in self._chosen:
-                shard, grad = group.parameters[i].at_rest(), grads[i]
-                shape, whole, dtype = shard._spec.shape, Layout.of(shard.layout.mesh), shard._piece.dtype
-                layout = grad.layout if isinstance(grad, DistTensor) else _terms(whole, "avg") if per_rank else whole
-                self._plans.append(plan_for(shape, layout, shard.layout, dtype))
-                self._pieces.append(
-                    shard._piece.new_zeros(()).expand(shape) if grad is None else piece_of(grad).to(dtype)
-                )
-            if per_rank:
-                # Ranks may have used different parameters. Which ones rides along with the gradients.
-                flags = torch.tensor([grads[i] is not None for i in self._chosen])
-                self._pieces.append(flags.to(self._device, non_blocking=True))
-                self._plans.append(plan_for((len(flags),), _terms(whole, "max"), whole, torch.bool))
-            purpose = f"reducing the gradients of {group.name}"
-            self.execution = Execution(self._plans, self._pieces, purpose=purpose, fuse_below=FUSE_BELOW)
-            self.execution.advance()
+    def __init__(self, group: ParamGroup, grads: Mapping[int, Tensor | None], per_rank: bool) -> None:
+        self.group, self._results = group, dict[int, Tensor]()
+        self._grads = {i: grad for i, grad in grads.items() if per_rank or grad is not None}
+        self._shards = [group.parameters[i].at_rest() for i in self._grads]
+        self.used = [grad is not None for grad in self._grads.values()]
+        """Which of them this rank has a gradient for."""
+        self.used_anywhere = self.used if all(self.used) else None
+        """Which of them any rank has one for, if that is known without reading the buffer."""
+        self.device = group.parameters[0].at_rest()._piece.device
+        facts = tuple(
+            (
+                i,
+                shard._spec,
+                grad._spec if isinstance(grad, DistTensor) else None,
+                shard._piece.dtype,
+                shard._piece.device,
+            )
+            for (i, grad), shard in zip(self._grads.items(), self._shards, strict=True)
+        )
+        here = communicator()
+        self._packing = _reduce_packing(facts, per_rank, here.rank, here.is_native(self.device))
 
-    def advance(self) -> None:
-        """Start the next round of messages."""
-        with _aside(self._device):
-            self.execution.advance()
+    @property
+    def fingerprint(self) -> str:
+        """Equal on two ranks only if their buffers are laid out alike."""
+        return self._packing.fingerprint
+
+    def start(self, channel: str) -> None:
+        packing, specs, spread, flag_rows, _ = self._packing
+        like = next((piece_of(grad) for grad in self._grads.values() if grad is not None), None)
+        pieces = [
+            shard._piece.new_zeros(spec.shape, dtype=None if like is None else like.dtype)
+            if grad is None
+            else piece_of(grad)
+            for grad, shard, spec in zip(self._grads.values(), self._shards, specs, strict=True)
+        ]
+        for i, (size, place) in spread.items():
+            pieces[i], term = pieces[i].new_zeros(size, size), pieces[i]
+            pieces[i][:, place] = term
+        if flag_rows and all(self.used):
+            pieces.append(pieces[0].new_ones(flag_rows, len(self.used)))
+        elif flag_rows:
+            flags = to_device(torch.tensor(self.used, dtype=pieces[0].dtype, device="cpu"), pieces[0].device)
+            pieces.append(flags.expand(flag_rows, -1))
+        rows = [buffer.pack_wholes(pieces) for buffer in packing.buffers]
+        self.execution = packing.start(rows, pieces, f"reducing the gradients of {self.group.name}", channel)
+        self._grads = dict.fromkeys(self._grads)
 
     def finish(self) -> None:
-        with _aside(self._device):
-            reduced = self.execution.finish()
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).wait_stream(_side_stream(self._device))
-        used = [self._grads[i] is not None for i in self._chosen]
-        used = used if all(used) else reduced[-1].tolist()
-        for i, plan, old, new, flag in zip(self._chosen, self._plans, self._pieces, reduced, used, strict=False):
-            if flag:
-                # Autograd cannot see that a wrapper's piece is shared, and would accumulate into it.
-                self._results[i] = wrap(new.clone() if new is old else new, spec_for(plan.shape, None, plan.dst, False))
-        del self._grads, self._pieces, self.execution
+        (buffers, others), specs, spread, flag_rows, _ = self._packing
+        results = self.execution.finish()
+        # Autograd cannot see that a wrapper's piece is shared, and would accumulate into it.
+        moved = zip(others.items(), results[len(buffers) :], strict=True)
+        found = {i: x.clone() if all(step.kind == "relabel" for step in plan.steps) else x for (i, plan), x in moved}
+        for buffer, result in zip(buffers, results, strict=False):
+            found |= buffer.unpack_shards(result)
+        used = self.used_anywhere or (found[len(specs)].flatten().tolist() if flag_rows else self.used)
+        for number, (i, shard, spec) in enumerate(zip(self._grads, self._shards, specs, strict=True)):
+            if used[number]:
+                piece = found[number].sum() if number in spread else found[number]
+                self._results[i] = wrap(piece.to(shard._piece.dtype), spec)
+        del self.execution
 
     def take(self) -> dict[int, Tensor]:
         """After `finish`, each gradient in its parameter's layout; none for a parameter that no rank used."""
@@ -99,25 +177,43 @@ class Reduction:
         return results
 
 
-def _terms(whole: Layout, op: str) -> Layout:
-    return whole.with_pending((axis, op) for axis in whole.mesh.axes)
+@lru_cache(maxsize=1024)
+def _reduce_packing(
+    facts: tuple[tuple[int, Spec, Spec | None, torch.dtype, torch.device], ...], per_rank: bool, rank: int, native: bool
+) -> _ReducePacking:
+    entries = []
+    for _, shard, grad, dtype, device in facts:
+        mesh = shard.layout.mesh
+        layout = grad.layout if grad else Layout.of(mesh, (), [(axis, "avg") for axis in mesh.axes if per_rank])
+        # A back end would round a 16-bit sum after every term.
+        widened = native and dtype.itemsize < 4 and mesh.count(dict(layout.pending)) > 1
+        entries.append(Entry(shard.shape, layout, shard.layout, torch.float32 if widened else dtype, device))
+    specs = [spec_for(entry.shape, None, entry.sharded, False) for entry in entries]
+    fingerprint = digest([[fact[0] for fact in facts], [(*entry[:4], entry.device.type) for entry in entries]])
+    carriers = [entry for entry in entries if sharded_axes(entry) and 0 not in entry.shape]
+
+    # The ranks of a reduce-scatter add in different orders, and replicas must not drift apart. So each rank puts its
+    # term of a 0-d gradient in a column of its own. All then get every term exactly, and add them up alike.
+    spread = {}
+    for i, entry in enumerate(entries):
+        for carrier in (x for x in carriers if not entry.shape and x[3:] == entry[3:]):
+            axes, mesh, pending = sharded_axes(carrier) or (), carrier.sharded.mesh, carrier.unsharded.pending
+            alike = (mesh, pending) == (entry.unsharded.mesh, entry.unsharded.pending) and set(axes) <= set(
+                dict(pending)
+            )
+            if alike and mesh.count(axes) <= _MOST_SPREAD:
+                entries[i], spread[i] = _rider(carrier, mesh.count(axes)), (mesh.count(axes), mesh.index(axes, rank))
+                break
+    flag_rows = 0
+    if per_rank and entries and entries[0].sharded.mesh.size > 1:
+        entries.append(_rider((carriers or entries)[0], len(facts)))
+        flag_rows = entries[-1].shape[0]
+    packing = _Packing.of(entries, rank, gathers=False, native=native)
+    return _ReducePacking(packing, specs, spread, flag_rows, fingerprint)
 
 
-@contextmanager
-def _aside(device: torch.device) -> Iterator[None]:
-    """Run on the side stream, after all that the main one has been given.
-
-    That order also keeps the allocator safe. What the side stream reads is held until the main one has waited for it,
-    and what it frees is reused only after the main one's work so far.
-    """
-    if device.type != "cuda":
-        yield
-        return
-    _side_stream(device).wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(_side_stream(device)):
-        yield
-
-
-@cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
+def _rider(carrier: Entry, width: int) -> Entry:
+    """An entry for the same buffer as `carrier`, of which each rank gets one row of `width` elements."""
+    mesh, axes = carrier.sharded.mesh, sharded_axes(carrier) or ()
+    layouts = Layout.of(mesh, (), carrier.unsharded.pending), Layout.of(mesh, [Partition.chunks(axes)])
+    return Entry((mesh.count(axes), width), *layouts, carrier.dtype, carrier.device)

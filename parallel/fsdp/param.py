@@ -44,8 +44,10 @@ class Sharded:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class ParamGroup:
     """The parameters that one call of a unit gathers."""
 
     name: str
     parameters: tuple[Sharded, ...]
+    fingerprint: str
+    """Tells it from the other groups on its ranks, and is the same on all of them."""

@@ -1,66 +1,90 @@
 """When a wrapped model's parameters and gradients travel.
 
-A pass is one outermost forward call, or one backward. Its events are remembered, and while the next pass of its kind
-repeats them, each gather starts one unit early. All ranks have seen the same passes, so they foresee the same. A
-foreseen event may therefore send before its announcement is settled: a rank that does something else sends nothing
-but its announcement, which the others read before they wait for anything later.
+A pass is one outermost forward call, or one backward. Each of its events is recorded, after the ranks have agreed on
+it. The record predicts the gathers to come, and these start early. All ranks have the same record, so they start the
+same ones, and a gather that turns out not to be needed still finds its partners.
 """
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
+from meshwright.comm.agreement import agree_on_event, digest, distinct_values, recorded_order
 from meshwright.comm.buffers import Buffers
-from meshwright.comm.world import communicator
-from meshwright.parallel.events import Announcer, Event
-from meshwright.parallel.first_step import FirstStep
-from meshwright.parallel.fsdp.collectives import Gathering, Reduction
-from meshwright.parallel.fsdp.param import Group, Sharded
-from meshwright.placement.errors import UnsupportedError
+from meshwright.comm.recorded_order import Event
+from meshwright.parallel.fsdp.collectives import AllGather, Reduction
+from meshwright.parallel.fsdp.first_step import FirstStep
+from meshwright.parallel.fsdp.param import ParamGroup, Sharded
+from meshwright.placement.errors import CommunicationError, UnsupportedError
+from meshwright.placement.mesh import Mesh
+
+_Action = Literal[
+    "gathering",
+    "gathering again",
+    "reducing the gradients of",
+    "deferring",
+    "starting the backward of",
+    "ending a pass of",
+]
 
 
 @dataclass(eq=False)
-class Traffic:
+class Prefetcher:
+    """One for each wrapped model, shared by its units."""
+
     name: str
+    mesh: Mesh
     per_rank: bool
-    announcer: Announcer
-    lockstep: bool
-    """Whether every event is announced. If no parameter is gathered and all see one batch, only whole passes are."""
+    gathers: bool
+    """Whether a unit's call gets other tensors than the shards."""
     uneven: bool = False
     """Whether `uneven_calls` is active."""
     depth: int = 0
     """How many units are being called."""
-    deferred: dict[Group, dict[int, Tensor | None]] | None = None
+    deferred: dict[ParamGroup, dict[int, Tensor | None]] | None = None
     """Sums of gradients that are not reduced yet, while reduction is deferred."""
     _places: list[int] = field(default_factory=list)
     """In autograd's order, the place before each unit that this pass has called."""
-    _rounds: int = 1
-    """The most that a reduction has taken."""
-    _groups: dict[tuple[object, ...], Group] = field(default_factory=dict)
-    _passes: dict[Event, list[Event]] = field(default_factory=dict)
-    """The last pass that began with each event."""
-    _seen: list[Event] = field(default_factory=list)
-    _foreseen: Sequence[Event] = ()
-    _early: Gathering | None = None
+    _gather_rounds: int = 1
+    _reduce_rounds: int = 1
+    """The most rounds of messages that a gather and a reduction have taken."""
+    _groups: dict[tuple[object, ...], ParamGroup] = field(default_factory=dict)
+    _gathered_by: dict[tuple[str, str], ParamGroup] = field(default_factory=dict)
+    """The group that each event gathers, by the event's text and detail."""
+    _partly_used: set[ParamGroup] = field(default_factory=set)
+    """The groups in which some rank has had a parameter without a gradient."""
+    _early: deque[AllGather] = field(default_factory=deque)
     _reductions: deque[Reduction] = field(default_factory=deque)
     _held: dict[Sharded, Tensor] = field(default_factory=dict)
     _buffers: Buffers = field(default_factory=Buffers)
     _in_backward: bool = False
-    _following: bool = False
+    _has_reduced: bool = False
+    _joining: bool = False
+    _fault: str = ""
+    """Once the ranks have disagreed, their gradients and optimizers may differ, so the model cannot be used again."""
 
     def __post_init__(self) -> None:
-        self._end = Event("ending a pass of", self.group(self.name, ()))
-        self._first_step = FirstStep(self.announcer.mesh, self.name)
+        self._ranks = frozenset(self.mesh.ranks)
+        order = recorded_order(self._ranks)
+        self._number, order.models = order.models, order.models + 1
+        # Models on other ranks are ordered by another record, so they must not share a group with this one.
+        self._gathers, self._gradients = (f"{kind} {digest([order.ranks])}" for kind in ("gathers", "gradients"))
+        self._whole = self.group(self.name, ())
+        self._first_step = FirstStep(self.mesh, self.name)
 
-    def group(self, name: str, parameters: Sequence[Sharded]) -> Group:
+    def group(self, name: str, parameters: Sequence[Sharded]) -> ParamGroup:
         if (key := (name, *parameters)) not in self._groups:
-            group = self._groups[key] = Group(name, tuple(parameters))
-            self.announcer.learn(group)
+            fingerprint = digest([self._number, *(parameter.name for parameter in parameters)])
+            group = self._groups[key] = ParamGroup(name, tuple(parameters), fingerprint)
+            for backward in (False, True):
+                self._gathered_by[_event("gathering", group, backward)[:2]] = group
         return self._groups[key]
 
     @contextmanager
@@ -81,31 +105,28 @@ class Traffic:
             with torch_compat.hidden_from_checkpoints():
                 self._end_pass()
 
-    def gather(self, group: Group) -> list[Tensor]:
-        """This rank's piece of each parameter in use."""
-        if group.parameters and all(parameter in self._held for parameter in group.parameters):
+    def gather(self, group: ParamGroup) -> list[Tensor]:
+        """This rank's part of each parameter, unsharded."""
+        if self._held and group.parameters and all(parameter in self._held for parameter in group.parameters):
             return [self._held[parameter] for parameter in group.parameters]
-        with self._event(Event("gathering", group)):
-            early, self._early = self._early, None
-            if early is None or early.group is not group or not early.current:
-                self.announcer.settle()
-                if early:
-                    early.execution.finish()
-                early = Gathering(group)
-            elif early.execution.rounds_left:
-                self.announcer.settle()
-            pieces = early.execution.finish()
-            del early
+        with self._doing("gathering", group):
+            early = self._early
+            if early and early[0].group is group and not early[0].current:
+                self._agree("gathering again", group)
+                self._drop_early()
+            elif early and early[0].group is not group:
+                self._drop_early()
+            pieces = (early.popleft() if early else self._start_gather(group)).finish()
             self._prefetch()
         return pieces
 
-    def hold(self, group: Group, pieces: Sequence[Tensor]) -> None:
+    def hold(self, group: ParamGroup, pieces: Sequence[Tensor]) -> None:
         """Keep a unit's parameters through its backward, for the parts of it that checkpointing repeats."""
         self._enter_backward()
         self._held = dict(zip(group.parameters, pieces, strict=True))
 
-    def start_backward(self, group: Group) -> None:
-        with self._event(Event("starting the backward of", group)):
+    def start_backward(self, group: ParamGroup) -> None:
+        with self._doing("starting the backward of", group):
             self._prefetch()
 
     def put_off(self, node: object) -> None:
@@ -113,37 +134,41 @@ class Traffic:
 
         Backward takes nodes in the reverse of their order, so those units' backward then hides the messages.
         """
-        earlier = self._places[-self._rounds :]
+        earlier = self._places[-self._reduce_rounds :]
         self._places.append(torch_compat.reorder(node, earlier[0] if earlier else None))
 
-    def reduce(self, group: Group, grads: Mapping[int, Tensor | None], *, defer: bool = False) -> Reduction | None:
+    def reduce(self, group: ParamGroup, grads: Mapping[int, Tensor | None], *, defer: bool = False) -> Reduction | None:
         """Start to reduce a group's gradients, or add them to those that are deferred."""
         if any(grad is not None and grad.is_sparse for grad in grads.values()):
             raise UnsupportedError(f"{group.name} has a sparse gradient, which cannot be sharded. Set sparse=False.")
         if self._held.keys() == set(group.parameters):
             self._held = {}
-        with self._event(Event("deferring" if defer else "reducing the gradients of", group)):
-            if defer and self.deferred is not None:
+        if defer and self.deferred is not None:
+            with self._doing("deferring", group):
                 _accumulate(self.deferred.setdefault(group, {}), grads)
-                return None
+            return None
+        reduction = Reduction(group, grads, self.per_rank)
+        with self._doing("reducing the gradients of", group, reduction.fingerprint):
+            self._share_use(reduction)
             # Earlier ones have had this unit's backward for their last round.
             while self._reductions and not self._reductions[0].execution.rounds_left:
                 self._reductions.popleft().finish()
-            for reduction in self._reductions:
-                reduction.advance()
-            self._reductions.append(Reduction(group, grads, self.per_rank))
-            self._rounds = max(self._rounds, self._reductions[-1].execution.rounds_left + 1)
-            return self._reductions[-1]
+            for earlier in self._reductions:
+                earlier.execution.advance()
+            reduction.start(self._gradients)
+            self._reductions.append(reduction)
+            self._reduce_rounds = max(self._reduce_rounds, reduction.execution.rounds_left + 1)
+            self._has_reduced = True
+        return reduction
 
     def finish(self, reduction: Reduction) -> dict[int, Tensor]:
         """A reduction's gradients. Those before it end first, so that all ranks send in one order."""
         with self._buffers.in_use():
             while reduction in self._reductions:
-                self.announcer.settle()
                 self._reductions.popleft().finish()
         return reduction.take()
 
-    def reduce_deferred(self, sums: Mapping[Group, Mapping[int, Tensor | None]]) -> None:
+    def reduce_deferred(self, sums: Mapping[ParamGroup, Mapping[int, Tensor | None]]) -> None:
         """Reduce what was deferred, and add it to the parameters' gradients as a backward would."""
         self._reset()
         started = [self.reduce(group, grads) for group, grads in sums.items()]
@@ -156,73 +181,108 @@ class Traffic:
         if pairs:
             torch.autograd.backward([shard for shard, _ in pairs], [grad for _, grad in pairs])
 
-    def follow(self) -> None:
+    def join(self) -> None:
         """Send this rank's shards to the ranks that still call the model, until none does."""
-        self._following = True
+        self._joining = True
         try:
-            while self.lockstep:
-                self.announcer.announce(None)
-                if (event := self.announcer.settle()) is None:
-                    return
-                if event == self._end:
+            while event := self._agreed(None):
+                if group := self._gathered_by.get(event[:2]):
+                    self.gather(group)
+                elif event[:2] == _event("ending a pass of", self._whole, False)[:2]:
                     self._end_pass()
                 else:
-                    self.gather(event.group)
+                    raise CommunicationError(f"This rank has finished with {self.name}, but others are {event.text}.")
         finally:
-            self._following = False
+            self._joining = False
 
     @contextmanager
-    def _event(self, event: Event) -> Iterator[None]:
+    def _doing(self, action: _Action, group: ParamGroup, detail: str = "") -> Iterator[None]:
         self._enter_backward()
         # A recomputation finds its parameters gathered already, or prefetches others, so it runs other operators.
         with torch_compat.hidden_from_checkpoints():
-            self._note(event)
+            self._agree(action, group, detail)
             with self._buffers.in_use():
                 yield
         self._buffers.age()
 
-    def _note(self, event: Event) -> None:
-        if self.lockstep and not self._following:
-            self.announcer.announce(event)
-        place = len(self._seen)
-        self._seen.append(event)
-        if not place or list(self._foreseen[place : place + 1]) != [event]:
-            self._foreseen = () if place else self._passes.get(event, ())
-            self.announcer.settle()
-        elif communicator().waits_to_check:
-            self.announcer.settle()  # A foreseen event would wait for a rank that is doing something else.
+    def _agree(self, action: _Action, group: ParamGroup, detail: str = "") -> None:
+        if not self._joining:
+            joinable = self.uneven and not self._in_backward and action in ("gathering", "ending a pass of")
+            self._agreed(_event(action, group, self._in_backward, detail, joinable))
+
+    def _agreed(self, event: Event | None) -> Event | None:
+        if self._fault:
+            raise CommunicationError(self._fault)
+        try:
+            return agree_on_event(self._ranks, event, always=self.uneven)
+        except CommunicationError as error:
+            self._fault = str(error)
+            raise
+
+    def _share_use(self, reduction: Reduction) -> None:
+        """A parameter that no rank has used gets no gradient. The buffer says which, but reading it is a wait.
+
+        So a group's first reduction on an accelerator has the hosts tell each other. They go on doing that only if some
+        rank had a parameter without a gradient.
+        """
+        if not self.per_rank or reduction.device.type == "cpu" or self.mesh.size == 1:
+            return
+        order, group = recorded_order(self._ranks), reduction.group
+        if not order.foreseen or group in self._partly_used:
+            found = distinct_values(reduction.used, order.ranks, f"comparing the used parameters of {group.name}")
+            reduction.used_anywhere = list(map(any, zip(*(used for used, _ in found), strict=True)))
+            if not all(all(used) for used, _ in found):
+                self._partly_used.add(group)
 
     def _enter_backward(self) -> None:
-        if torch_compat.in_backward() and not self._in_backward:
+        if not self._in_backward and torch_compat.in_backward():
             self._in_backward = True
             torch_compat.after_backward(self._end_pass)
 
+    def _start_gather(self, group: ParamGroup) -> AllGather:
+        gather = AllGather(group, self._gathers)
+        self._gather_rounds = max(self._gather_rounds, gather.execution.rounds_left + 1)
+        return gather
+
     def _prefetch(self) -> None:
-        ahead = (self._foreseen[i] for i in range(len(self._seen), len(self._foreseen)))
-        if self._early is None and (following := next((event for event in ahead if event.kind == "gathering"), None)):
-            self._early = Gathering(following.group)
+        """Start the next gather's last round. One of several rounds, as across hosts, starts as many units early."""
+        for place, group in enumerate(islice(self._predicted_gathers(), self._gather_rounds)):
+            if place == len(self._early):
+                self._early.append(self._start_gather(group))
+            while self._early[place].execution.rounds_left > place:
+                self._early[place].execution.advance()
+
+    def _predicted_gathers(self) -> Iterator[ParamGroup]:
+        end = _event("ending a pass of", self._whole, self._in_backward)[:2]
+        for event in recorded_order(self._ranks).upcoming():
+            if event[:2] == end:
+                return
+            if group := self._gathered_by.get(event[:2]):
+                yield group
+
+    def _drop_early(self) -> None:
+        while self._early:
+            self._early.popleft().execution.finish()
 
     def _end_pass(self) -> None:
-        if self._seen:
-            self._passes[self._seen[0]] = self._seen
-        if not self.lockstep:
-            self.announcer.compare([*self._seen, self._end])
-        elif not self._following:
-            self.announcer.announce(self._end)
-        forward, reduced = not self._in_backward, any(event.kind == "reducing the gradients of" for event in self._seen)
+        self._agree("ending a pass of", self._whole)
+        forward, reduced = not self._in_backward, self._has_reduced
         self._reset()
         self._first_step.ends_pass(forward=forward, reduced=reduced)
 
     def _reset(self) -> None:
         """Also ends what a pass that raised has left."""
-        early, self._early = self._early, None
-        self._seen, self._foreseen, self._held, self._in_backward, self._places = [], (), {}, False, []
-        self.announcer.settle()
-        if early:
-            early.execution.finish()
+        if self._fault:
+            raise CommunicationError(self._fault)
+        self._held, self._in_backward, self._has_reduced, self._places = {}, False, False, []
+        self._drop_early()
         while self._reductions:
             self._reductions.popleft().finish()
         self._buffers.clear()
+
+
+def _event(action: _Action, group: ParamGroup, backward: bool, detail: str = "", joinable: bool = False) -> Event:
+    return Event(f"{action} {group.name}", f"{group.fingerprint}{' in backward' * backward}{detail}", joinable)
 
 
 def _accumulate(sums: dict[int, Tensor | None], grads: Mapping[int, Tensor | None]) -> None:

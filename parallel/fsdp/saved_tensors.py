@@ -31,7 +31,7 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
 
     def __init__(self, gathered: Gathered, wholes: Sequence[Tensor]) -> None:
         super().__init__(self._pack, lambda unpack: unpack())
-        self._group, self._traffic = gathered.group, gathered.traffic
+        self._group, self._prefetcher = gathered.group, gathered.prefetcher
         cells = [_Cell(whole, x, x._memory.writes) for whole, x in zip(wholes, gathered.shards, strict=True)]
         self._cells = list(map(weakref.ref, cells))
         self._by_memory = {torch_compat.memory_id(whole): cell for whole, cell in zip(wholes, cells, strict=True)}
@@ -68,14 +68,14 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
     def _start(self, _: Any) -> None:
         if self._waiting:
             self._waiting = False
-            self._traffic.start_backward(self._group)
+            self._prefetcher.start_backward(self._group)
 
     def _refill(self, _: Any = None) -> None:
         if self._released:
-            wholes = self._traffic.gather(self._group) if self._kept is None else self._kept
+            wholes = self._prefetcher.gather(self._group) if self._kept is None else self._kept
             self._released, self._kept = False, None
             if torch_compat.in_backward():
-                self._traffic.hold(self._group, wholes)
+                self._prefetcher.hold(self._group, wholes)
             for cell, whole in zip(self._cells, wholes, strict=True):
                 if alive := cell():
                     alive.whole = whole

@@ -13,7 +13,7 @@ from meshwright.base import torch_compat
 from meshwright.parallel.containers import substituted, tensor_paths
 from meshwright.parallel.fsdp.autograd import Gathered
 from meshwright.parallel.fsdp.param import Sharded
-from meshwright.parallel.fsdp.prefetch import Traffic
+from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.saved_tensors import SavedParameters
 from meshwright.parallel.stand_in import StandIn
 from meshwright.tensor.dist_tensor import piece_of
@@ -23,7 +23,7 @@ from meshwright.tensor.dist_tensor import piece_of
 class Unit(StandIn):
     name: str
     parameters: Sequence[Sharded]
-    traffic: Traffic
+    prefetcher: Prefetcher
     is_root: bool
     releases: bool
     """Whether its gathered parameters go after forward."""
@@ -42,13 +42,13 @@ class Unit(StandIn):
 
     def _gathering(self, args: Any, kwargs: Any) -> Any:
         needed = [parameter for parameter in self.parameters if not parameter.in_use]
-        if not needed and (self.traffic.depth or not self.is_root):
+        if not needed and (self.prefetcher.depth or not self.is_root):
             return self.inner(*args, **kwargs)
         first, self._called = not self._called, True
-        with self.traffic.calling():
-            gathered = Gathered(self.traffic.group(self.name, needed), self.traffic)
+        with self.prefetcher.calling():
+            gathered = Gathered(self.prefetcher.group(self.name, needed), self.prefetcher)
             with gathered.installed(thorough=first) as wholes:
-                if not (self.traffic.lockstep or self.traffic.per_rank) or not SavedParameters.can_apply():
+                if not self.prefetcher.gathers or not SavedParameters.can_apply():
                     return self.inner(*args, **kwargs)
                 pieces = [piece_of(x).detach() for x in wholes]
                 with (saved := SavedParameters(gathered, pieces)):
@@ -67,7 +67,7 @@ def attach_units(
     model: nn.Module,
     sharded: dict[Tensor, Sharded],
     blocks: Collection[nn.Module],
-    traffic: Traffic,
+    prefetcher: Prefetcher,
     *,
     releases: bool,
     input_dtype: torch.dtype | None,
@@ -89,22 +89,22 @@ def attach_units(
     roots = below(model) | dict.fromkeys(parameter for parameter, count in uses.items() if count > 1)
     for name, module in model.named_modules():
         label = f'{type(module).__name__} "{name}"' if name else type(module).__name__
-        parameters, units = list(below(module) if name else roots), list(_adopted(module, label, traffic))
+        parameters, units = list(below(module) if name else roots), list(_adopted(module, label, prefetcher))
         for entry in torch_compat.entry_points(module) if (parameters or not name) and is_callable(module) else ():
             dtype = input_dtype if not name or module in blocks else None
-            units.append(Unit(getattr(module, entry), label, parameters, traffic, not name, releases, dtype))
+            units.append(Unit(getattr(module, entry), label, parameters, prefetcher, not name, releases, dtype))
             setattr(module, entry, units[-1])
         # A rank must be able to name, and to serve, a gather that it has never made itself.
         for unit in units:
-            traffic.group(label, unit.parameters)
-            traffic.group(label, [parameter for parameter in unit.parameters if parameter not in roots])
+            prefetcher.group(label, unit.parameters)
+            prefetcher.group(label, [parameter for parameter in unit.parameters if parameter not in roots])
 
 
-def _adopted(module: nn.Module, name: str, traffic: Traffic) -> Iterator[Unit]:
+def _adopted(module: nn.Module, name: str, prefetcher: Prefetcher) -> Iterator[Unit]:
     """The units of a part that was wrapped before, on the same mesh. They join the model's passes."""
     for unit in units_of(module):
-        if unit.traffic.announcer.mesh == traffic.announcer.mesh:
-            unit.name, unit.traffic, unit.is_root = name, traffic, False
+        if unit.prefetcher.mesh == prefetcher.mesh:
+            unit.name, unit.prefetcher, unit.is_root = name, prefetcher, False
             yield unit
 
 

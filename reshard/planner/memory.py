@@ -9,11 +9,11 @@ import torch
 
 from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.region import Region, intersect, length
-from meshwright.reshard.planner.rank_schedule import Fill, Route, routes
+from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, routes
 from meshwright.reshard.planner.shard_table import Holding
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.planner.tiling import Tiling, bundles_of
-from meshwright.reshard.reduce_ops import accumulator
+from meshwright.reshard.reduce_ops import accumulator, reduces_at_once
 from meshwright.reshard.window import Window
 
 
@@ -25,7 +25,7 @@ def peak_bytes(steps: Sequence[Step], dtype: torch.dtype, tiling: Tiling | None)
 
 
 def scratch_bytes(way: Sequence[Route], dtype: torch.dtype, contiguous: bool = True) -> int:
-    """One rank's peak. It follows `executor._take` line by line."""
+    """One rank's peak. It follows `executor._take` and `executor._take_collective` line by line."""
     peak = before = 0
     for route in way:
         after = 0 if route.final else prod(route.shape)
@@ -33,6 +33,9 @@ def scratch_bytes(way: Sequence[Route], dtype: torch.dtype, contiguous: bool = T
         arriving = sum(fill.window.size * _buffers(fill) for fill in route.fills)
         lasting = (before + after + sum(window.size for window in packed) + arriving) * dtype.itemsize
         peak = max(peak, lasting + max((_passing(fill, route.divisor, dtype) for fill in route.fills), default=0))
+        if route.exchange:
+            staged = _staged(route.exchange, route.divisor, dtype, contiguous or route is not way[0])
+            peak = max(peak, lasting + staged)
         before = after
     return peak
 
@@ -88,6 +91,17 @@ def largest(held: Holding, tile: Region | None = None) -> int:
     dims = zip(held.cuts, tile, strict=True)
     lengths = (np.array([length(intersect(span, part)) for span in cut.spans])[cut.index] for cut, part in dims)
     return int(np.max(prod(lengths)))
+
+
+def _staged(exchange: Exchange, divisor: int, dtype: torch.dtype, contiguous: bool) -> int:
+    """The bytes of a collective's buffers, and of reducing what it brings."""
+    kind, ranks, sent, received, unreduced = exchange
+    packed = 0 if kind == "all-reduce" or (sent.is_dense and contiguous) else sent.size
+    if not unreduced:
+        return (packed + received.size * (not received.is_dense)) * dtype.itemsize
+    wide = accumulator(dtype, len(ranks), divisor)
+    passing = dtype.itemsize if reduces_at_once(dtype, divisor) else 2 * wide.itemsize if wide else 0
+    return (packed + len(ranks) * received.size) * dtype.itemsize + received.size * passing
 
 
 def _buffers(fill: Fill) -> int:

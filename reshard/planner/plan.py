@@ -28,6 +28,8 @@ class Plan:
     steps: tuple[Step, ...]
     topology: Topology | None
     memory_limit: int | None
+    native: bool = field(repr=False)
+    """Whether it was planned for a back end with native collectives."""
     tiling: Tiling | None = field(repr=False)
     routes: dict[int, list[Route]] = field(default_factory=dict, compare=False, repr=False)
     """The executor's notes for each rank that has run the plan."""
@@ -71,6 +73,11 @@ class Plan:
         return self.parts * sum(step.cost.rounds for step in self.steps)
 
     @cached_property
+    def direct_axes(self) -> frozenset[str]:
+        """Within one mesh, the axes along which its point-to-point messages travel."""
+        return frozenset(axis for step in self.steps for axis in step.direct_axes)
+
+    @cached_property
     def weight(self) -> int:
         """The cost as one number, in which the bytes to the busiest rank count most."""
         return sum(weight(*step.cost) for step in self.steps)
@@ -102,7 +109,8 @@ class Plan:
                 where += f", with dim {pool.dim} shared out inside each host"
             cost = "no messages"
             if step.cost.rounds:
-                cost = f"{step.cost.busiest:,} bytes to the busiest rank, {step.cost.messages:,} messages"
+                sent = f"as a native {step.collective.kind}" if step.collective else f"{step.cost.messages:,} messages"
+                cost = f"{step.cost.busiest:,} bytes to the busiest rank, {sent}"
                 cost += self._links(step.crossing, self._seconds(step))
             lines.append(f'  {number}. {step.kind} to "{step.dst.notation(ndim)}"{where}: {cost}')
         if not self.steps:

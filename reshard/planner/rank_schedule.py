@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from meshwright.placement.layout import Shape
 from meshwright.placement.region import Region, extent, overlap, volume
+from meshwright.reshard.planner.collective import CollectiveKind
 from meshwright.reshard.planner.shard_table import Holding
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.planner.transfers import reduced, transfers_between
-from meshwright.reshard.window import Window
+from meshwright.reshard.window import Window, Windows
 
 
 class Fill(NamedTuple):
@@ -19,6 +20,17 @@ class Fill(NamedTuple):
     terms: tuple[int | Window, ...]
     lands: int | None
     """The term that is received where it is reduced. It can be one of the first two, since those commute."""
+
+
+class Exchange(NamedTuple):
+    """A rank's part in a collective. Each side has one window for every member, or one for them all."""
+
+    kind: CollectiveKind
+    ranks: tuple[int, ...]
+    sent: Windows
+    received: Windows
+    unreduced: bool
+    """Whether a term arrives from every member, for this rank to reduce."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +46,8 @@ class Route:
     """Of the tensor that the step writes to."""
     final: bool
     """Whether that tensor is the plan's result."""
+    exchange: Exchange | None = None
+    """Set, in place of `sends` and `fills`, if the step is a collective in which this rank has something to do."""
 
 
 def routes(steps: Sequence[Step], rank: int, tile: Region | None = None) -> list[Route]:
@@ -48,11 +62,12 @@ def routes(steps: Sequence[Step], rank: int, tile: Region | None = None) -> list
         # What the last step would only copy is put in its place at once.
         final = step is steps[-1] or (step is steps[-2] and _only_gathers(steps[-1]) and _inside(wanted, result))
         target = result if final else wanted
-        sends, fills = _moves(step, rank, tile, source or (), target or ())
+        frames = source or (), target or ()
+        sends, fills = ((), ()) if step.collective else _moves(step, rank, tile, *frames)
         if found and found[-1].final:
             fills = tuple(fill for fill in fills if fill.lands is not None)
         shape = step.dst.local_shape(step.after.shape, rank) if target is None else extent(target)
-        found.append(Route(step, sends, fills, *_reduction(step), shape, final))
+        found.append(Route(step, sends, fills, *_reduction(step), shape, final, _exchange(step, rank, *frames)))
         source = target
     return found
 
@@ -86,6 +101,25 @@ def _moves(
             lands = next((number for number, term in enumerate(terms[:2]) if isinstance(term, int)), None)
             fills.append(Fill(Window(target, part, staged), terms, lands))
     return tuple(sends), tuple(fills)
+
+
+def _exchange(step: Step, rank: int, source: Region, target: Region) -> Exchange | None:
+    """The regions are as in `_moves`. A group whose parts are empty makes no call."""
+    held, wanted = step.before.region(rank), step.after.region(rank)
+    if not step.collective or held is None or wanted is None or not volume(own := overlap(held, wanted)):
+        return None
+    (kind, axes), mesh = step.collective, step.src.mesh
+    ranks, sizes = mesh.group(axes, rank), [mesh.count([axis]) for axis in axes]
+    reduces = step.before.terms > step.after.terms
+
+    def windows(frame: Region, region: Region, others: Holding | None) -> Windows:
+        if others is None:
+            return Windows([Window(frame, own)], [])
+        return Windows([Window(frame, overlap(region, others.region(peer) or ())) for peer in ranks], sizes)
+
+    sent = windows(source, held, step.after if kind in ("reduce-scatter", "all-to-all") else None)
+    received = windows(target, wanted, None if reduces else step.before)
+    return Exchange(kind, ranks, sent, received, reduces and kind in ("all-gather", "all-to-all"))
 
 
 def _reduction(step: Step) -> tuple[str, int]:

@@ -1,6 +1,6 @@
 """The cheapest way between two layouts, by shortest path. It is pure, so all ranks find one plan without talking."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import combinations, pairwise, product
 from math import prod
@@ -9,9 +9,9 @@ import networkx as nx
 import torch
 
 from meshwright.placement import limits
-from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.integers import integer
-from meshwright.placement.layout import Layout, Shape, check_layout, check_shape
+from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.relabel import relabelled
 from meshwright.placement.topology import Topology, check_topology
 from meshwright.reshard.planner.candidates import Breadth, few_layouts, layers
@@ -24,33 +24,6 @@ from meshwright.reshard.planner.transfers import reduced
 from meshwright.reshard.reduce_ops import check_reduction
 
 Steps = tuple[Step, ...]
-
-
-def plan_reshard(
-    shape: Sequence[int],
-    src: Layout,
-    dst: Layout,
-    dtype: torch.dtype = torch.float32,
-    topology: Topology | None = None,
-    memory_limit: int | None = None,
-) -> Plan:
-    """The plan that sends the fewest bytes to the busiest rank, then the fewest in all, then takes the fewest rounds.
-
-    With a `topology`, it is the fastest of the plans that send the fewest bytes between hosts. With a
-    `memory_limit`, in bytes per rank, it moves the tensor in as many parts as its scratch memory needs.
-
-    >>> from meshwright import Mesh
-    >>> mesh = Mesh({"tp": 4})
-    >>> plan = plan_reshard((8, 8), Layout(mesh, "_, _ | sum(tp)"), Layout(mesh, "_, _"))
-    >>> [step.kind for step in plan.steps], plan.bytes_received[0]
-    (['reduce-scatter', 'all-gather'], 384)
-    """
-    check_layout(src, "src")
-    check_layout(dst, "dst")
-    if not isinstance(dtype, torch.dtype):
-        raise LayoutError(f"dtype must be a torch.dtype, not {dtype!r}.")
-    check_options(topology, memory_limit)
-    return plan_for(check_shape(shape), src, dst, dtype, topology, memory_limit)
 
 
 def check_options(topology: Topology | None, memory_limit: int | None) -> None:
@@ -67,8 +40,12 @@ def plan_for(
     dtype: torch.dtype,
     topology: Topology | None = None,
     memory_limit: int | None = None,
+    native: bool = False,
 ) -> Plan:
-    """`plan_reshard` for arguments whose types are known to be right."""
+    """`plan_reshard` for arguments whose types are known to be right.
+
+    With `native`, regular steps are collectives. A memory limit rules those out, since it cuts a tensor unevenly.
+    """
     if prod(size or 1 for size in shape) * dtype.itemsize * max(src.mesh.size, dst.mesh.size) >= 2**63:
         raise UnsupportedError(f"A tensor of shape {shape} is too large to plan: a rank's bytes must fit 63 bits.")
     if topology:
@@ -76,14 +53,17 @@ def plan_for(
     src, dst = src.bind(shape), dst.bind(shape)
     for axis, op in src.pending + dst.pending:
         check_reduction(dtype, axis, op)
-    steps = () if src == dst else _Search(shape, src, dst, dtype.itemsize, topology).best()
+    steps = () if src == dst else _Search(shape, src, dst, dtype, topology, native and memory_limit is None).best()
     tiling = None if memory_limit is None else tiling_within(memory_limit, steps, dtype)
-    return Plan(shape, dtype, src, dst, steps, topology, memory_limit, tiling)
+    return Plan(shape, dtype, src, dst, steps, topology, memory_limit, native, tiling)
 
 
 class _Search:
-    def __init__(self, shape: Shape, src: Layout, dst: Layout, itemsize: int, topology: Topology | None) -> None:
-        self.shape, self.itemsize, self.topology = shape, itemsize, topology
+    def __init__(
+        self, shape: Shape, src: Layout, dst: Layout, dtype: torch.dtype, topology: Topology | None, native: bool
+    ) -> None:
+        self.shape, self.dtype, self.itemsize = shape, dtype, dtype.itemsize
+        self.topology, self.native = topology, native
         self.src, self.dst = holding(shape, src), holding(shape, dst)
         # A reduction can stay pending across meshes if one layout can be said in the other's axes.
         self.ends = [(src, dst)]
@@ -99,11 +79,15 @@ class _Search:
         plain = not (reduced(src, dst) or reduced(dst, src) or self.topology)
         if direct and (plain or not direct.cost.rounds):
             return (direct,)
+        # A back end finds its own way through the hosts. But replicas can still spare work by each reducing a part.
+        shared_out = self.src.copies > 1 and reduced(src, dst)
+        if direct and direct.collective and direct.collective.kind == direct.kind and not shared_out:
+            return (direct,)
         return self._across_hosts(self.topology) if self.topology else self._by_bytes()
 
     def _by_bytes(self) -> Steps:
         """Search the usual stops first, and others only if that falls short of the lower bound."""
-        steps = self._shortest("usual", lambda step: weight(*step.cost), self._least)
+        steps = self._shortest("staged" if self.native else "usual", lambda step: weight(*step.cost), self._least)
         cost = Cost(*map(sum, zip(*(step.cost for step in steps), strict=True)))
         busiest, total = (elements * self.itemsize for elements in least_elements(self.src, self.dst))
         if (cost.busiest, cost.total) == (busiest, total) and not (cost.rounds > 1 and self.dst.layout.pending):
@@ -115,7 +99,7 @@ class _Search:
 
     def _across_hosts(self, topology: Topology) -> Steps:
         """Spare the slow links, unless the tensor is so small that the added rounds alone would take longer."""
-        breadth: Breadth = "usual" if self.shape else "staged"
+        breadth: Breadth = "usual" if self.shape and not self.native else "staged"
         fastest = self._shortest(breadth, lambda step: weight(_ticks(step), step.crossing, *step.cost))
         if topology.inter_bandwidth >= topology.intra_bandwidth:
             return fastest
@@ -144,7 +128,7 @@ class _Search:
         return tuple(step for a, b in pairwise(path) if (step := self._step(nodes[a], nodes[b])))
 
     def _step(self, src: Holding, dst: Holding) -> Step | None:
-        return step_between(src, dst, self.itemsize, self.topology)
+        return step_between(src, dst, self.dtype, self.topology, self.native)
 
     def _least(self, stop: Holding) -> int:
         return weight(*Cost(*(elements * self.itemsize for elements in least_elements(stop, self.dst))))

@@ -5,9 +5,11 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 
 from meshwright.placement.layout import Layout
 from meshwright.placement.topology import Topology, nominal
+from meshwright.reshard.planner.collective import Collective, collective_between, native_demand
 from meshwright.reshard.planner.cost import Demand, demand, kept, places, same_ranks, same_regions, total_of
 from meshwright.reshard.planner.shard_table import Holding, Numbers, grouped
 from meshwright.reshard.planner.transfers import reduced
@@ -60,6 +62,8 @@ class Step:
     seconds: float = field(default=0.0, compare=False, repr=False)
     latency: float = field(default=0.0, compare=False, repr=False)
     """The part of `seconds` that no smaller tensor would save."""
+    collective: Collective | None = None
+    """The native call that carries it. Without one, it is sent point-to-point."""
 
     @property
     def src(self) -> Layout:
@@ -69,12 +73,26 @@ class Step:
     def dst(self) -> Layout:
         return self.after.layout
 
+    @property
+    def direct_axes(self) -> set[str]:
+        """Within one mesh, the axes along which the two ends of one of its point-to-point messages may differ."""
+        if self.collective or not self.cost.rounds:
+            return set()
+        src, dst = self.src, self.dst
+        axes = {axis for dim, partition in src.dims if (dim, partition) not in dst.dims for axis in partition.axes}
+        axes.update(axis for axis, _ in reduced(src, dst))
+        # With hosts, a rank takes a region from whichever replica is nearest.
+        axes.update(src.replicated_axes if self.ranks_per_host else ())
+        return axes.union(*(table.pool.axes for table in (self.before, self.after) if table.pool))
+
     def __str__(self) -> str:
         return f'{self.kind} of {self.before.shape} from "{self.src}" to "{self.dst}"'
 
 
 @lru_cache(maxsize=4096)
-def step_between(src: Holding, dst: Holding, itemsize: int, topology: Topology | None) -> Step | None:
+def step_between(
+    src: Holding, dst: Holding, dtype: torch.dtype, topology: Topology | None, native: bool
+) -> Step | None:
     """The single step from one holding to another, if there is one."""
     if not _pools_allow(src, dst):
         return None
@@ -84,14 +102,16 @@ def step_between(src: Holding, dst: Holding, itemsize: int, topology: Topology |
         return Step("defer", src, dst) if _can_defer(src, dst) else None
     ranks_per_host = topology.ranks_per_host if topology else None
     needed = demand(src, dst, ranks_per_host)
-    busiest, total = int(needed.elements.max()), total_of(needed.elements)
-    if not busiest:
+    if not needed.elements.any():
         return Step("slice", src, dst, ranks_per_host)
-    kind = _kind(src, dst)
-    cost = Cost(busiest * itemsize, total * itemsize, 1, total_of(needed.messages), 1, kind == "exchange")
+    if collective := collective_between(src, dst, dtype) if native else None:
+        needed = native_demand(collective, needed, dst, ranks_per_host)
+    kind, itemsize = _kind(src, dst), dtype.itemsize
+    busiest, total = int(needed.elements.max()) * itemsize, total_of(needed.elements) * itemsize
+    cost = Cost(busiest, total, 1, total_of(needed.messages), 1, not collective if native else kind == "exchange")
     crossing = total_of(needed.crossing) * itemsize if topology else 0
-    seconds, latency = _time(needed, int(np.count_nonzero(src.volumes)), itemsize, topology or _ONE_HOST)
-    return Step(kind, src, dst, ranks_per_host, cost, needed.elements * itemsize, crossing, seconds, latency)
+    times = _time(needed, int(np.count_nonzero(src.volumes)), itemsize, topology or _ONE_HOST)
+    return Step(kind, src, dst, ranks_per_host, cost, needed.elements * itemsize, crossing, *times, collective)
 
 
 def _pools_allow(src: Holding, dst: Holding) -> bool:

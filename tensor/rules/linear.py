@@ -34,7 +34,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if specs is None:
         return NotImplemented
     if specs.out.layout.pending:
-        communicator().compare(specs.grad.mesh, ("linear", facts_of(input), facts_of(weight)))
+        communicator().compare(specs.grad.mesh.ranks, ("linear", facts_of(input), facts_of(weight)))
     return _Linear.apply(specs, input, weight, bias)
 
 

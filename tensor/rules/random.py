@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.base.torch_compat import Operator, arguments, assert_async
+from meshwright.base.torch_compat import Operator, arguments, assert_on_device
 from meshwright.comm.world import communicator
 from meshwright.tensor.call import argument
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write
@@ -91,7 +91,7 @@ def _draw_like(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
 def _require(condition: Tensor | bool, message: str) -> None:
     """On an accelerator it is a device-side assert. A rank outside the mesh has nothing to check."""
     if isinstance(condition, Tensor):
-        assert_async(piece_of(condition.all()).all(), message)
+        assert_on_device(piece_of(condition.all()).all(), message)
     elif not condition:
         raise RuntimeError(message)
 

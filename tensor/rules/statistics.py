@@ -179,7 +179,7 @@ def _norms(op: Operator, tensors: Sequence[Any], order: float, dtype: torch.dtyp
         return NotImplemented
     power, reduction = (1, "max") if order == math.inf else (order, "sum")
     for mesh in dict.fromkeys(x.layout.mesh for x in tensors if splits(x)):
-        communicator().compare(mesh, (str(op), order, *(facts_of(x) for x in tensors if x.layout.mesh == mesh)))
+        communicator().compare(mesh.ranks, (str(op), order, *(facts_of(x) for x in tensors if x.layout.mesh == mesh)))
     # Tensors that are reduced alike share one vector, so the kernels and messages do not grow with their number.
     groups: dict[tuple[Layout, torch.dtype, torch.device], list[int]] = defaultdict(list)
     for i, x in enumerate(tensors):

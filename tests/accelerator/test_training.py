@@ -13,9 +13,6 @@ from tests.accelerator.device import DEVICE, watch
 from tests.parallel.families import batch_for, build
 from tests.parallel.training import gradients, whole
 
-TEMPORARILY_ALLOWED = ("meshwright/parallel/fsdp/collectives.py", "meshwright/parallel/hf_masks.py")
-"""The beginnings of lines in the library that still wait."""
-
 STEPS, ROWS = 3, 4
 
 
@@ -92,7 +89,7 @@ def added_waits(waits, unwrapped_waits):
     spare, added = Counter((wait.caller, wait.kind) for wait in unwrapped_waits), []
     for wait in waits:
         spare[wait.caller, wait.kind] -= 1
-        if wait.in_library and spare[wait.caller, wait.kind] < 0 and not wait.line.startswith(TEMPORARILY_ALLOWED):
+        if wait.in_library and spare[wait.caller, wait.kind] < 0:
             added.append(wait)
     return added
 

@@ -21,6 +21,7 @@ def solved_on_four(cases):
     return [problem.solve(place=split_as(layout), strategy=strategy) for problem, layout, strategy in cases]
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_rings_of_real_processes(four_processes):
     long = sized(1201, batch=1, dim=64, causal=True)
     rich = sized(301, cu_seqlens=[0, 70, 70, 299], window_size=(90, 3), dropout_p=0.1, softcap=2.0, with_lse=True)

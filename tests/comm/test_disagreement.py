@@ -92,6 +92,7 @@ def naming(case):
     return f"Ranks 0 and 1 are not making the same call.\n  rank 0: .*{first}.*\n  rank 1: .*{second}"
 
 
+@pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("case", CASES)
 def test_under_simulate(case):
     with pytest.raises(mw.CommunicationError, match=naming(case)):
@@ -102,7 +103,7 @@ def checks_by_step():
     model, found = wrapped(), []
     for _ in range(3):
         step(model)
-        found.append(communicator().waits_to_check)
+        found.append(communicator().checks(PAIR.ranks))
     return found
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import meshwright as mw
+from meshwright.comm.communicator import CPU, Group
 from meshwright.comm.p2p import post
 from tests.layouts import on
 
@@ -79,9 +80,9 @@ def test_different_calls_of_one_size_are_told_apart():
 
 def test_batches_run_in_order_as_on_nccl():
     def program():
-        peer = 1 - mw.rank()
-        sending = post([(peer, torch.ones(1))], [], ("test",))
-        post([], [(peer, torch.empty(1))], ("test",))()
+        peer, pair = 1 - mw.rank(), Group((0, 1), CPU)
+        sending = post([(peer, torch.ones(1))], [], ("test",), pair)
+        post([], [(peer, torch.empty(1))], ("test",), pair)()
         sending()
 
     with pytest.raises(mw.CommunicationError, match="Deadlock"):

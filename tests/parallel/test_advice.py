@@ -34,6 +34,7 @@ def measure_each(model, candidates, batch):
 SOME = [mw.Mesh(sizes) for sizes in ({"dp": 2, "fsdp": 2}, {"cp": 2, "tp": 2})]
 
 
+@pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("meshes", [SOME, pytest.param(every_mesh(4), marks=pytest.mark.long)])
 def test_bytes_are_exact_and_memory_is_within_a_tenth(meshes, cpu, four_processes):
     model, batch = tiny_llama(hidden_size=72, use_cache=False), batch_for("Llama", 5, 67)
@@ -44,6 +45,7 @@ def test_bytes_are_exact_and_memory_is_within_a_tenth(meshes, cpu, four_processe
         assert x.peak_bytes == pytest.approx(peak, rel=0.1)
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_bytes_between_hosts_and_the_summary_that_large_meshes_use(monkeypatch):
     model, hosts, mesh = ByteTransformer(8, width=24), mw.Topology(2), mw.Mesh({"fsdp": 4})
 

@@ -137,5 +137,6 @@ def the_example():
     return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "moe.py"))["train"](3)
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_the_example_on_real_processes(four_processes):
     torch.testing.assert_close(four_processes(the_example), [the_example()] * 4, rtol=1e-5, atol=0)

@@ -112,6 +112,7 @@ def several_steps(jobs):
     return [parallel_step(*job) for job in jobs]
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_real_processes(four_processes):
     jobs = [
         (build("Qwen3"), {"fsdp": 2, "tp": 2}, padded("Qwen3"), {"sequence_parallel": True}),

@@ -11,6 +11,7 @@ from tests.parallel.stacks import PAIR, Stack, compare, mlp
 from tests.parallel.training import assert_same_training, gradients, tiny_llama, train
 
 
+@pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("sizes", [{"x": 1}, {"dp": 3}, {"fsdp": 8}, {"dp": 2, "fsdp": 2}], ids=str)
 def test_gradients_are_averaged_over_ranks_and_add_up_over_micro_batches(sizes):
     compare(Stack(mlp(), mlp()), sizes)
@@ -50,6 +51,7 @@ class Odd(nn.Module):
         return x * self.frozen * (self.second if x[0, 0, 0] else self.first) * self.scalar + self.wide.float()
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_parameters_that_are_unused_on_some_ranks_frozen_0d_or_of_another_dtype():
     expected = compare(Stack(Odd()))
     assert {name for name, grad in expected.items() if grad is None} == {"blocks.0.unused", "blocks.0.frozen"}
@@ -91,6 +93,7 @@ def llama_beside_fsdp2(model, ids):
     return losses, ours
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_real_processes_agree_with_fsdp2_and_with_one_process(four_processes):
     model, ids = tiny_llama(), torch.randint(101, (4, 9))
     found = four_processes(llama_beside_fsdp2, model, ids)

@@ -122,15 +122,17 @@ def test_a_cp_step_moves_only_weights_keys_values_and_their_gradients(length):
         return (mw.counters() - before).bytes_received
 
     # Each element of a weight reaches the one rank that lacks it, again for a block's backward, and has a gradient.
-    weights = 2 * sum(p.nbytes for p in model.parameters()) + sum(p.nbytes for p in model.model.layers.parameters())
+    # An odd number of rows is padded by one.
+    def padded(module):
+        return sum(p[0].nbytes * (len(p) + len(p) % 2) for p in module.parameters())
+
+    weights = 2 * padded(model) + padded(model.model.layers)
     # Of the four zigzag pieces, no query of the other rank sees the last.
     tokens = length - len(torch.arange(length).tensor_split(4)[3])
     keys_and_values = 2 * (2 * tokens * 3 * 4) * 4
     layers, passes = 2, 3  # They travel forward and backward, and their gradients come back.
     loss_and_count = 2 * 2 * 4
-    # Five gathers, three reductions, the start of backward and the ends of two passes are announced in 8 bytes each.
-    small = loss_and_count + 2 * 11 * 8
-    assert sum(mw.simulate(program, 2, model)) == weights + layers * passes * keys_and_values + small
+    assert sum(mw.simulate(program, 2, model)) == weights + layers * passes * keys_and_values + loss_and_count
 
 
 def test_between_steps_a_rank_holds_only_its_share():

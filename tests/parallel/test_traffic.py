@@ -25,13 +25,9 @@ def logged(model, mesh=PAIR, **options):
     def program(model):
         here, log = communicator(), []
 
-        def start(sends, receives, purpose):
-            wait, (verb, *_, name) = (
-                type(here).start(here, sends, receives, purpose),
-                purpose[0].replace('"', "").split(),
-            )
-            if verb == "comparing":
-                return wait
+        def start(sends, receives, tag, group):
+            wait = type(here).start(here, sends, receives, tag, group)
+            verb, *_, name = tag[0].replace('"', "").split()
             assert len({peer for peer, _ in sends}) == len(sends)
             log.append(f"{verb} {name[-1]}")
             return lambda: (log.append(f"{verb} {name[-1]} done"), wait())
@@ -165,7 +161,7 @@ def test_buffers_are_reused_within_a_pass_and_gone_after_it():
             block[0].register_forward_hook(
                 lambda layer, *_: storages.append(weakref.ref(layer.weight.untyped_storage()))
             )
-        model.blocks[-1][2].register_forward_hook(lambda *_: live.append(len({id(x()) for x in storages[-8:] if x()})))
+        model.blocks[-1][2].register_forward_hook(lambda *_: live.append({x() and id(x()) for x in storages[-8:]}))
         live = []
         for _ in range(2):
             loss = model(torch.ones(1, 4)).sum()
@@ -174,10 +170,10 @@ def test_buffers_are_reused_within_a_pass_and_gone_after_it():
         return live, len(storages)
 
     live, calls = mw.simulate(
-        program, 2, Stack(*(nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)) for _ in range(8)))
+        program, 2, Stack(*(nn.Sequential(nn.Linear(4, 9000), nn.Tanh(), nn.Linear(9000, 4)) for _ in range(8)))
     )[0]
-    # A block has two weights of this size, and with the prefetch two blocks are whole at a time.
-    assert calls == 16 and 1 <= live[0] <= 2 and 2 <= live[1] <= 4
+    # A block has two weights of this size. None stands for memory that was freed, and so not used again.
+    assert calls == 16 and all(None not in found and len(found) <= 2 for found in live)
 
 
 @pytest.mark.parametrize("wrap", [mw.fully_shard, pytest.param(mw.parallelize, marks=pytest.mark.long)])
@@ -313,6 +309,7 @@ def generated(model, prompts, lengths):
     return [model.generate(prompts[mw.rank()], max_new_tokens=n).tolist() for n in (lengths[mw.rank()], 2)]
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_generate_where_some_ranks_sequences_end_first(four_processes):
     model, prompts, lengths = build("Llama").eval(), batch_for("Llama", 4, 3)["input_ids"].split(1), [5, 1, 3, 5]
     expected = [

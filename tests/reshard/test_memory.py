@@ -58,6 +58,7 @@ def measured(problem, dtype, topology, limit=None, transposed=False):
     return max(mw.simulate(program, problem.world_size))
 
 
+@pytest.mark.usefixtures("both_ways")
 @given(reshard_problems(max_ranks=8), dtypes, topologies)
 def test_peak_bytes_is_the_measured_peak(problem, dtype, topology):
     assert mw.plan_reshard(*problem, dtype, topology).peak_bytes == measured(problem, dtype, topology)

@@ -32,17 +32,20 @@ def keeps_the_values_and_moves_the_planned_bytes(problem):
     assert max(plan.bytes_received.values()) >= plan.lower_bound
 
 
+@pytest.mark.usefixtures("both_ways")
 @given(reshard_problems(max_ranks=12))
 def test_a_reshard_keeps_the_values_and_moves_the_planned_bytes(problem):
     keeps_the_values_and_moves_the_planned_bytes(problem)
 
 
+@pytest.mark.usefixtures("both_ways")
 @fewer
 @given(reshard_problems(max_ranks=64))
 def test_the_same_on_up_to_64_ranks(problem):
     keeps_the_values_and_moves_the_planned_bytes(problem)
 
 
+@pytest.mark.usefixtures("both_ways")
 @given(reshard_problems(max_ranks=8))
 def test_backward_is_the_adjoint(problem):
     src, whole = Drawn(problem.src), numbered(problem.shape)
@@ -111,6 +114,7 @@ DTYPES = sorted(
 )
 
 
+@pytest.mark.usefixtures("both_ways")
 @pytest.mark.filterwarnings("ignore:.*support is experimental")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_dtype_and_strides_move_bit_for_bit(dtype):
@@ -123,6 +127,7 @@ def test_any_dtype_and_strides_move_bit_for_bit(dtype):
     assert all(torch.equal(result.view(torch.uint8), bits) for result in mw.simulate(program, 4))
 
 
+@pytest.mark.usefixtures("both_ways")
 @pytest.mark.filterwarnings("ignore:.*support is experimental")
 @pytest.mark.parametrize("op", ["sum", "avg", "max", "min"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -145,12 +150,14 @@ def test_any_dtype_is_reduced_or_refused(dtype, op):
     assert all(torch.equal(x.view(torch.uint8), expected.view(torch.uint8)) for x in mw.simulate(program, 3))
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_the_largest_uint64_is_the_maximum():
     terms = torch.tensor([1, 2**64 - 1, 2**63], dtype=torch.uint64)
     results = mw.simulate(lambda: mw.from_local(terms[mw.rank()], on({"x": 3}, "| max(x)"), ()).full().item(), 3)
     assert results == [2**64 - 1] * 3
 
 
+@pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("dst", ["_", "_, x", "zigzag(x)", "| sum(x)"])
 @pytest.mark.parametrize("src", ["x", "| sum(x)"])
 def test_pieces_may_have_any_strides(src, dst):
@@ -178,6 +185,7 @@ def test_pieces_become_terms_where_they_are(op):
     mw.simulate(program, 4)
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_low_precision_terms_are_added_in_float32():
     def program():
         term = torch.tensor([256.0 if mw.rank() == 0 else 1.0], dtype=torch.bfloat16)
@@ -186,6 +194,7 @@ def test_low_precision_terms_are_added_in_float32():
     assert mw.simulate(program, 5) == [260] * 5
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_all_replicas_of_a_sum_have_the_same_bits():
     terms = torch.randn(6, 1) * 10.0 ** torch.arange(6).view(6, 1)
     results = mw.simulate(lambda: mw.from_local(terms[mw.rank()], on({"x": 6}, "| sum(x)"), (1,)).full().item(), 6)
@@ -216,5 +225,6 @@ def against_dtensor():
     return mw.counters().bytes_received
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_pieces_on_real_processes_equal_dtensors(four_processes):
     assert all(four_processes(against_dtensor))

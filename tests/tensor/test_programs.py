@@ -45,6 +45,7 @@ def run(program, leaves):
     return [*(value.detach() for value in read), *(leaf.grad for leaf in leaves)]
 
 
+@pytest.mark.usefixtures("both_ways")
 @pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
 @given(st.data(), meshes(4), st.sampled_from([(4, 3), (2, 3, 2), (5,), (1, 4)]), programs)
 def test_a_program_gives_the_plain_result_or_names_a_stale_view(data, mesh, shape, program):

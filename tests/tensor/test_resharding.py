@@ -110,6 +110,7 @@ def test_keys_of_mixed_types_may_come_in_any_order():
     assert all(mw.simulate(program, 2))
 
 
+@pytest.mark.usefixtures("both_ways")
 @settings(max_examples=settings().max_examples // 4)
 @given(st.lists(reshard_problems(6, ["sum", "avg"]), max_size=4), st.booleans(), st.none() | st.just(mw.Topology(2)))
 def test_a_dict_moves_as_its_tensors_do_one_by_one(problems, async_op, topology):
@@ -164,6 +165,7 @@ def in_any_order():
     return True
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_ranks_may_wait_in_any_order_with_other_traffic_between(four_processes):
     assert all(mw.simulate(in_any_order, 4) + four_processes(in_any_order))
 

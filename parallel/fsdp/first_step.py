@@ -31,7 +31,7 @@ class FirstStep:
             self._called.add(trains)
             self._check_for(_MOST_PASSES if trains else 1)
             mode = f"with gradients {'on' if trains else 'off'}"
-            communicator().compare(self.mesh, (f"the first call of {self.name}", mode))
+            communicator().compare(self.mesh.ranks, (f"the first call of {self.name}", mode))
 
     def ends_pass(self, *, forward: bool, reduced: bool) -> None:
         """Once gradients are reduced, one more forward ends it. The optimizer's step lies before that."""

@@ -1,0 +1,132 @@
+"""The check that ranks agree: on a value, or on what their models do next.
+
+Every check is a call of `Communicator.share_text`, which runs between the hosts and never waits for a device.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from meshwright.base import torch_compat
+from meshwright.comm.collectives import all_gather
+from meshwright.comm.communicator import CPU, RECORD_BYTES, Group
+from meshwright.comm.error_texts import different_events, different_values
+from meshwright.comm.p2p import post
+from meshwright.comm.recorded_order import Event, RecordedOrder
+from meshwright.comm.world import communicator
+from meshwright.placement.errors import CommunicationError
+
+_NEXT = "comparing what comes next"
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def distinct_values(value: Any, ranks: Iterable[int], purpose: str) -> list[tuple[Any, list[int]]]:
+    """Tell all of `ranks` a JSON value. Each gets the distinct values, with the ranks that gave them.
+
+    It takes log2(ranks) rounds of one message each, and equal values travel once.
+    """
+    here, ranks = communicator(), sorted(ranks)
+    if rounds := (len(ranks) - 1).bit_length():
+        for watcher in here.watchers:
+            watcher.messages(purpose, rounds * RECORD_BYTES)
+        here.count(rounds * RECORD_BYTES, rounds * RECORD_BYTES, rounds, rounds)
+    return _distinct_values(value, ranks, purpose)
+
+
+def all_values(value: Any, ranks: Sequence[int], purpose: str) -> dict[int, Any]:
+    """Each rank's JSON value, on all of `ranks`, in their order."""
+    found = {rank: other for other, holders in distinct_values(value, ranks, purpose) for rank in holders}
+    return {rank: found[rank] for rank in ranks}
+
+
+def gather_values(value: Any, ranks: Sequence[int], purpose: str) -> list[Any]:
+    """Each rank's JSON value, which may be long, on the first of `ranks` alone. The others get an empty list."""
+    text = json.dumps(value).encode()
+    sizes, group = all_values(len(text), ranks, purpose), Group.of(ranks, CPU)
+    if communicator().rank != ranks[0]:
+        post([(ranks[0], torch.frombuffer(bytearray(text), dtype=torch.uint8))], [], (purpose,), group)()
+        return []
+    rooms = {peer: bytearray(sizes[peer]) for peer in ranks[1:]}
+    post([], [(peer, torch.frombuffer(x, dtype=torch.uint8)) for peer, x in rooms.items()], (purpose,), group)()
+    return [value, *map(json.loads, rooms.values())]
+
+
+def require_same(value: str, ranks: Sequence[int], subject: str, remedy: str) -> None:
+    """Raise on all of `ranks` unless they pass the same `value`."""
+    raise_if_different(all_values(value, ranks, f"comparing {subject}"), subject, remedy)
+
+
+def raise_if_different(values: Mapping[int, str], subject: str, remedy: str) -> None:
+    """The second half of `require_same`, for values that have travelled with others."""
+    holders: dict[str, list[int]] = {}
+    for rank, value in values.items():
+        holders.setdefault(value, []).append(rank)
+    if len(holders) > 1:
+        raise CommunicationError(different_values(subject, holders.items(), remedy))
+
+
+def require_same_on_device(tensors: Sequence[torch.Tensor], ranks: Sequence[int], subject: str, remedy: str) -> None:
+    """`require_same` for tensors on an accelerator, which the host does not read. The device stops if they differ."""
+    sums = []
+    for x in tensors:
+        words = x.detach().resolve_conj().contiguous().view(-1).view(_WORDS[min(x.itemsize, 4)])
+        sums.append(torch.arange(1, 2 * len(words) + 1, 2, device=x.device).mul_(words).sum())
+    table = all_gather(torch.stack(sums), ranks, (f"comparing {subject}",))()
+    torch_compat.assert_on_device((table == table[0]).all(), f"The ranks disagree on {subject}. {remedy}")
+
+
+def recorded_order(ranks: frozenset[int]) -> RecordedOrder:
+    """The record that all wrapped models on these ranks share, so that it also shows which model comes next."""
+    orders = communicator().orders
+    return orders.get(ranks) or orders.setdefault(ranks, RecordedOrder(list(ranks)))
+
+
+def agree_on_event(ranks: frozenset[int], event: Event | None, *, always: bool = False) -> Event | None:
+    """Record the next event of these ranks, and raise if they differ on it.
+
+    A predicted event needs no message, unless `always` is set. A rank with any other event tells the others before it
+    sends anything. If they have gone on as predicted instead, the watchdogs find that out, and raise the same error.
+
+    A rank that has finished passes None. It gets the others' event, which must be one that it can join, or None once
+    all have finished.
+    """
+    order = recorded_order(ranks)
+    if len(ranks) > 1 and (always or event is None or event != order.predicted or communicator().checks(ranks)):
+        order.comparing = event or Event("finished")
+        try:
+            # Like the comparison of calls, this is left out of counters and traces, which show what a program moves.
+            found = _distinct_values([order.position, event], order.ranks, _NEXT)
+        finally:
+            order.comparing = None
+        events = [Event(*other) for (_, other), _ in found if other]
+        joining = len(events) == 1 and events[0].joinable and len({position for (position, _), _ in found}) == 1
+        if len(found) > 1 and not joining:
+            order.forget()
+            raise CommunicationError(different_events([(other, holders) for (_, other), holders in found]))
+        if event := events[0] if events else None:
+            order.compared = order.position
+    if event:
+        order.append(event)
+    return event
+
+
+def _distinct_values(value: Any, ranks: Sequence[int], purpose: str) -> list[tuple[Any, list[int]]]:
+    text = json.dumps(value, separators=(",", ":"))
+    found = communicator().share_text(text, ranks, (purpose,)) if len(ranks) > 1 else {text: list(ranks)}
+    return [(json.loads(text), holders) for text, holders in sorted(found.items(), key=lambda pair: pair[1])]
+
+
+def digest(items: Iterable[object]) -> str:
+    """A short fingerprint of tensors, by their shapes and bytes, and of other things, by their text."""
+    hasher = hashlib.blake2b(digest_size=6)
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            data = item.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+            hasher.update(data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy().data)
+            item = (item.shape, item.dtype)
+        hasher.update(repr(item).encode())
+    return hasher.hexdigest()

@@ -1,0 +1,51 @@
+"""How errors word ranks, their calls and their differences."""
+
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+
+_SHOWN = 8
+
+
+def named(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {_listed(ranks)}"
+
+
+def describe(tag: Sequence[object]) -> str:
+    """A call's tag in words. A long one is cut short."""
+    more = f" and {len(tag) - 3} more" if len(tag) > 3 else ""
+    return "; ".join(f"{part!s:.500}" for part in tag[:3]) + more
+
+
+def different_calls(first: int, tag: Sequence[object], second: int, other: Sequence[object]) -> str:
+    """Two ranks' tags, each by its title and the first part in which they differ."""
+    place = next((i for i, (a, b) in enumerate(zip_longest(tag[1:], other[1:]), 1) if a != b), 1)
+    calls = sorted([(first, tag), (second, other)], key=lambda pair: pair[0])
+    lines = [f"  rank {rank}: {describe([parts[0], *parts[place : place + 1]])}" for rank, parts in calls]
+    return "\n".join([f"Ranks {calls[0][0]} and {calls[1][0]} are not making the same call.", *lines])
+
+
+def different_values(subject: str, found: Iterable[tuple[object, Sequence[int]]], remedy: str) -> str:
+    """`found` has each value, with the ranks that have it."""
+    return _disagreement(subject, [(f"{value!r:.500}", ranks) for value, ranks in found], remedy)
+
+
+def different_events(found: Iterable[tuple[Sequence[object] | None, Sequence[int]]]) -> str:
+    """`found` has each event, or None for having finished, with the ranks that have it."""
+    texts = [(repr(event[0]) if event else "finished", ranks) for event, ranks in found]
+    alike = len({text for text, _ in texts}) < len(texts)
+    remedy = (
+        "All must run the same blocks in the same order, forward and backward. "
+        + "Here the names are alike, so they differ in the model, its frozen parameters or its dtypes. " * alike
+        + "Where some make more forward calls than others, use mw.uneven_calls(model)."
+    )
+    return _disagreement("what comes next", texts, remedy)
+
+
+def _disagreement(subject: str, texts: Sequence[tuple[str, Sequence[int]]], remedy: str) -> str:
+    groups = [f"ranks {_listed(ranks)} have {text}" for text, ranks in texts[:_SHOWN]]
+    return f"The ranks disagree on {subject}: {'; '.join(groups)}{'; and so on' * (len(texts) > _SHOWN)}. {remedy}"
+
+
+def _listed(ranks: Sequence[int]) -> str:
+    most = 2 * _SHOWN
+    return str(list(ranks)) if len(ranks) <= most else f"{list(ranks[:most])} and {len(ranks) - most} more"

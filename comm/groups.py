@@ -1,0 +1,187 @@
+"""The groups of torch.distributed's back ends on which calls run: gloo's, an accelerator's, and a way between the two.
+
+`new_group` needs every rank of the job, or else members that have made equally many groups. So a group is made here
+straight from its back end, under keys in the job's store that only its members touch.
+"""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from meshwright.base import torch_compat
+from meshwright.comm.communicator import CollectiveCall, Message
+
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+
+_UNUSED_TAG = 2**31 - 1
+
+
+@dataclass(eq=False)
+class InFlight:
+    """A call that has started."""
+
+    works: list[tuple[dist.Work, Sequence[int]]]
+    """Each with the peers that it may be waiting for."""
+    tensors: object = None
+    """What must not be freed before the wait."""
+    device: torch.device | None = None
+    """Set if the call runs on an accelerator, where a wait only orders streams."""
+    then: Callable[[], None] | None = None
+    """What is left to do after the wait."""
+
+
+class BackendGroup(ABC):
+    """Peers are named by their ranks in the job."""
+
+    @abstractmethod
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight: ...
+
+    @abstractmethod
+    def collective(self, call: CollectiveCall) -> InFlight: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """End all calls that are under way, from any thread, without waiting for other ranks."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give up the group in good order. That may wait for other ranks."""
+
+
+@dataclass(eq=False)
+class _OnBackend(BackendGroup):
+    backend: Any
+    ranks: Sequence[int]
+    places: dict[int, int] | range = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.places = self.ranks if isinstance(self.ranks, range) else {rank: i for i, rank in enumerate(self.ranks)}
+        own = self.backend.rank()
+        self._others = () if isinstance(self.ranks, range) else [*self.ranks[:own], *self.ranks[own + 1 :]]
+
+    def collective(self, call: CollectiveCall) -> InFlight:
+        kind, output, given, op = call
+        if kind == "all-gather":
+            work = torch_compat.all_gather_into(self.backend, output, given)
+        elif kind == "all-to-all":
+            work = self.backend.alltoall_base(output, given, [], [], dist.AllToAllOptions())
+        elif kind == "all-reduce":
+            options = dist.AllreduceOptions()
+            options.reduceOp = _OPS[op]
+            work = self.backend.allreduce([output], options)
+        else:
+            work = torch_compat.reduce_scatter_into(self.backend, output, given, _OPS[op])
+        return InFlight([(work, self._others)], call, None if output.is_cpu else output.device)
+
+
+@dataclass(eq=False)
+class GlooGroup(_OnBackend):
+    """Groups that differ in `tag` may share a back end for sends and receives, which gloo matches by tag."""
+
+    tag: int = 0
+
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight:
+        """Receives go first: gloo announces each to the peer, and that must not queue behind a large send."""
+        backend, places, tag = self.backend, self.places, self.tag
+        works = [(backend.recv([data], places[peer], tag), (peer,)) for peer, data in receives]
+        return InFlight([*works, *((backend.send([data], places[peer], tag), (peer,)) for peer, data in sends)])
+
+    def abort(self) -> None:
+        """gloo's own `abort` does nothing. But a receive that times out closes all of a group's connections."""
+        with suppress(RuntimeError):
+            room = torch.empty(1, device="cpu")
+            self.backend.recv_anysource([room], _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+@dataclass(eq=False)
+class AcceleratorGroup(_OnBackend):
+    """A communicator of NCCL, or of another back end that runs on a device's streams, such as HCCL."""
+
+    device: torch.device
+
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight:
+        names, backend = ["irecv"] * len(receives) + ["isend"] * len(sends), self.backend
+        places = [self.places[peer] for peer, _ in (*receives, *sends)]
+        tensors = [_unrecorded(data) for _, data in (*receives, *sends)]
+        if hasattr(backend, "batch_isend_irecv"):  # HCCL's way to start them together.
+            work = backend.batch_isend_irecv(names, tensors, places)
+        else:
+            torch_compat.start_coalescing(backend)
+            for name, data, place in zip(names, tensors, places, strict=True):
+                (backend.recv if name == "irecv" else backend.send)([data], place, 0)
+            work = torch_compat.end_coalescing(backend)
+        peers = sorted({peer for peer, _ in (*sends, *receives)})
+        return InFlight([(work, peers)], (sends, receives), self.device)
+
+    def abort(self) -> None:
+        self.backend.abort()
+
+    def close(self) -> None:
+        self.backend.shutdown()
+
+
+def _unrecorded(data: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a tensor that CUDA's caching allocator does not know.
+
+    NCCL's sends and receives call `record_stream`, after which freed memory is not reused until the device has caught
+    up with the host. That call passes over foreign memory. The real tensor is instead kept until the wait, as torch
+    itself does for collectives.
+    """
+    if not data.is_cuda or torch.cuda.get_allocator_backend() != "native":
+        return data
+    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(data))
+
+
+@dataclass(eq=False)
+class ThroughHost(BackendGroup):
+    """Carries an accelerator's tensors over gloo, which would take their addresses for the host's."""
+
+    host: GlooGroup
+
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight:
+        copies = {id(data): data.cpu() for data in {id(data): data for _, data in sends}.values()}
+        rooms = [(peer, torch.empty_like(data, device="cpu")) for peer, data in receives]
+        started = self.host.send_and_receive([(peer, copies[id(data)]) for peer, data in sends], rooms)
+        return _copied_back(started, [(data, room) for (_, data), (_, room) in zip(receives, rooms, strict=True)])
+
+    def collective(self, call: CollectiveCall) -> InFlight:
+        given = call.input.cpu()
+        room = given if call.kind == "all-reduce" else torch.empty_like(call.output, device="cpu")
+        return _copied_back(self.host.collective(call._replace(output=room, input=given)), [(call.output, room)])
+
+    def abort(self) -> None:
+        self.host.abort()
+
+
+def _copied_back(started: InFlight, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> InFlight:
+    def copy() -> None:
+        for data, room in pairs:
+            data.copy_(room)
+
+    started.then = copy
+    return started
+
+
+def through_host(host: GlooGroup, device: torch.device) -> ThroughHost:
+    warnings.warn(
+        f"The process group has no back end for {device.type} tensors, so they travel through the CPU, which is slow. "
+        "Give each rank a device of its own; or, if you start the group yourself, name a back end such as nccl.",
+        stacklevel=1,
+    )
+    return ThroughHost(host)
+
+
+def new_accelerator_group(
+    name: str, store: dist.Store, ranks: Sequence[int], rank: int, device: torch.device, timeout: timedelta, label: str
+) -> AcceleratorGroup:
+    """A group of the back end called `name`. It connects at once, since a first batch may leave members out."""
+    torch.get_device_module(device).set_device(device)  # Each thread has its own.
+    backend = torch_compat.new_backend(name, store, ranks, rank, timeout, label)
+    backend.eager_connect_single_device(device)
+    return AcceleratorGroup(backend, ranks, device)

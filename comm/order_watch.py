@@ -1,0 +1,47 @@
+"""The watchdog's part in checking the order of events: finding ranks that wait for others which have gone on.
+
+A rank whose event was not predicted waits to compare it. If that takes long, it writes its position to the store. A
+rank that has passed this position without comparing did the predicted event there, so the two differ. It says so, all
+ranks then add their events, and each can word the whole disagreement.
+"""
+
+import hashlib
+import json
+import time
+
+import torch.distributed as dist
+
+from meshwright.comm.error_texts import different_events
+from meshwright.comm.recorded_order import Event, RecordedOrder
+
+
+class OrderWatch:
+    def __init__(self, rank: int, patience: float) -> None:
+        self._rank, self._patience = rank, patience
+        self._reported: dict[str, float] = {}
+        """When this rank added its event under each key."""
+
+    def look(self, store: dist.Store, order: RecordedOrder, *, held_up: bool) -> str | None:
+        """The error, once the ranks are known to differ. `held_up` says that this rank has been waiting for a while."""
+        # The main thread moves on meanwhile, and it sets `compared` before `position`.
+        position, comparing, compared = order.position, order.comparing, order.compared
+        key = "order/" + hashlib.blake2b(repr(order.ranks).encode(), digest_size=8).hexdigest()
+        asked = int(store.get(key)) if store.check([key]) else -1
+        if comparing and held_up and not compared < asked <= position:
+            store.set(key, str(asked := position))
+        if not compared < asked <= position or (asked == position and not comparing):
+            return None
+        key = f"{key}/{asked}"
+        if asked == position and not store.check([key]):
+            return None  # No rank has gone on. The others may only be slow.
+        if key not in self._reported:
+            self._reported[key] = time.monotonic()
+            line = json.dumps([self._rank, comparing if asked == position else order.at(asked)]) + "\n"
+            store.append(key, line)  # type: ignore[attr-defined]
+        reports = sorted(map(json.loads, store.get(key).decode().splitlines()))
+        if len(reports) < len(order.ranks) and time.monotonic() < self._reported[key] + self._patience:
+            return None
+        ranks_by_event: dict[Event, list[int]] = {}
+        for rank, event in reports:
+            ranks_by_event.setdefault(Event(*event), []).append(rank)
+        return different_events(ranks_by_event.items())

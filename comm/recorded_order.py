@@ -1,0 +1,87 @@
+"""The events of the wrapped models on one set of ranks, and a prediction of those to come.
+
+All ranks of the set have the same record, so they predict the same. That serves prefetching, and it lets ranks check
+their order without a message: those that do what was predicted agree, and one that does not knows it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_KEPT = 2**16
+"""How many events are remembered at least. A step that has more than this is never predicted in full."""
+
+
+class Event(NamedTuple):
+    """Something that all ranks must do in one order, such as gathering a unit."""
+
+    text: str
+    """What an error calls it."""
+    detail: str = ""
+    """What else tells it from another event."""
+    joinable: bool = False
+    """Whether a rank that has finished its own calls can take part in it all the same."""
+
+
+class RecordedOrder:
+    """It predicts that what followed the longest earlier repeat of the latest events will follow again.
+
+    So a loop is predicted without a miss from its third round on, whatever it holds, and a plain one from its second.
+    """
+
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self.ranks = sorted(ranks)
+        self.models = 0
+        """How many models have been wrapped on these ranks."""
+        self.position = 0
+        """How many events there have been."""
+        self.compared = -1
+        """The last position at which the ranks told each other their events."""
+        self.foreseen = False
+        """Whether the latest event was the predicted one."""
+        self.comparing: Event | None = None
+        """The event that this rank is telling the others now, because it was not predicted."""
+        # One character for each event, so that str's search finds the repeats.
+        self._history, self._next = "", 0
+        self._characters: dict[Event, str] = {}
+        self._events: list[Event] = []
+
+    @property
+    def predicted(self) -> Event | None:
+        return self._events[ord(self._history[self._next])] if self._next else None
+
+    def upcoming(self) -> Iterator[Event]:
+        """The predicted events, for one round of the loop."""
+        history = self._history
+        return (self._events[ord(history[i])] for i in range(self._next or len(history), len(history)))
+
+    def at(self, position: int) -> Event:
+        """The event at an earlier position."""
+        history, back = self._history, self.position - position
+        return self._events[ord(history[-back])] if back <= len(history) else Event("gone on")
+
+    def forget(self) -> None:
+        """Predict nothing from what has been so far."""
+        self._history, self._next = "", 0
+
+    def append(self, event: Event) -> None:
+        if (character := self._characters.get(event)) is None:
+            character = self._characters[event] = chr(len(self._events))
+            self._events.append(event)
+        self.foreseen = self._next > 0 and self._history[self._next] == character
+        self._history += character
+        self.position += 1
+        if full := len(self._history) > 2 * _KEPT:
+            self._history = self._history[-_KEPT:]
+        self._next = self._next + 1 if self.foreseen and not full else self._after_longest_repeat()
+
+    def _after_longest_repeat(self) -> int:
+        """Where the history went on after its longest ending that it also has earlier; 0 if there is none."""
+        history, found = self._history, 0
+        shortest, longest = 1, len(self._history) - 1
+        while shortest <= longest:
+            length = min(2 * shortest, (shortest + longest) // 2)
+            if (start := history.rfind(history[-length:], 0, -1)) < 0:
+                longest = length - 1
+            else:
+                found, shortest = start + length, length + 1
+        return found

@@ -1,0 +1,30 @@
+"""Gives all ranks the first rank's tensors and random state, where a difference would otherwise go unnoticed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.reshard.executor import execute
+from meshwright.reshard.planner.search import plan_for
+
+
+def from_first_rank(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """This rank's piece of the first rank's tensor."""
+    first = Layout.of(Mesh({"first": 1}, layout.mesh.ranks[:1]))
+    plan = plan_for(tuple(tensor.shape), first, layout, tensor.dtype)
+    return execute([plan], [tensor.detach().contiguous()], purpose="sending out the first rank's state")[0]
+
+
+def take_first_ranks_seed(mesh: Mesh, devices: Iterable[torch.device]) -> list[tuple[Any, torch.Tensor]]:
+    """Give torch's generators the first rank's state. Returns those that it changed, each with its old state."""
+    changed = []
+    for kind in sorted({"cpu", *(device.type for device in devices)}):
+        generator: Any = torch if kind == "cpu" else torch.get_device_module(kind)
+        own = generator.get_rng_state()
+        if not torch.equal(own, first := from_first_rank(own, Layout.of(mesh))):
+            generator.set_rng_state(first)
+            changed.append((generator, own))
+    return changed
