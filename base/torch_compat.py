@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _python_dispatch
 
@@ -128,6 +129,16 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def count_write(tensor: torch.Tensor) -> None:
+    """`torch.autograd.graph.increment_version`, without the Python around it, which takes longer."""
+    torch._C._increment_version((tensor,))
+
+
+def nothing_records() -> bool:
+    """Whether an operator would pass unseen by autograd, in both its modes, and by any dispatch mode."""
+    return not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that a view was taken from, which keeps its place in the graph when the view is written to."""
     return tensor if tensor._base is None else tensor._base
@@ -178,6 +189,12 @@ def is_unused(storage: torch.UntypedStorage) -> bool:
 def entry_points(module: torch.nn.Module) -> list[str]:
     """The methods that may read a module's parameters first. `spectral_norm` does so in a hook before forward."""
     return ["forward", "_call_impl"] if module._forward_pre_hooks else ["forward"]
+
+
+def get_parameter(module: torch.nn.Module, name: str) -> object:
+    """`getattr`, which for a parameter first has to fail."""
+    found = module._parameters.get(name)
+    return getattr(module, name, None) if found is None else found
 
 
 def set_tensor(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:

@@ -196,4 +196,6 @@ def _replace(parameter: Tensor, shard: DistTensor, record: Sharded, *, blank: bo
 
 
 def _pin(grad: Tensor | None, layout: Layout) -> Tensor | None:
-    return None if grad is None else reshard(grad, layout)
+    if grad is None or (type(grad) is DistTensor and grad._spec.layout == layout):
+        return None
+    return reshard(grad, layout)

@@ -22,6 +22,7 @@ class Spec:
     """It comes from a parameter of `fully_shard`, under which plain tensors differ by rank and must not meet it."""
     split_dims: frozenset[int]
     """Those in which ranks differ, each counted both from the first dim and from the last."""
+    is_contiguous: bool
     _local_shapes: dict[int, Shape] = field(default_factory=dict, repr=False)
 
     def local_shape(self, rank: int) -> Shape:
@@ -45,9 +46,9 @@ class Facts(NamedTuple):
 @lru_cache(maxsize=16384)
 def spec_for(shape: Shape, stride: Shape | None, layout: Layout, guarded: bool, /) -> Spec:
     """The spec of a tensor; with no `stride`, of a contiguous one."""
+    dense = tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
     if stride is None:
-        dense = tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
         return spec_for(shape, dense, layout, guarded)
     layout = layout.bind(shape)
     dims = [dim for dim, partition in layout.dims if layout.mesh.count(partition.axes) > 1]
-    return Spec(shape, stride, layout, guarded, frozenset(dims + [dim - len(shape) for dim in dims]))
+    return Spec(shape, stride, layout, guarded, frozenset(dims + [dim - len(shape) for dim in dims]), stride == dense)

@@ -29,8 +29,8 @@ class Sharded:
     def at_rest(self) -> DistTensor:
         if self._set_aside is not None:
             return self._set_aside
-        shard, *ties = (getattr(module, attribute, None) for module, attribute in self.slots)
-        if not isinstance(shard, DistTensor) or any(tie is not shard for tie in ties):
+        shard, *ties = [torch_compat.get_parameter(module, attribute) for module, attribute in self.slots]
+        if not isinstance(shard, DistTensor) or (ties and any(tie is not shard for tie in ties)):
             raise LayoutError(
                 f'The parameter "{self.name}" was replaced after the model was wrapped. Replace it before, '
                 "or copy values into it, as load_state_dict does without assign=True."

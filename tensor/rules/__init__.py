@@ -10,6 +10,7 @@ from meshwright.tensor.rules import (  # noqa: F401
     linear,
     losses,
     normalisation,
+    optimizer_math,
     pointwise,
     products,
     random,
