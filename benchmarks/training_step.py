@@ -10,7 +10,7 @@ import torch
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, parallel
-from transformers import AutoConfig, AutoModelForCausalLM, logging
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, logging
 
 import meshwright as mw
 from benchmarks.timing import race
@@ -29,6 +29,13 @@ def even_llama():
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 72, "tie_word_embeddings": False}
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **sizes), dtype=torch.float32).train()
+
+
+def small_llama():
+    """So small that Python sets the pace, as it does on a fast GPU."""
+    sizes = {"hidden_size": 48, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=8, **sizes)).train()
 
 
 def with_fsdp2(model):
@@ -75,6 +82,11 @@ def seconds(*names):
     return dict(zip(names, race([step_of(name) for name in names], repeats=5), strict=True))
 
 
+def small_seconds():
+    models, ids = (with_fsdp2(small_llama()), mw.fully_shard(small_llama(), FSDP)), torch.randint(256, (1, 16))
+    return race([partial(step, model, torch.optim.AdamW(model.parameters()), ids) for model in models], 100, 5)
+
+
 def status(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
@@ -109,7 +121,13 @@ def growths():
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["sharded", "tp", "memory"]
+    parts = sys.argv[1:] or ["small", "sharded", "tp", "memory"]
+    if "small" in parts:
+        theirs, ours = mw.launch(small_seconds, RANKS)[0]
+        print(
+            f"A Llama of 8 layers and width 48 on {RANKS} x 16 tokens: fully_shard takes {ours / theirs:.2f}x", end=""
+        )
+        print(f" FSDP2's time ({ours * 1000:.0f} ms against {theirs * 1000:.0f})", flush=True)
     print(f"A step of {MODEL} on {RANKS} x {TOKENS} tokens: the peer's time over each (higher is better)")
     for names in [
         names for part, names in [("sharded", [*CONTENDERS][:3]), ("tp", [*CONTENDERS][3:])] if part in parts

@@ -12,7 +12,7 @@ import torch
 
 from meshwright.base import torch_compat
 from meshwright.comm.collectives import all_gather
-from meshwright.comm.communicator import CPU, RECORD_BYTES, Group
+from meshwright.comm.communicator import CPU, RECORD_BYTES, Group, sharing_rounds
 from meshwright.comm.error_texts import different_events, different_values
 from meshwright.comm.p2p import post
 from meshwright.comm.recorded_order import Event, RecordedOrder
@@ -27,13 +27,13 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 def distinct_values(value: Any, ranks: Iterable[int], purpose: str) -> list[tuple[Any, list[int]]]:
     """Tell all of `ranks` a JSON value. Each gets the distinct values, with the ranks that gave them.
 
-    It takes log2(ranks) rounds of one message each, and equal values travel once.
+    It takes log4(ranks) rounds of three messages each, and equal values travel once.
     """
     here, ranks = communicator(), sorted(ranks)
-    if rounds := (len(ranks) - 1).bit_length():
+    if messages := sum(map(len, sharing_rounds(len(ranks)))):
         for watcher in here.watchers:
-            watcher.messages(purpose, rounds * RECORD_BYTES)
-        here.count(rounds * RECORD_BYTES, rounds * RECORD_BYTES, rounds, rounds)
+            watcher.messages(purpose, messages * RECORD_BYTES)
+        here.count(messages * RECORD_BYTES, messages * RECORD_BYTES, messages, messages)
     return _distinct_values(value, ranks, purpose)
 
 

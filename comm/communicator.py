@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import torch
@@ -62,6 +63,14 @@ class CollectiveCall(NamedTuple):
     input: torch.Tensor
     op: str = "sum"
     """For a reduction: "sum", "max" or "min"."""
+
+    def ring_bytes(self, ranks: Sequence[int], rank: int) -> int:
+        """What `rank` sends, and receives, if the call runs as a ring."""
+        size = len(ranks)
+        if self.kind != "all-reduce":
+            return max(self.input.nbytes, self.output.nbytes) // size * (size - 1)
+        each, extra = divmod(2 * (size - 1) * self.input.numel(), size)
+        return (each + (extra > 0 and ranks.index(rank) < extra)) * self.input.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,12 +176,12 @@ class Communicator(ABC):
         self.count(sent, received, len(sends), len(receives))
         return self._start(sends, receives, tag, group)
 
-    def start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait:
-        """Start a native collective. Leave its tensors alone until the returned wait has ended."""
+    def start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
+        """Start a native collective that counts as `nbytes`. Leave its tensors alone until the returned wait has ended."""
         self.connect(group, tag)
         self.compare(group.ranks, (*tag, f"{call.kind} of {call.input.nbytes} bytes on {group.device.type}"))
-        self.count(nbytes := self._ring_bytes(call, group), nbytes, 1, 1)
-        return self._start_collective(call, tag, group)
+        self.count(nbytes, nbytes, 1, 1)
+        return self._start_collective(call, tag, group, nbytes)
 
     def compare(self, ranks: Sequence[int], tag: Tag) -> None:
         """Where calls are checked, check one that all of `ranks` make. Each compares with its two neighbours."""
@@ -201,7 +210,7 @@ class Communicator(ABC):
     def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait: ...
 
     @abstractmethod
-    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait: ...
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait: ...
 
     def _compare(self, tags: dict[int, Tag], ranks: Sequence[int]) -> None:  # noqa: B027
         """Raise unless each of these peers, which are among `ranks`, has the same tag for this rank."""
@@ -213,9 +222,8 @@ class Communicator(ABC):
         """Whether groups on this device are groups of the back end. Sends on the CPU can share the default one."""
         return self.is_native(device) or device.type != "cpu"
 
-    def _ring_bytes(self, call: CollectiveCall, group: Group) -> int:
-        size = len(group.ranks)
-        if call.kind != "all-reduce":
-            return max(call.input.nbytes, call.output.nbytes) // size * (size - 1)
-        each, extra = divmod(2 * (size - 1) * call.input.numel(), size)
-        return (each + (extra > 0 and group.ranks.index(self.rank) < extra)) * call.input.itemsize
+
+def sharing_rounds(size: int) -> list[list[int]]:
+    """How `share_text` spreads a text over `size` ranks: in each round, a rank tells those so many places further on."""
+    steps = takewhile(lambda step: step < size, (4**k for k in count()))
+    return [[distance for distance in (step, 2 * step, 3 * step) if distance < size] for step in steps]

@@ -17,7 +17,16 @@ import torch.distributed as dist
 
 from meshwright.base import torch_compat
 from meshwright.comm import settings
-from meshwright.comm.communicator import RECORD_BYTES, CollectiveCall, Communicator, Group, Message, Tag, Wait
+from meshwright.comm.communicator import (
+    RECORD_BYTES,
+    CollectiveCall,
+    Communicator,
+    Group,
+    Message,
+    Tag,
+    Wait,
+    sharing_rounds,
+)
 from meshwright.comm.deadline import all_within, within
 from meshwright.comm.error_texts import describe, different_calls, different_values, named
 from meshwright.comm.groups import BackendGroup, GlooGroup, InFlight, new_accelerator_group, through_host
@@ -65,15 +74,15 @@ class TorchCommunicator(Communicator):
         return settings.is_native(self.collectives, device if self._has_backend(device) else torch.device("cpu"))
 
     def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
-        """In round k, each rank tells all that it knows to the one 2**k places on. A bit stands for each rank."""
+        """In each round, a rank tells a few others all that it knows so far. A bit stands for each rank."""
         place, size = ranks.index(self.rank), len(ranks)
         known, tag = {text: 1 << place}, tuple(map(str, tag))
-        for distance in (1 << k for k in range((size - 1).bit_length())):
-            target, source = ranks[(place + distance) % size], ranks[place - distance]
+        for distances in sharing_rounds(size):
+            targets, sources = ({ranks[(place + way * d) % size]: tag for d in distances} for way in (1, -1))
             told = json.dumps({text: f"{bits:x}" for text, bits in known.items()}).encode()
-            [heard] = self._trade({target: tag}, {source: tag}, ranks, told)
-            for other, bits in json.loads(heard).items():
-                known[other] = known.get(other, 0) | int(bits, 16)
+            for heard in self._trade(targets, sources, ranks, told):
+                for other, bits in json.loads(heard).items():
+                    known[other] = known.get(other, 0) | int(bits, 16)
         return {text: [ranks[i] for i in _set_bits(bits)] for text, bits in known.items()}
 
     def close(self) -> None:
@@ -158,7 +167,7 @@ class TorchCommunicator(Communicator):
         start = partial(self._backend_group(group).send_and_receive, sends, receives)
         return partial(self._wait, self._post(start, (peer for peer, _ in (*sends, *receives)), tag), tag)
 
-    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait:
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
         started = self._post(partial(self._backend_group(group).collective, call), group.ranks, tag)
         return partial(self._wait, started, tag)
 

@@ -141,7 +141,7 @@ class _Rank(Communicator):
         self._compare(dict.fromkeys(batch.peers, tag), group.ranks)
         return self._started(batch)
 
-    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait:
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
         return self._started(Joint(self.rank, group, tag, call))
 
     def _started(self, call: SimulatedCall) -> Wait:

@@ -62,3 +62,8 @@ def both_ways(request, monkeypatch):
     """Runs a test with direct sends and with native collectives, under `simulate` and on `four_processes`."""
     monkeypatch.setenv("MESHWRIGHT_COLLECTIVES", request.param)
     return request.param
+
+
+@pytest.fixture
+def native(monkeypatch):
+    monkeypatch.setenv("MESHWRIGHT_COLLECTIVES", "native")

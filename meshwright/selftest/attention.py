@@ -25,7 +25,7 @@ _CASES: dict[str, tuple[str, Callable[[int], dict[str, Any]]]] = {
 
 def checks() -> dict[str, Check]:
     found: dict[str, Check] = {}
-    for backend in registry._backends:
+    for backend in ("auto", *registry._backends):
         found[f"attention, {backend}, float32"] = partial(_backend, backend=backend, dtype=torch.float32)
         found[f"attention, {backend}, bfloat16"] = partial(_backend, backend=backend, dtype=torch.bfloat16)
     for strategy in ("ulysses", "hybrid", "all-gather"):

@@ -93,12 +93,12 @@ class Rehearsal(Communicator, Backend, Watcher):
         """All ranks say what this one says. A steady step shares nothing, so the clock leaves it out."""
         return {text: list(ranks)}
 
-    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group) -> Wait:
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
         if not is_hollow(call.output):
             call.output.zero_()
-        hosts, total = [rank // self.links.ranks_per_host for rank in group.ranks], self._ring_bytes(call, group)
+        hosts = [rank // self.links.ranks_per_host for rank in group.ranks]
         far = sum(map(bool, hosts)) if call.kind == "all-to-all" else len(set(hosts)) - 1
-        sizes = [total - (between := total * far // (len(hosts) - 1)), between]
+        sizes = [nbytes - (between := nbytes * far // (len(hosts) - 1)), between]
         return self._travel(sizes, sizes)
 
     def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:

@@ -127,8 +127,12 @@ def test_no_rank_holds_all_keys_and_messages_travel_during_compute(ranks, monkey
     in_flight = [set() for _ in range(ranks)]
     post = ring.post
 
-    def watched_post(sends, receives, purpose):
-        wait, rank, kind = post(sends, receives, purpose), mw.rank(), "gradients" if "grad" in purpose[0] else "keys"
+    def watched_post(sends, receives, purpose, group):
+        wait, rank, kind = (
+            post(sends, receives, purpose, group),
+            mw.rank(),
+            "gradients" if "grad" in purpose[0] else "keys",
+        )
         if not receives:
             return wait
         if kind == "keys":

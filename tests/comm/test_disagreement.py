@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import meshwright as mw
+from meshwright.comm.agreement import all_values
+from meshwright.comm.communicator import sharing_rounds
 from meshwright.comm.world import communicator
 from tests.layouts import on
 
@@ -157,3 +159,22 @@ def test_ranks_that_wait_for_each_other_are_all_listed():
         ("1", "2"),
         ("2", "0"),
     ]
+
+
+def texts_of_any_length():
+    return all_values([mw.rank() % 2, "x" * 300 * (mw.rank() // 3)], range(mw.world_size())[::-1], "test")
+
+
+@pytest.mark.parametrize("ranks", [4, pytest.param(7, marks=pytest.mark.long)])
+def test_every_rank_learns_every_value(ranks, four_processes):
+    found = four_processes(texts_of_any_length) if ranks == 4 else mw.launch(texts_of_any_length, ranks)
+    assert found == [{rank: [rank % 2, "x" * 300 * (rank // 3)] for rank in range(ranks)}] * ranks
+
+
+def test_the_rounds_of_sharing_reach_all_ranks_and_grow_with_their_logarithm():
+    for size in (*range(1, 70), 512):
+        reached = {0}
+        for distances in sharing_rounds(size):
+            reached |= {(rank + distance) % size for rank in reached for distance in distances}
+        assert len(reached) == size
+    assert len(sharing_rounds(512)) == 5

@@ -1,5 +1,6 @@
 """Small models of repeated blocks, and their gradients under `fully_shard` against one process."""
 
+import operator
 from contextlib import nullcontext
 from math import prod
 
@@ -13,7 +14,7 @@ PAIR = mw.Mesh({"fsdp": 2})
 
 
 class Stack(nn.Module):
-    def __init__(self, *blocks, call=lambda block, x: block(x)):
+    def __init__(self, *blocks, call=operator.call):
         super().__init__()
         self.blocks, self.call = nn.ModuleList(blocks), call
 
@@ -25,6 +26,18 @@ class Stack(nn.Module):
 
 def mlp():
     return nn.Sequential(nn.Linear(4, 7), nn.ReLU(inplace=True), nn.Linear(7, 4))
+
+
+class Ordered(Stack):
+    def __init__(self, *orders):
+        super().__init__(mlp(), mlp(), mlp())
+        self.orders = list(orders)
+
+    def forward(self, x):
+        self.orders.append(self.orders.pop(0))
+        for number in self.orders[-1]:
+            x = self.blocks[number](x)
+        return x
 
 
 def compare(model, sizes=None, wrap=mw.fully_shard, around=nullcontext):

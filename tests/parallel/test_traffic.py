@@ -15,7 +15,7 @@ import meshwright as mw
 from meshwright.comm.world import communicator
 from tests.layouts import bytes_moved
 from tests.parallel.families import batch_for, build
-from tests.parallel.stacks import PAIR, Stack, compare, mlp
+from tests.parallel.stacks import PAIR, Ordered, Stack, compare, mlp
 from tests.parallel.training import gradients
 
 
@@ -62,18 +62,6 @@ def test_a_unit_is_one_message_that_travels_while_its_neighbour_computes():
         "gathering 1 done, gathering 0, backward 1, reducing 2 done, reducing 1, "
         "gathering 0 done, backward 0, reducing 1 done, reducing 0, reducing 0 done"
     )
-
-
-class Ordered(Stack):
-    def __init__(self, *orders):
-        super().__init__(mlp(), mlp(), mlp())
-        self.orders = list(orders)
-
-    def forward(self, x):
-        self.orders.append(self.orders.pop(0))
-        for number in self.orders[-1]:
-            x = self.blocks[number](x)
-        return x
 
 
 def test_prefetching_follows_the_order_that_was_observed():
