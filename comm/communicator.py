@@ -138,6 +138,7 @@ class Communicator(ABC):
         """Ranks that compare every call for now, each with the forward passes for which they will."""
         self.orders: dict[frozenset[int], RecordedOrder] = {}
         """What the wrapped models on each set of ranks have done so far."""
+        self._native: dict[torch.device, bool] = {}
         self._connected: set[object] = set()
 
     @property
@@ -147,22 +148,24 @@ class Communicator(ABC):
 
     def is_native(self, device: torch.device) -> bool:
         """Whether regular steps on this device are the back end's collectives, and not sends and receives."""
-        return settings.is_native(self.collectives, device)
+        if (known := self._native.get(device)) is None:
+            known = self._native[device] = settings.is_native(self.collectives, self._carrier(device))
+        return known
 
     def checks(self, ranks: Iterable[int]) -> bool:
         """Whether these ranks compare every call for now. All of them get the same answer."""
-        return self.checks_all or any(others.issuperset(ranks) for others in self.checked)
+        return self.checks_all or (bool(self.checked) and any(others.issuperset(ranks) for others in self.checked))
 
     def connect(self, group: Group, tag: Tag) -> None:
         """Make a group at its first use. All of its members call this, and no other rank has to."""
-        if (key := group.key) in self._connected:
+        if group in self._connected:
             return
-        if len(group.ranks) > 1:
+        if len(group.ranks) > 1 and group.key not in self._connected:
             if self._makes_own(group.device):
                 # A back end would wait for a missing member in a way that nothing can explain or interrupt.
                 self.share_text("", sorted(group.ranks), tag)
             self._connect(group, tag)
-        self._connected.add(key)
+        self._connected.update((group, group.key))
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
         """Start a batch of flat, non-empty uint8 tensors. Leave them alone until the returned wait has ended.
@@ -172,12 +175,12 @@ class Communicator(ABC):
         self.connect(group, tag)
         if not sends and not receives:
             return lambda: None
-        sent, received = (sum(data.numel() for _, data in messages) for messages in (sends, receives))
+        sent, received = sum([data.numel() for _, data in sends]), sum([data.numel() for _, data in receives])
         self.count(sent, received, len(sends), len(receives))
         return self._start(sends, receives, tag, group)
 
     def start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
-        """Start a native collective that counts as `nbytes`. Leave its tensors alone until the returned wait has ended."""
+        """Start a native collective that counts as `nbytes`. Leave its tensors alone until its wait has ended."""
         self.connect(group, tag)
         self.compare(group.ranks, (*tag, f"{call.kind} of {call.input.nbytes} bytes on {group.device.type}"))
         self.count(nbytes, nbytes, 1, 1)
@@ -218,12 +221,16 @@ class Communicator(ABC):
     def _connect(self, group: Group, tag: Tag) -> None:  # noqa: B027
         """Set up what the back end needs for a new group."""
 
+    def _carrier(self, device: torch.device) -> torch.device:
+        """The kind of device whose back end carries this one's tensors."""
+        return device
+
     def _makes_own(self, device: torch.device) -> bool:
         """Whether groups on this device are groups of the back end. Sends on the CPU can share the default one."""
         return self.is_native(device) or device.type != "cpu"
 
 
 def sharing_rounds(size: int) -> list[list[int]]:
-    """How `share_text` spreads a text over `size` ranks: in each round, a rank tells those so many places further on."""
+    """The rounds of `share_text` among `size` ranks. In each, a rank tells those so many places further on."""
     steps = takewhile(lambda step: step < size, (4**k for k in count()))
     return [[distance for distance in (step, 2 * step, 3 * step) if distance < size] for step in steps]

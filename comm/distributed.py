@@ -18,6 +18,7 @@ import torch.distributed as dist
 from meshwright.base import torch_compat
 from meshwright.comm import settings
 from meshwright.comm.communicator import (
+    CPU,
     RECORD_BYTES,
     CollectiveCall,
     Communicator,
@@ -58,7 +59,7 @@ class TorchCommunicator(Communicator):
         self._gloo = torch_compat.backend_of(self.group, "cpu") if self._served.get("cpu") == "gloo" else None
         own = torch_compat.timeout_of(torch_compat.backend_of(self.group, next(iter(self._served))))
         self._timeout = settings.timeout_of(None) if "MESHWRIGHT_TIMEOUT" in os.environ or not own else own
-        self._groups: dict[object, BackendGroup] = {}
+        self._groups: dict[Group, BackendGroup] = {}
         self._hosts: dict[tuple[int, ...], Any] = {}
         """Where the default group has no gloo, a gloo back end for each set of ranks."""
         self._open: set[InFlight] = set()
@@ -69,9 +70,6 @@ class TorchCommunicator(Communicator):
         self._watchdog.guard(self.orders, self._timeout.total_seconds(), self._abort)
         self._require_same_settings()
         atexit.register(self.close)
-
-    def is_native(self, device: torch.device) -> bool:
-        return settings.is_native(self.collectives, device if self._has_backend(device) else torch.device("cpu"))
 
     def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
         """In each round, a rank tells a few others all that it knows so far. A bit stands for each rank."""
@@ -109,6 +107,9 @@ class TorchCommunicator(Communicator):
     def _has_backend(self, device: torch.device) -> bool:
         return device.type != "cpu" and self._served.get(device.type, "gloo") != "gloo"
 
+    def _carrier(self, device: torch.device) -> torch.device:
+        return device if self._has_backend(device) else CPU
+
     def _is_default(self, group: BackendGroup) -> bool:
         return getattr(getattr(group, "host", group), "backend", None) is self._gloo
 
@@ -131,7 +132,7 @@ class TorchCommunicator(Communicator):
             own = self.is_native(device)
             host = GlooGroup(self._new_gloo(label, ranks, tag), ranks) if own else self._host(ranks, label, tag)
             made = host if device.type == "cpu" else through_host(host, device)
-        self._groups[group.key] = made
+        self._groups[group] = made
 
     def _host(self, ranks: Sequence[int], label: str, tag: Tag) -> GlooGroup:
         """A group for sends on the CPU, whose messages are kept apart from those under any other label."""
@@ -164,21 +165,29 @@ class TorchCommunicator(Communicator):
     def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
         if self.checks(group.ranks):
             self._compare({peer: (*tag, sizes) for peer, sizes in _sizes(self.rank, sends, receives).items()}, group[0])
-        start = partial(self._backend_group(group).send_and_receive, sends, receives)
-        return partial(self._wait, self._post(start, (peer for peer, _ in (*sends, *receives)), tag), tag)
-
-    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
-        started = self._post(partial(self._backend_group(group).collective, call), group.ranks, tag)
+        peers = [peer for peer, _ in (*sends, *receives)]
+        started = self._post(self._backend_group(group).send_and_receive, (sends, receives), peers, tag)
         return partial(self._wait, started, tag)
 
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
+        """gloo's collectives run operators of their own, which the program's dispatch modes must not see."""
+        with torch_compat.without_dispatch_modes():
+            started = self._post(self._backend_group(group).collective, (call,), group.ranks, tag)
+
+        def wait() -> None:
+            with torch_compat.without_dispatch_modes():
+                self._wait(started, tag)
+
+        return wait
+
     def _backend_group(self, group: Group) -> BackendGroup:
-        found = self._groups[group.key]
-        if (device := getattr(found, "device", group.device)) != group.device:
-            raise CommunicationError(
-                f"Rank {self.rank} has sent tensors on {device}, and now has one on {group.device}. "
-                "Keep each rank's tensors on one device."
-            )
-        return found
+        if found := self._groups.get(group):
+            return found
+        device = next(other.device for other in self._groups if other.key == group.key)
+        raise CommunicationError(
+            f"Rank {self.rank} has sent tensors on {device}, and now has one on {group.device}. "
+            "Keep each rank's tensors on one device."
+        )
 
     def _compare(self, tags: dict[int, Tag], ranks: Sequence[int]) -> None:
         """Before any data, since gloo aborts on too long a message, and takes too short a one silently."""
@@ -207,14 +216,13 @@ class TorchCommunicator(Communicator):
 
     def _exchange(self, group: GlooGroup, told: dict[int, bytearray], rooms: dict[int, bytearray], tag: Tag) -> None:
         sends, receives = ([(p, torch.frombuffer(x, dtype=torch.uint8)) for p, x in xs.items()] for xs in (told, rooms))
-        self._wait(self._post(partial(group.send_and_receive, sends, receives), (*told, *rooms), tag), tag)
+        self._wait(self._post(group.send_and_receive, (sends, receives), (*told, *rooms), tag), tag)
 
-    def _post(self, start: Callable[[], InFlight], peers: Any, tag: Tag) -> InFlight:
+    def _post(self, start: Callable[..., InFlight], given: tuple[Any, ...], peers: Sequence[int], tag: Tag) -> InFlight:
         if self._fault:
             raise CommunicationError(self._fault)
         try:
-            with torch_compat.without_dispatch_modes():
-                self._open.add(started := start())
+            self._open.add(started := start(*given))
         except RuntimeError as error:
             self._lost(Waiting(sorted(set(peers) - {self.rank}), tag, time.monotonic()), error)
         return started
@@ -225,9 +233,8 @@ class TorchCommunicator(Communicator):
             work, peers = started.works.pop()
             waiting = watchdog.waiting = Waiting(peers, tag, since)
             try:
-                with torch_compat.without_dispatch_modes():
-                    # With a timeout, an accelerator's wait would block the host. The watchdog keeps its time instead.
-                    work.wait() if started.device else work.wait(self._timeout)
+                # With a timeout, an accelerator's wait would block the host. The watchdog keeps its time instead.
+                work.wait() if started.device else work.wait(self._timeout)
             except RuntimeError as error:
                 self._lost(waiting, error)
             if started.device:

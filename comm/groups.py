@@ -23,7 +23,7 @@ _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp
 _UNUSED_TAG = 2**31 - 1
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class InFlight:
     """A call that has started."""
 
@@ -89,8 +89,11 @@ class GlooGroup(_OnBackend):
     def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight:
         """Receives go first: gloo announces each to the peer, and that must not queue behind a large send."""
         backend, places, tag = self.backend, self.places, self.tag
-        works = [(backend.recv([data], places[peer], tag), (peer,)) for peer, data in receives]
-        return InFlight([*works, *((backend.send([data], places[peer], tag), (peer,)) for peer, data in sends)])
+        works: list[tuple[dist.Work, Sequence[int]]] = [
+            (backend.recv([data], places[peer], tag), (peer,)) for peer, data in receives
+        ]
+        works += [(backend.send([data], places[peer], tag), (peer,)) for peer, data in sends]
+        return InFlight(works)
 
     def abort(self) -> None:
         """gloo's own `abort` does nothing. But a receive that times out closes all of a group's connections."""

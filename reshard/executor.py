@@ -1,6 +1,7 @@
 """Runs plans on local tensors. It knows nothing of autograd or of DistTensor."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,9 +14,8 @@ from meshwright.comm.communicator import ACTIVATIONS, CollectiveCall, Communicat
 from meshwright.comm.p2p import FUSE_BELOW, post_round
 from meshwright.comm.world import communicator
 from meshwright.placement.errors import UnsupportedError
-from meshwright.placement.mesh import Mesh
 from meshwright.reshard.planner.memory import scratch_bytes
-from meshwright.reshard.planner.plan import Plan
+from meshwright.reshard.planner.plan import Plan, Reach
 from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, routes
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.planner.step import Step
@@ -95,7 +95,9 @@ class Execution:
         self._results: list[Tensor] = []
         self._jobs: list[tuple[Plan, torch.device, Job]] = []
         self._wait: Wait | None = None
-        with torch.no_grad():
+        # Few pieces need a gradient, and turning autograd off takes longer than a small step's copies do.
+        self._mode = torch.no_grad if any(x.requires_grad for x in (*pieces, *(into or ()))) else nullcontext
+        with self._mode():
             for i, (plan, piece) in enumerate(zip(plans, pieces, strict=True)):
                 home = into[i] if into else None
                 result, job = (
@@ -115,7 +117,7 @@ class Execution:
         # Plans with fewer rounds start later, so that all end together.
         jobs = [job for job in self._jobs if job[0].rounds >= self.rounds_left]
         self.rounds_left -= 1
-        with torch.no_grad():
+        with self._mode():
             if self._wait:
                 self._wait()
                 self._wait = None
@@ -125,7 +127,7 @@ class Execution:
         while self.rounds_left:
             self.advance()
         if self._wait:
-            with torch.no_grad():
+            with self._mode():
                 self._wait()
                 for *_, job in self._jobs:
                     next(job, None)
@@ -163,9 +165,8 @@ def _start_round(jobs: list[tuple[Plan, torch.device, Job]], purpose: str, chann
             receives += part.receives
     waits = [post_collective(calls, (purpose, *moves), group) for group, moves, calls in fused.values()]
     for device, (moves, sends, receives) in direct.items():
-        if ranks := _covering([move.plan for move in moves]):
-            fuse_below = FUSE_BELOW if len(moves) > 1 else 0
-            waits.append(post_round(sends, receives, (purpose, *moves), Group(ranks, device, channel), fuse_below))
+        if covering := _covering(tuple([move.plan.reach for move in moves]), communicator().rank, device, channel):
+            waits.append(post_round(sends, receives, (purpose, *moves), covering, FUSE_BELOW * (len(moves) > 1)))
     for *_, job in jobs:
         next(job)
 
@@ -173,23 +174,18 @@ def _start_round(jobs: list[tuple[Plan, torch.device, Job]], purpose: str, chann
         for arrive in waits:
             arrive()
 
-    return wait
-
-
-def _covering(plans: Sequence[Plan]) -> tuple[int, ...]:
-    """The fewest ranks that these plans' messages to and from this rank stay among; none if it takes no part."""
-    meshes = frozenset(mesh for plan in plans for mesh in (plan.src.mesh, plan.dst.mesh))
-    return _ranks_of(meshes, frozenset().union(*(plan.direct_axes for plan in plans)), communicator().rank)
+    return waits[0] if len(waits) == 1 else wait
 
 
 @lru_cache(maxsize=4096)
-def _ranks_of(meshes: frozenset[Mesh], axes: frozenset[str], rank: int) -> tuple[int, ...]:
+def _covering(reaches: tuple[Reach, ...], rank: int, device: torch.device, channel: str) -> Group | None:
+    """The smallest group that some plans' messages to and from this rank stay in; None if it takes no part."""
+    meshes = {mesh for ends, _ in reaches for mesh in ends}
     if not any(rank in mesh for mesh in meshes):
-        return ()
+        return None
     if len(meshes) > 1:
-        return tuple(sorted({member for mesh in meshes for member in mesh.ranks}))
-    [mesh] = meshes
-    return tuple(sorted(mesh.group(list(axes), rank)))
+        return Group.of({member for mesh in meshes for member in mesh.ranks}, device, channel)
+    return Group.of(meshes.pop().group(list({axis for _, axes in reaches for axis in axes}), rank), device, channel)
 
 
 def job_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Job]:

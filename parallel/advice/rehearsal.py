@@ -10,7 +10,6 @@ from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.block import Block, Gradients, Upstream
-from meshwright.comm import settings
 from meshwright.comm.buffers import fresh
 from meshwright.comm.communicator import CollectiveCall, Communicator, Group, Message, Tag, Wait, Watcher
 from meshwright.comm.hardware import Profile
@@ -82,9 +81,9 @@ class Rehearsal(Communicator, Backend, Watcher):
         self.device_done = max(self.device_done, self.host) + seconds
         self.host = self.host if profile.accelerator else self.device_done
 
-    def is_native(self, device: torch.device) -> bool:
+    def _carrier(self, device: torch.device) -> torch.device:
         """Its tensors are on the CPU, whatever the profile describes."""
-        return settings.is_native(self.collectives, torch.device("cuda" if self.profile.accelerator else "cpu"))
+        return torch.device("cuda" if self.profile.accelerator else "cpu")
 
     def connect(self, group: Group, tag: Tag) -> None:
         """There is nobody to connect to."""

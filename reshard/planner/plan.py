@@ -7,6 +7,7 @@ import torch
 
 from meshwright.placement import drawing
 from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.mesh import Mesh
 from meshwright.placement.picture import Picture, picture_of
 from meshwright.placement.topology import Topology
 from meshwright.reshard.planner.cost import least_elements
@@ -15,6 +16,9 @@ from meshwright.reshard.planner.rank_schedule import Route
 from meshwright.reshard.planner.shard_table import holding
 from meshwright.reshard.planner.step import Step, weight
 from meshwright.reshard.planner.tiling import Tiling
+
+Reach = tuple[frozenset[Mesh], frozenset[str]]
+"""A plan's meshes. If they are one, also the axes along which its point-to-point messages travel."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,9 @@ class Plan:
         return self.parts * sum(step.cost.rounds for step in self.steps)
 
     @cached_property
-    def direct_axes(self) -> frozenset[str]:
-        """Within one mesh, the axes along which its point-to-point messages travel."""
-        return frozenset(axis for step in self.steps for axis in step.direct_axes)
+    def reach(self) -> Reach:
+        axes = frozenset(axis for step in self.steps for axis in step.direct_axes)
+        return frozenset([self.src.mesh, self.dst.mesh]), axes
 
     @cached_property
     def weight(self) -> int:
