@@ -1,6 +1,7 @@
-"""The check that ranks agree: on a value, or on what their models do next.
+"""The check that ranks agree on a value. `order_check` does the same for what they do next.
 
-Every check is a call of `Communicator.share_text`, which runs between the hosts and never waits for a device.
+Values travel by `Communicator.share_text`, which runs between the hosts and never waits for a device. Only tensors
+that the host must not read are compared on their device.
 """
 
 import hashlib
@@ -13,28 +14,33 @@ import torch
 from meshwright.base import torch_compat
 from meshwright.comm.collectives import all_gather
 from meshwright.comm.communicator import CPU, RECORD_BYTES, Group, sharing_rounds
-from meshwright.comm.error_texts import different_events, different_values
+from meshwright.comm.error_texts import different_values
+from meshwright.comm.order_check import agree_on_call
 from meshwright.comm.p2p import post
-from meshwright.comm.recorded_order import Event, RecordedOrder
 from meshwright.comm.world import communicator
 from meshwright.placement.errors import CommunicationError
-
-_NEXT = "comparing what comes next"
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def distinct_values(value: Any, ranks: Iterable[int], purpose: str) -> list[tuple[Any, list[int]]]:
+def distinct_values(
+    value: Any, ranks: Iterable[int], purpose: str, *, agreed: bool = False
+) -> list[tuple[Any, list[int]]]:
     """Tell all of `ranks` a JSON value. Each gets the distinct values, with the ranks that gave them.
 
-    It takes log4(ranks) rounds of three messages each, and equal values travel once.
+    It takes log4(ranks) rounds of three messages each, and equal values travel once. `agreed` says that it follows
+    from an event on which the ranks have just agreed, and so is no event itself.
     """
     here, ranks = communicator(), sorted(ranks)
     if messages := sum(map(len, sharing_rounds(len(ranks)))):
+        if not agreed:
+            agree_on_call(Group(tuple(ranks), CPU), purpose, "values")
         for watcher in here.watchers:
             watcher.messages(purpose, messages * RECORD_BYTES)
         here.count(messages * RECORD_BYTES, messages * RECORD_BYTES, messages, messages)
-    return _distinct_values(value, ranks, purpose)
+    text = json.dumps(value, separators=(",", ":"))
+    found = here.share_text(text, ranks, (purpose,)) if messages else {text: ranks}
+    return [(json.loads(text), holders) for text, holders in sorted(found.items(), key=lambda pair: pair[1])]
 
 
 def all_values(value: Any, ranks: Sequence[int], purpose: str) -> dict[int, Any]:
@@ -77,47 +83,6 @@ def require_same_on_device(tensors: Sequence[torch.Tensor], ranks: Sequence[int]
         sums.append(torch.arange(1, 2 * len(words) + 1, 2, device=x.device).mul_(words).sum())
     table = all_gather(torch.stack(sums), ranks, (f"comparing {subject}",))()
     torch_compat.assert_on_device((table == table[0]).all(), f"The ranks disagree on {subject}. {remedy}")
-
-
-def recorded_order(ranks: frozenset[int]) -> RecordedOrder:
-    """The record that all wrapped models on these ranks share, so that it also shows which model comes next."""
-    orders = communicator().orders
-    return orders.get(ranks) or orders.setdefault(ranks, RecordedOrder(list(ranks)))
-
-
-def agree_on_event(ranks: frozenset[int], event: Event | None, *, always: bool = False) -> Event | None:
-    """Record the next event of these ranks, and raise if they differ on it.
-
-    A predicted event needs no message, unless `always` is set. A rank with any other event tells the others before it
-    sends anything. If they have gone on as predicted instead, the watchdogs find that out, and raise the same error.
-
-    A rank that has finished passes None. It gets the others' event, which must be one that it can join, or None once
-    all have finished.
-    """
-    order = recorded_order(ranks)
-    if len(ranks) > 1 and (always or event is None or event != order.predicted or communicator().checks(ranks)):
-        order.comparing = event or Event("finished")
-        try:
-            # Like the comparison of calls, this is left out of counters and traces, which show what a program moves.
-            found = _distinct_values([order.position, event], order.ranks, _NEXT)
-        finally:
-            order.comparing = None
-        events = [Event(*other) for (_, other), _ in found if other]
-        joining = len(events) == 1 and events[0].joinable and len({position for (position, _), _ in found}) == 1
-        if len(found) > 1 and not joining:
-            order.forget()
-            raise CommunicationError(different_events([(other, holders) for (_, other), holders in found]))
-        if event := events[0] if events else None:
-            order.compared = order.position
-    if event:
-        order.append(event)
-    return event
-
-
-def _distinct_values(value: Any, ranks: Sequence[int], purpose: str) -> list[tuple[Any, list[int]]]:
-    text = json.dumps(value, separators=(",", ":"))
-    found = communicator().share_text(text, ranks, (purpose,)) if len(ranks) > 1 else {text: list(ranks)}
-    return [(json.loads(text), holders) for text, holders in sorted(found.items(), key=lambda pair: pair[1])]
 
 
 def digest(items: Iterable[object]) -> str:

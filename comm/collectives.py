@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from meshwright.comm.communicator import CollectiveCall, Group, Tag, Wait
+from meshwright.comm.order_check import agree_on_call
 from meshwright.comm.p2p import post
 from meshwright.comm.world import communicator
 
@@ -57,6 +58,7 @@ def all_gather(own: torch.Tensor, ranks: Sequence[int], tag: Tag) -> Callable[[]
 
 def _start(call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
     """What is only moved travels as bytes, since back ends refuse dtypes such as float8 and int16."""
+    agree_on_call(group, tag[0], call.kind)
     if call.kind in ("all-gather", "all-to-all"):
         call = CollectiveCall(call.kind, call.output.view(torch.uint8), call.input.view(torch.uint8))
     return communicator().start_collective(call, tag, group, nbytes)

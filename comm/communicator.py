@@ -137,7 +137,9 @@ class Communicator(ABC):
         self.checked: dict[frozenset[int], int] = {}
         """Ranks that compare every call for now, each with the forward passes for which they will."""
         self.orders: dict[frozenset[int], RecordedOrder] = {}
-        """What the wrapped models on each set of ranks have done so far."""
+        """What each set of ranks has done so far, if a model is wrapped on them or on more."""
+        self.group_orders: dict[Group, RecordedOrder | None] = {}
+        """In which of those each group's calls are recorded."""
         self._native: dict[torch.device, bool] = {}
         self._connected: set[object] = set()
 

@@ -29,8 +29,15 @@ from meshwright.comm.communicator import (
     sharing_rounds,
 )
 from meshwright.comm.deadline import all_within, within
-from meshwright.comm.error_texts import describe, different_calls, different_values, named
-from meshwright.comm.groups import BackendGroup, GlooGroup, InFlight, new_accelerator_group, through_host
+from meshwright.comm.error_texts import different_calls, different_values
+from meshwright.comm.groups import (
+    AcceleratorGroup,
+    BackendGroup,
+    GlooGroup,
+    InFlight,
+    new_accelerator_group,
+    through_host,
+)
 from meshwright.comm.hardware import from_environment
 from meshwright.comm.process_group import EXIT_SECONDS, served_devices, watchdog
 from meshwright.comm.watchdog import Waiting
@@ -67,7 +74,9 @@ class TorchCommunicator(Communicator):
         self._fault = ""
         """After a fault, messages are left without a partner, and a later one could be taken for them."""
         self._watchdog = watchdog()
-        self._watchdog.guard(self.orders, self._timeout.total_seconds(), self._abort)
+        self._groups_store = self._watchdog.store.clone()
+        """A connection apart from the watchdog's, since waiting for a group's missing member blocks it."""
+        self._watchdog.guard(self.orders, self._timeout.total_seconds(), self._abort, self._is_broken)
         self._require_same_settings()
         atexit.register(self.close)
 
@@ -86,11 +95,12 @@ class TorchCommunicator(Communicator):
     def close(self) -> None:
         """Give up the groups. Closing one of NCCL waits for its other members, so after an error they are aborted."""
         atexit.unregister(self.close)
-        if not (self._fault or self._open or hasattr(sys, "last_value")):
+        if not (failed := self._fault or hasattr(sys, "last_value")):
             self._watchdog.wait_for_device()
-            if all_within(EXIT_SECONDS, [group.close for group in self._groups.values()]):
-                return
-        all_within(EXIT_SECONDS, [group.abort for group in self._groups.values() if not self._is_default(group)])
+        if failed or self._open:
+            self._abort_own_groups(self._fault or self._watchdog.ending())
+        else:
+            all_within(EXIT_SECONDS, [group.close for group in self._groups.values()])
 
     def _require_same_settings(self) -> None:
         """Ranks that differ in these would not reach the same check, so they compare them through the job's store."""
@@ -144,8 +154,7 @@ class TorchCommunicator(Communicator):
         return GlooGroup(self._hosts[key], key, number)
 
     def _store(self, label: str) -> dist.Store:
-        """A connection of its own, since waiting for a missing member blocks it."""
-        return dist.PrefixStore(label, self._watchdog.store.clone())
+        return dist.PrefixStore(label, self._groups_store)
 
     def _new_gloo(self, label: str, ranks: Sequence[int], tag: Tag) -> Any:
         given = self._store(label), ranks.index(self.rank), len(ranks), self._timeout
@@ -221,10 +230,15 @@ class TorchCommunicator(Communicator):
     def _post(self, start: Callable[..., InFlight], given: tuple[Any, ...], peers: Sequence[int], tag: Tag) -> InFlight:
         if self._fault:
             raise CommunicationError(self._fault)
+        # NCCL connects to a peer at the first call that needs it, and until then holds the host.
+        blocks = isinstance(getattr(start, "__self__", None), AcceleratorGroup)
+        if blocks:
+            self._watchdog.waiting = Waiting(peers, tag, time.monotonic(), in_backend=True)
         try:
             self._open.add(started := start(*given))
         except RuntimeError as error:
-            self._lost(Waiting(sorted(set(peers) - {self.rank}), tag, time.monotonic()), error)
+            self._lost(Waiting(sorted(set(peers) - {self.rank}), tag, time.monotonic()), error, f" ({error})" * blocks)
+        self._watchdog.waiting = None
         return started
 
     def _wait(self, started: InFlight, tag: Tag) -> None:
@@ -256,19 +270,27 @@ class TorchCommunicator(Communicator):
 
     def _lost(self, waiting: Waiting, error: Exception, more: str = "") -> NoReturn:
         if not self._fault:
-            self._watchdog.waiting, seconds = waiting, time.monotonic() - waiting.since
-            self._abort(
-                f"{self._watchdog.cause()}\nRank {self.rank} got no answer from {named(waiting.peers)} "
-                f"after {seconds:.0f} s in: {describe(waiting.tag)}{more}"
-            )
+            self._watchdog.waiting = waiting
+            self._abort(self._watchdog.lost(waiting) + more)
         raise CommunicationError(self._fault) from error
 
-    def _abort(self, cause: str) -> None:
+    def _abort(self, cause: str, warn: bool = False) -> None:
         """End every wait of this rank, and thereby its peers' waits for it. The watchdog's thread calls this too."""
         self._fault = self._fault or cause
-        shared = [GlooGroup(backend, range(0)) for backend in (self._gloo, *self._hosts.values()) if backend]
+        default = [torch_compat.backend_of(self.group, kind) for kind, name in self._served.items() if name != "gloo"]
+        self._abort_own_groups(cause, warn)
+        # A call of the program's own may be queued behind ours, and would keep the error from reaching it.
+        hosts = [GlooGroup(backend, range(0)) for backend in (self._gloo, *self._hosts.values()) if backend]
+        all_within(EXIT_SECONDS, [each.abort for each in (*hosts, *default)])
+
+    def _abort_own_groups(self, cause: str, warn: bool = False) -> None:
         own = [group for group in list(self._groups.values()) if not self._is_default(group)]
-        all_within(EXIT_SECONDS, [group.abort for group in (*shared, *own)])
+        if warn or any(isinstance(group, AcceleratorGroup) for group in own):
+            self._watchdog.warn_peers(cause)
+        all_within(EXIT_SECONDS, [group.abort for group in own])
+
+    def _is_broken(self) -> bool:
+        return any(isinstance(group, AcceleratorGroup) and group.is_broken() for group in list(self._groups.values()))
 
 
 def _sizes(rank: int, sends: Sequence[Message], receives: Sequence[Message]) -> dict[int, str]:

@@ -34,7 +34,8 @@ def different_events(found: Iterable[tuple[Sequence[object] | None, Sequence[int
     texts = [(repr(event[0]) if event else "finished", ranks) for event, ranks in found]
     alike = len({text for text, _ in texts}) < len(texts)
     remedy = (
-        "All must run the same blocks in the same order, forward and backward. "
+        "All must run the same blocks in the same order, forward and backward, and make every call that communicates, "
+        + "such as x.full(). "
         + "Here the names are alike, so they differ in the model, its frozen parameters or its dtypes. " * alike
         + "Where some make more forward calls than others, use mw.uneven_calls(model)."
     )

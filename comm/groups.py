@@ -128,6 +128,12 @@ class AcceleratorGroup(_OnBackend):
     def close(self) -> None:
         self.backend.shutdown()
 
+    def is_broken(self) -> bool:
+        """Whether the back end has met an error, as when a peer's host is gone. torch then ends the process soon."""
+        with suppress(AttributeError, RuntimeError):  # Not every back end tells.
+            return self.backend.get_error().name != "SUCCESS"
+        return False
+
 
 def _unrecorded(data: torch.Tensor) -> torch.Tensor:
     """The same memory, as a tensor that CUDA's caching allocator does not know.
@@ -184,7 +190,9 @@ def new_accelerator_group(
     name: str, store: dist.Store, ranks: Sequence[int], rank: int, device: torch.device, timeout: timedelta, label: str
 ) -> AcceleratorGroup:
     """A group of the back end called `name`. It connects at once, since a first batch may leave members out."""
-    torch.get_device_module(device).set_device(device)  # Each thread has its own.
+    module = torch.get_device_module(device)
+    module.set_device(device)  # Each thread has its own.
+    module.empty_cache()  # The back end allocates outside torch's cache, maybe at the peak of the first backward.
     backend = torch_compat.new_backend(name, store, ranks, rank, timeout, label)
     backend.eager_connect_single_device(device)
     return AcceleratorGroup(backend, ranks, device)

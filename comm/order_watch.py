@@ -2,7 +2,7 @@
 
 A rank whose event was not predicted waits to compare it. If that takes long, it writes its position to the store. A
 rank that has passed this position without comparing did the predicted event there, so the two differ. It says so, all
-ranks then add their events, and each can word the whole disagreement.
+ranks then add their events, and the first few word the whole disagreement.
 """
 
 import hashlib
@@ -14,12 +14,15 @@ import torch.distributed as dist
 from meshwright.comm.error_texts import different_events
 from meshwright.comm.recorded_order import Event, RecordedOrder
 
+READERS = 8
+"""How many ranks read what all have written, and tell the rest. If all did, they would overload the store."""
+
 
 class OrderWatch:
     def __init__(self, rank: int, patience: float) -> None:
         self._rank, self._patience = rank, patience
-        self._reported: dict[str, float] = {}
-        """When this rank added its event under each key."""
+        self._reported: dict[str, tuple[int, float]] = {}
+        """For each key under which this rank has added its event: as which one of the ranks, and when."""
 
     def look(self, store: dist.Store, order: RecordedOrder, *, held_up: bool) -> str | None:
         """The error, once the ranks are known to differ. `held_up` says that this rank has been waiting for a while."""
@@ -35,13 +38,14 @@ class OrderWatch:
         if asked == position and not store.check([key]):
             return None  # No rank has gone on. The others may only be slow.
         if key not in self._reported:
-            self._reported[key] = time.monotonic()
             line = json.dumps([self._rank, comparing if asked == position else order.at(asked)]) + "\n"
             store.append(key, line)  # type: ignore[attr-defined]
-        reports = sorted(map(json.loads, store.get(key).decode().splitlines()))
-        if len(reports) < len(order.ranks) and time.monotonic() < self._reported[key] + self._patience:
-            return None
-        ranks_by_event: dict[Event, list[int]] = {}
-        for rank, event in reports:
-            ranks_by_event.setdefault(Event(*event), []).append(rank)
-        return different_events(ranks_by_event.items())
+            self._reported[key] = store.add(f"{key}/count", 1), time.monotonic()
+        turn, since = self._reported[key]
+        complete = store.add(f"{key}/count", 0) == len(order.ranks) or time.monotonic() > since + self._patience
+        if complete and turn <= READERS:
+            ranks_by_event: dict[Event, list[int]] = {}
+            for rank, event in sorted(map(json.loads, store.get(key).decode().splitlines())):
+                ranks_by_event.setdefault(Event(*event), []).append(rank)
+            store.compare_set(f"{key}/error", "", different_events(ranks_by_event.items()))
+        return store.get(f"{key}/error").decode() if store.check([f"{key}/error"]) else None

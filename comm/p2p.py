@@ -7,6 +7,7 @@ import torch
 
 from meshwright.comm.buffers import fresh, is_plain
 from meshwright.comm.communicator import Group, Message, Tag, Wait
+from meshwright.comm.order_check import agree_on_call
 from meshwright.comm.world import communicator
 
 FUSE_BELOW = 128 * 1024
@@ -22,6 +23,7 @@ def post(sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group:
 
 def post_round(sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group, fuse_below: int) -> Wait:
     """`post` for a round of plans, of which watchers have heard already."""
+    agree_on_call(group, tag[0], "messages")
     outgoing = []
     packed: dict[tuple[int, ...], torch.Tensor] = {}
     for peer, tensors in _messages(sends, fuse_below):

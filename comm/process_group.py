@@ -180,5 +180,5 @@ def _shut_down() -> None:
     if (group := dist.group.WORLD) is None:
         return
     on_devices = [torch_compat.backend_of(group, kind) for kind, name in served_devices().items() if name != "gloo"]
-    if (on_devices and hasattr(sys, "last_value")) or not all_within(EXIT_SECONDS, [dist.destroy_process_group]):
-        all_within(EXIT_SECONDS, [backend.abort for backend in on_devices])
+    failed = on_devices and hasattr(sys, "last_value")
+    all_within(EXIT_SECONDS, [backend.abort for backend in on_devices] if failed else [dist.destroy_process_group])

@@ -1,4 +1,4 @@
-"""The events of the wrapped models on one set of ranks, and a prediction of those to come.
+"""What one set of ranks has done, as a sequence of events, and a prediction of those to come.
 
 All ranks of the set have the same record, so they predict the same. That serves prefetching, and it lets ranks check
 their order without a message: those that do what was predicted agree, and one that does not knows it.
@@ -32,6 +32,8 @@ class RecordedOrder:
         self.ranks = sorted(ranks)
         self.models = 0
         """How many models have been wrapped on these ranks."""
+        self.passes = 0
+        """How many passes those models have ended."""
         self.position = 0
         """How many events there have been."""
         self.compared = -1
@@ -61,9 +63,11 @@ class RecordedOrder:
 
     def forget(self) -> None:
         """Predict nothing from what has been so far."""
-        self._history, self._next = "", 0
+        self._history, self._next, self._characters, self._events = "", 0, {}, []
 
     def append(self, event: Event) -> None:
+        if len(self._events) >= _KEPT:
+            self.forget()
         if (character := self._characters.get(event)) is None:
             character = self._characters[event] = chr(len(self._events))
             self._events.append(event)

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from meshwright.comm.communicator import Tag
 from meshwright.comm.deadline import within
 from meshwright.comm.error_texts import describe, named
-from meshwright.comm.order_watch import OrderWatch
+from meshwright.comm.order_watch import READERS, OrderWatch
 from meshwright.comm.recorded_order import RecordedOrder
 from meshwright.placement.errors import CommunicationError
 
@@ -39,19 +39,21 @@ class Waiting(NamedTuple):
     peers: Sequence[int]
     tag: Tag
     since: float
+    in_backend: bool = False
+    """The host is inside a call of an accelerator's back end, which has no timeout of its own."""
 
 
 class _Answer(NamedTuple):
     text: str
     peers: Sequence[int] = ()
-    """Those that the rank waits for."""
+    """Those that the rank waits for; of many, the next few, whose own answers lead on to the rest."""
     call: Sequence[str] = ()
     seconds: float = 0.0
     ended: bool = False
 
 
 class Watchdog:
-    """One rank's part. Unless the store is `lasting`, rank 0 may take it away, so it is read only in a long wait."""
+    """One rank's part. Unless the store is `lasting`, rank 0 takes it away when it ends, and says so before."""
 
     def __init__(self, store: dist.Store, rank: int, world_size: int, *, lasting: bool) -> None:
         self.waiting: Waiting | None = None
@@ -60,7 +62,7 @@ class Watchdog:
         self._poll = max(_POLL, world_size / 2000)
         self._patience = 2 + 2 * self._poll
         self._orders: Mapping[Any, RecordedOrder] = {}
-        self._timeout, self._abort = float("inf"), lambda cause: None
+        self._timeout, self._abort, self._is_broken = float("inf"), lambda cause, warn: None, lambda: False
         self._on_device: deque[tuple[Any, Waiting]] = deque()
         """The waits that were queued on the device, each with an event that follows it."""
         self._progress = 0.0
@@ -70,9 +72,18 @@ class Watchdog:
         self._thread.start()
         atexit.register(self._leave)
 
-    def guard(self, orders: Mapping[Any, RecordedOrder], timeout: float, abort: Callable[[str], None]) -> None:
-        """From now on, call `abort` with the cause if ranks part ways in one of `orders`, or the device is stuck."""
-        self._orders, self._timeout, self._abort = orders, timeout, abort
+    def guard(
+        self,
+        orders: Mapping[Any, RecordedOrder],
+        timeout: float,
+        abort: Callable[[str, bool], None],
+        is_broken: Callable[[], bool],
+    ) -> None:
+        """From now on, call `abort` with the cause if ranks part ways in one of `orders`, or the device is stuck.
+
+        `is_broken` says whether the device's back end has itself reported an error.
+        """
+        self._orders, self._timeout, self._abort, self._is_broken = orders, timeout, abort, is_broken
 
     def watch_device(self, device: torch.device, waiting: Waiting) -> None:
         """Keep the time for a wait that the host has just queued on the device's current stream."""
@@ -94,12 +105,28 @@ class Watchdog:
 
     def announce(self, cause: str) -> None:
         """Leave the cause of a fault for the ranks that will lose this one."""
+        self._failed = True
         self._in_time(lambda: self.store.compare_set("cause", "", cause))
 
-    def cause(self) -> str:
-        """Why the ranks that this one waits for do not come."""
+    def warn_peers(self, cause: str) -> None:
+        """Give the peers' watchdogs time to raise the cause, before an abort ends their calls in other ways."""
+        self.announce(cause)
+        time.sleep(2 * self._poll)
+
+    def ending(self) -> str:
+        """How this rank's program has ended, for use at exit."""
+        error = getattr(sys, "last_value", None)
+        trace = "".join(traceback.format_exception(error)).rstrip() if error else ""
+        return f"Rank {self._rank} " + (f"raised:\n{trace}" if error else "has ended without making that call.")
+
+    def lost(self, waiting: Waiting) -> str:
+        """The error for a wait that has failed. It begins with why the ranks that this one waits for do not come."""
+        seconds = time.monotonic() - waiting.since
         silent = "The job's store does not answer either, so the host that holds it is down or cut off."
-        return self._in_time(self._inquire) or silent
+        return (
+            f"{self._in_time(self._inquire) or silent}\nRank {self._rank} got no answer from {named(waiting.peers)} "
+            f"after {seconds:.0f} s in: {describe(waiting.tag)}"
+        )
 
     def call_of(self, peer: int) -> Sequence[str] | None:
         """The tag of a peer whose call differs from this rank's."""
@@ -118,17 +145,14 @@ class Watchdog:
         self._thread.join(self._patience)
 
     def _inquire(self) -> str:
-        deadline = self._alarm()
+        deadline, reads = self._alarm(), self.store.add("inquiries", 1) <= READERS
         while not self.store.check(["cause"]):
-            chain = self._chain()
-            ends = {rank: answer for rank, answer in chain.items() if not (answer and answer.peers)}
-            # A collective waits for all of its members. One that is gone explains it, whatever the others are doing.
-            gone = {rank: answer for rank, answer in ends.items() if not answer or answer.ended}
-            if time.monotonic() > deadline or (gone and all(gone.values())):
-                found = gone or ends or chain
-                texts = [answer.text if answer else self._silent(rank) for rank, answer in found.items()]
-                title = [] if ends else [_why_a_circle({rank: x.seconds for rank, x in chain.items() if x})]
-                return "\n".join([*title, *texts[:_SHOWN]])
+            if not reads and self.store.check(["found"]):
+                return self.store.get("found").decode()
+            late = time.monotonic() > deadline
+            if (reads or late) and (found := _explained(self._chain(), self._silent, late=late)):
+                self.store.set("found", found)
+                return found
             time.sleep(0.1)
         return self.store.get("cause").decode()
 
@@ -163,16 +187,17 @@ class Watchdog:
 
     def _state(self) -> _Answer:
         if waiting := self._oldest_wait():
-            peers, tag, since = waiting
+            peers, tag, since, _ = waiting
             seconds = time.monotonic() - since
             text = f"Rank {self._rank} has waited {seconds:.0f} s for {named(peers)} in: {describe(tag)}"
-            return _Answer(text, peers, list(map(str, tag)), seconds)
+            following = sorted(peers, key=lambda peer: (peer < self._rank, peer))[:_SHOWN]
+            return _Answer(text, following, list(map(str, tag)), seconds)
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         stack = "".join(traceback.format_stack(frame, limit=_SHOWN)).rstrip() if frame else ""
         return _Answer(f"Rank {self._rank} has stalled, or needs a longer MESHWRIGHT_TIMEOUT. It is at:\n{stack}")
 
     def _watch(self) -> None:
-        store, orders = None, OrderWatch(self._rank, self._patience)
+        store, gone, orders = None, False, OrderWatch(self._rank, self._patience)
         while not self._closed.wait(self._poll):
             with suppress(RuntimeError):  # After a fault of the device, the program meets that error by itself.
                 while self._on_device and self._on_device[0][0].query():
@@ -180,37 +205,43 @@ class Watchdog:
                     self._progress = time.monotonic()
             waiting = self._oldest_wait()
             seconds = time.monotonic() - waiting.since if waiting else 0
-            if waiting and self._on_device and seconds > self._timeout and not self._failed:
-                self._fail(
-                    f"{self.cause()}\nRank {self._rank} got no answer from {named(waiting.peers)} "
-                    f"after {seconds:.0f} s in: {describe(waiting.tag)}"
-                )
-            if not (self._lasting or (seconds > self._poll / 2 and not self._failed)):
+            at_risk = bool(self._on_device or (waiting and waiting.in_backend)) and not self._failed
+            if waiting and at_risk and (seconds > self._timeout or self._is_broken()):
+                self._fail(self.lost(waiting))
+            if gone or not (self._lasting or self._orders or seconds > self._poll / 2):
                 continue
+            gone = not self._lasting  # Until it has answered. Each request to a lost store prints a long warning.
             with suppress(RuntimeError):
                 store = store or self.store.clone()  # The main thread may block on its own connection.
+                gone = gone and store.check(["closing"])
                 if store.check(["alarm"]):
                     store.set(str(self._rank), json.dumps(self._state()))
+                if at_risk and not self._failed and store.check(["cause"]):
+                    self._fail(store.get("cause").decode())
                 for order in () if self._failed else list(self._orders.values()):
                     if cause := orders.look(store, order, held_up=seconds > self._poll / 2):
-                        self.announce(cause)
                         self._fail(cause)
+                        break
 
     def _fail(self, cause: str) -> None:
-        """Aborted calls on a device end as if they had worked, so the program must get the error first."""
-        self._failed = True
-        if self._on_device and threading.main_thread().is_alive():
+        """Give the program the error before the abort, unless it is in one of our waits, which will raise it.
+
+        An aborted call on a device ends as if it had worked, and one of the program's own fails in gloo's words.
+        """
+        self.announce(cause)
+        in_our_wait = self.waiting and not self.waiting.in_backend and not self._on_device
+        if not in_our_wait and threading.main_thread().is_alive():
             _raise_in_main_thread(cause)
-        self._abort(cause)
+        self._abort(cause, True)
 
     def _leave(self) -> None:
         """Say at exit how this rank ended. One that lost a peer is only a link in the chain."""
         self.close()
         if self._lasting and not self.waiting and not self._failed:
-            error = getattr(sys, "last_value", None)
-            trace = "".join(traceback.format_exception(error)).rstrip() if error else ""
-            how = f"raised:\n{trace}" if error else "has ended without making that call."
-            self._in_time(lambda: self._post(_Answer(f"Rank {self._rank} {how}", ended=True)))
+            self._in_time(lambda: self._post(_Answer(self.ending(), ended=True)))
+        elif not self._lasting and self._rank == 0 and self._orders:
+            self._in_time(lambda: self.store.set("closing", "1"))
+            time.sleep(1.5 * self._poll)
 
     def _post(self, answer: _Answer) -> None:
         self.store.set(str(self._rank), json.dumps(answer))
@@ -240,6 +271,18 @@ def _raise_in_main_thread(cause: str) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(
         ctypes.c_ulong(threading.main_thread().ident or 0), ctypes.py_object(Raised)
     )
+
+
+def _explained(chain: dict[int, _Answer | None], silent: Callable[[int], str], *, late: bool) -> str | None:
+    """The cause at the end of a chain of waits. Unless it is `late`, None while answers may still change that."""
+    ends = {rank: answer for rank, answer in chain.items() if not (answer and answer.peers)}
+    # A collective waits for all of its members. One that is gone explains it, whatever the others are doing.
+    gone = {rank: answer for rank, answer in ends.items() if not answer or answer.ended}
+    if not (late or (gone and all(gone.values()))):
+        return None
+    texts = [answer.text if answer else silent(rank) for rank, answer in (gone or ends or chain).items()]
+    title = [] if ends else [_why_a_circle({rank: answer.seconds for rank, answer in chain.items() if answer})]
+    return "\n".join([*title, *texts[:_SHOWN]])
 
 
 def _why_a_circle(waits: dict[int, float]) -> str:

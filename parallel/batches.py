@@ -10,10 +10,10 @@ from meshwright.comm.agreement import (
     all_values,
     digest,
     raise_if_different,
-    recorded_order,
     require_same,
     require_same_on_device,
 )
+from meshwright.comm.order_check import recorded_order
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.parallel.containers import replaced, substituted, tensor_paths
 from meshwright.parallel.first_rank import take_first_ranks_seed
@@ -47,7 +47,7 @@ def join_shares(share: Batch, mesh: Mesh) -> Batch:
     paths = {str(path): x for path, x in tensor_paths(share) if x.ndim}
     others = [axis for axis in mesh.axes if axis not in axes and mesh.count([axis]) > 1]
     # Reading an accelerator's tensors would make the host wait, which is harmless only before the first step.
-    reads = not recorded_order(frozenset(mesh.ranks)).position
+    reads = not recorded_order(frozenset(mesh.ranks)).passes
     read, unread = ([x for x in paths.values() if others and (reads or x.is_cpu) == wanted] for wanted in (True, False))
     own = [list(paths), [[x.shape, str(x.dtype)] for x in paths.values()], digest(read)]
     found = all_values(own, mesh.ranks, "joining the shares of the batch")

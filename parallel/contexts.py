@@ -41,7 +41,8 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
     prefetcher, *others = _prefetchers("uneven_calls", model)
     if others or not prefetcher.per_rank:
         raise UnsupportedError("uneven_calls needs a model that fully_shard has wrapped as a whole, on one mesh.")
-    outer, prefetcher.uneven = prefetcher.uneven, True
+    if not (outer := prefetcher.uneven):
+        prefetcher.start_uneven()
     try:
         yield
     finally:

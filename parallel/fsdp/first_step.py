@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from meshwright.comm.order_check import agree_on_event, recorded_order
+from meshwright.comm.recorded_order import Event
 from meshwright.comm.world import communicator
 from meshwright.placement.mesh import Mesh
 
@@ -29,9 +31,11 @@ class FirstStep:
     def starts_forward(self) -> None:
         if (trains := torch.is_grad_enabled()) not in self._called:
             self._called.add(trains)
+            call = f"the first call of {self.name}", f"with gradients {'on' if trains else 'off'}"
+            if not communicator().checks(self._ranks):
+                agree_on_event(recorded_order(self._ranks), Event(" ".join(call)))
             self._check_for(_MOST_PASSES if trains else 1)
-            mode = f"with gradients {'on' if trains else 'off'}"
-            communicator().compare(self.mesh.ranks, (f"the first call of {self.name}", mode))
+            communicator().compare(self.mesh.ranks, call)
 
     def ends_pass(self, *, forward: bool, reduced: bool) -> None:
         """Once gradients are reduced, one more forward ends it. The optimizer's step lies before that."""

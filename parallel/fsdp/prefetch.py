@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
-from meshwright.comm.agreement import agree_on_event, digest, distinct_values, recorded_order
+from meshwright.comm.agreement import digest, distinct_values
 from meshwright.comm.buffers import Buffers
+from meshwright.comm.order_check import add_model, agree_on_event, recorded_order
 from meshwright.comm.recorded_order import Event
 from meshwright.parallel.fsdp.collectives import AllGather, Reduction
 from meshwright.parallel.fsdp.first_step import FirstStep
@@ -72,10 +73,9 @@ class Prefetcher:
 
     def __post_init__(self) -> None:
         self._ranks = frozenset(self.mesh.ranks)
-        order = recorded_order(self._ranks)
-        self._number, order.models = order.models, order.models + 1
+        self._number = add_model(self._ranks)
         # Models on other ranks are ordered by another record, so they must not share a group with this one.
-        self._gathers, self._gradients = (f"{kind} {digest([order.ranks])}" for kind in ("gathers", "gradients"))
+        self._gathers, self._gradients = (f"{kind} {digest(sorted(self._ranks))}" for kind in ("gathers", "gradients"))
         self._whole = self.group(self.name, ())
         self._first_step = FirstStep(self.mesh, self.name)
 
@@ -181,6 +181,12 @@ class Prefetcher:
         if pairs:
             torch.autograd.backward([shard for shard, _ in pairs], [grad for _, grad in pairs])
 
+    def start_uneven(self) -> None:
+        """A rank that makes no call must still end what a pass that raised has left."""
+        if not self.depth and not torch_compat.in_backward():
+            self._reset()
+        self.uneven = True
+
     def join(self) -> None:
         """Send this rank's shards to the ranks that still call the model, until none does."""
         self._joining = True
@@ -214,7 +220,7 @@ class Prefetcher:
         if self._fault:
             raise CommunicationError(self._fault)
         try:
-            return agree_on_event(self._ranks, event, always=self.uneven)
+            return agree_on_event(recorded_order(self._ranks), event, always=self.uneven)
         except CommunicationError as error:
             self._fault = str(error)
             raise
@@ -229,7 +235,8 @@ class Prefetcher:
             return
         order, group = recorded_order(self._ranks), reduction.group
         if not order.foreseen or group in self._partly_used:
-            found = distinct_values(reduction.used, order.ranks, f"comparing the used parameters of {group.name}")
+            purpose = f"comparing the used parameters of {group.name}"
+            found = distinct_values(reduction.used, order.ranks, purpose, agreed=True)
             reduction.used_anywhere = list(map(any, zip(*(used for used, _ in found), strict=True)))
             if not all(all(used) for used, _ in found):
                 self._partly_used.add(group)
@@ -266,6 +273,7 @@ class Prefetcher:
 
     def _end_pass(self) -> None:
         self._agree("ending a pass of", self._whole)
+        recorded_order(self._ranks).passes += 1
         forward, reduced = not self._in_backward, self._has_reduced
         self._reset()
         self._first_step.ends_pass(forward=forward, reduced=reduced)

@@ -25,6 +25,9 @@ from meshwright.reshard.reduce_ops import check_reduction
 
 Steps = tuple[Step, ...]
 
+_SMALL = 2**20
+"""Bytes to the busiest rank. On a fast link they take about as long as starting a collective does."""
+
 
 def check_options(topology: Topology | None, memory_limit: int | None) -> None:
     check_topology(topology)
@@ -82,6 +85,9 @@ class _Search:
         # A back end finds its own way through the hosts. But replicas can still spare work by each reducing a part.
         shared_out = self.src.copies > 1 and reduced(src, dst)
         if direct and direct.collective and direct.collective.kind == direct.kind and not shared_out:
+            return (direct,)
+        # For a small tensor, one call is faster than two rounds that spare bytes, and those may be uneven.
+        if direct and direct.collective and direct.cost.busiest <= _SMALL:
             return (direct,)
         return self._across_hosts(self.topology) if self.topology else self._by_bytes()
 

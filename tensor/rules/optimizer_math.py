@@ -25,6 +25,8 @@ def _on_shards(method: Callable[..., Tensor], in_place: bool, first: Any, *args:
     spec = first._spec
     if spec.layout.pending or not spec.is_contiguous or any(type(value) not in _NUMBERS for value in kwargs.values()):
         return NotImplemented
+    if in_place and first._piece.is_inference():
+        return NotImplemented
     local = []
     for value in args:
         if type(value) is DistTensor and (value._spec is spec or _alike(value, first)):

@@ -106,7 +106,7 @@ def install(devices):
 
     module.get_rng_state = lambda which=None: generator(which).get_state()
     module.set_rng_state = lambda state, which=None: generator(which).set_state(state)
-    module.generators = generators
+    module.generators, module.empty_cache = generators, lambda: None
     device._Event.query = lambda _: not stuck.is_set()
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=[DEVICE])
     dist.Backend.default_device_backend_map[DEVICE] = NAME

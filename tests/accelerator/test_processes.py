@@ -173,7 +173,7 @@ def test_a_device_that_is_stuck_ends_the_job_at_the_timeout_and_names_the_rank()
         mw.launch(a_peer_that_stalls, 2, backend.Installed(2), timeout=120)
 
 
-def test_the_default_group_is_aborted_at_exit_after_an_error_or_if_it_does_not_close(monkeypatch):
+def test_the_default_group_is_aborted_at_exit_after_an_error_and_never_holds_the_exit_up(monkeypatch):
     ended, never = [], threading.Event()
     monkeypatch.setattr(process_group, "EXIT_SECONDS", 0.2)
     monkeypatch.setattr(process_group, "served_devices", lambda: {"cpu": "gloo", "cuda": "nccl"})
@@ -187,7 +187,7 @@ def test_the_default_group_is_aborted_at_exit_after_an_error_or_if_it_does_not_c
     monkeypatch.setattr(sys, "last_value", ValueError(), raising=False)
     process_group._shut_down()
     never.set()
-    assert ended == ["destroy", "abort", "abort"]
+    assert ended == ["destroy", "abort"]
 
 
 def test_under_torchrun_the_gpu_is_chosen_as_soon_as_cuda_starts(monkeypatch):

@@ -214,3 +214,9 @@ def test_a_call_waits_only_behind_those_on_its_own_channel(channel):
     else:
         with pytest.raises(mw.CommunicationError, match=r"(?s)Deadlock.*rank 0 waits for ranks \[2\] in: prefetch"):
             mw.simulate(program, 3)
+
+
+@pytest.mark.usefixtures("native")
+def test_a_small_maximum_is_one_collective_whatever_its_size():
+    plan = mw.plan_reshard((291,), on({"x": 512}, "| max(x)"), on({"x": 512}, "_"))
+    assert "1. all-reduce" in str(plan) and "as a native all-gather" in str(plan) and len(plan.steps) == 1

@@ -140,7 +140,7 @@ def with_the_variable_on_one_rank():
 
 @pytest.mark.long
 def test_the_variable_must_be_set_on_all_ranks():
-    with pytest.raises(mw.CommunicationError, match=r"disagree on MESHWRIGHT_CHECK: rank (\d) has \1, and rank"):
+    with pytest.raises(mw.CommunicationError, match=r"disagree on MESHWRIGHT_CHECK: ranks \[(\d)\] have '\1'; ranks"):
         mw.launch(with_the_variable_on_one_rank, 2)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -102,6 +103,21 @@ def test_all_ranks_may_leave_the_record_together_however_slow_one_is(four_proces
     torch.testing.assert_close(found, [in_changing_orders(model, None)] * 4)
 
 
+def evaluating_unevenly(model):
+    mw.fully_shard(model, mw.Mesh({"fsdp": 4}))
+    for epoch in range(4):
+        model(torch.ones(1, 4)).sum().backward()
+        time.sleep(1.2 * (epoch == 3))  # The watchdogs look again, after a predicted event.
+        with torch.no_grad(), mw.uneven_calls(model):
+            calls = [model(torch.ones(1, 4)) for _ in range(mw.rank())]
+            time.sleep(1.2 * ((mw.rank(), epoch) == (3, 2)))
+    return len(calls)
+
+
+def test_a_rank_that_ends_its_uneven_calls_late_is_no_disagreement(four_processes):
+    assert four_processes(evaluating_unevenly, Stack(mlp())) == [0, 1, 2, 3]
+
+
 def leaving(wrap, axis, other):
     """Rank 0 keeps to the record."""
     model = wrap(Ordered(*[[0, 1, 2]] * 3, other if mw.rank() else [0, 1, 2]), mw.Mesh({axis: 3}))
@@ -123,6 +139,43 @@ def freezing():
         model(torch.ones(3, 4)).sum().backward()
 
 
+def alone(call, wrap=mw.parallelize):
+    model = wrap(mlp(), mw.Mesh({"tp": 3}))
+    for number in range(5):
+        model(torch.ones(3, 4)).sum().backward()
+        if number == 3 and mw.rank():
+            call(model)
+
+
+def evaluate(model):
+    with torch.no_grad():
+        model(torch.ones(3, 4))
+
+
+def before_a_collective_of_the_programs_own():
+    model = mw.parallelize(Ordered(*[[0, 1, 2]] * 3, [0, 1] if mw.rank() else [0, 1, 2]), mw.Mesh({"dp": 3}))
+    for _ in range(5):
+        with torch.no_grad():
+            model(torch.ones(3, 4))
+        dist.all_reduce(torch.ones(1))
+
+
+ALONE = {
+    "a batch check": (lambda: alone(evaluate), "gathering Sequential", "communicating for comparing the batch"),
+    "the program's own collective": (
+        before_a_collective_of_the_programs_own,
+        'gathering Sequential "blocks.2"',
+        "ending a pass of Ordered",
+    ),
+    "a log": (lambda: alone(lambda x: x[0].bias.grad.full()), "gathering Sequential", "communicating for reshard"),
+    "a first evaluation": (
+        lambda: alone(evaluate, mw.fully_shard),
+        "gathering Sequential",
+        "the first call of Sequential with gradients off",
+    ),
+}
+"""Under `simulate` these have other words, or cannot run."""
+
 BLOCK_1, BLOCK_2 = (f'gathering Sequential "blocks.{number}"' for number in (1, 2))
 LEAVING = {
     "another block": (lambda: leaving(mw.fully_shard, "fsdp", [0, 2, 1]), BLOCK_1, BLOCK_2),
@@ -134,7 +187,7 @@ LEAVING = {
 
 
 def naming(case):
-    _, first, others = LEAVING[case]
+    _, first, others = (LEAVING | ALONE)[case]
     return re.escape(f"disagree on what comes next: ranks [0] have '{first}'; ranks [1, 2] have '{others}'")
 
 
@@ -146,10 +199,12 @@ def test_under_simulate_ranks_that_leave_the_record_are_named(case):
 
 def each_in_a_new_group(folder):
     found, rank = {}, int(os.environ["RANK"])
-    for number, (case, (program, *_)) in enumerate(LEAVING.items()):
+    for number, (case, (program, *_)) in enumerate((LEAVING | ALONE).items()):
         os.environ["MESHWRIGHT_COLLECTIVES"] = ("native", "direct")[number % 2]
         dist.destroy_process_group()
-        dist.init_process_group("gloo", f"file://{folder}/{number}", rank=rank, world_size=3)
+        dist.init_process_group(
+            "gloo", f"file://{folder}/{number}", rank=rank, world_size=3, timeout=timedelta(seconds=60)
+        )
         try:
             program()
         except mw.CommunicationError as error:
@@ -158,9 +213,10 @@ def each_in_a_new_group(folder):
 
 
 def test_on_real_processes_all_ranks_get_that_error_and_not_at_the_timeout(tmp_path):
-    """These groups wait for half an hour, so without the watchdogs `launch` would end the ranks."""
     for found in mw.launch(each_in_a_new_group, 3, tmp_path, timeout=120):
-        assert {case: found.get(case) for case in LEAVING if not re.search(naming(case), found.get(case, ""))} == {}
+        assert {
+            case: found.get(case) for case in LEAVING | ALONE if not re.search(naming(case), found.get(case, ""))
+        } == {}
 
 
 def test_a_shard_that_changes_on_one_rank_after_its_prefetch_is_named():

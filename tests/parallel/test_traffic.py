@@ -342,3 +342,20 @@ def test_a_selective_checkpoint_around_units(wrapper, axis):
     x = torch.randn(5, 4).double()
     found = mw.simulate(lambda model: steps(wrapper(model, mw.Mesh({axis: 3}))), 3, model)
     torch.testing.assert_close(found, [steps(model)] * 3)
+
+
+def test_uneven_calls_after_a_backward_that_raised():
+    def fail(_):
+        raise ValueError
+
+    def program(model):
+        mw.fully_shard(model, mw.Mesh({"dp": 2, "fsdp": 2}))
+        with model.blocks[0].register_forward_hook(lambda *call: call[2].register_hook(fail) and None):
+            loss = model(torch.ones(1, 4)).sum()
+        with pytest.raises(ValueError):
+            loss.backward()
+        with torch.no_grad(), mw.uneven_calls(model):
+            return [model(torch.ones(1, 4)) for _ in range(mw.rank())]
+
+    model = Stack(mlp(), mlp(), mlp())
+    torch.testing.assert_close(mw.simulate(program, 4, model)[2], [model(torch.ones(1, 4))] * 2)
