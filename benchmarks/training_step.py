@@ -128,7 +128,8 @@ if __name__ == "__main__":
             f"A Llama of 8 layers and width 48 on {RANKS} x 16 tokens: fully_shard takes {ours / theirs:.2f}x", end=""
         )
         print(f" FSDP2's time ({ours * 1000:.0f} ms against {theirs * 1000:.0f})", flush=True)
-    print(f"A step of {MODEL} on {RANKS} x {TOKENS} tokens: the peer's time over each (higher is better)")
+    if {"sharded", "tp"} & set(parts):
+        print(f"A step of {MODEL} on {RANKS} x {TOKENS} tokens: the peer's time over each (higher is better)")
     for names in [
         names for part, names in [("sharded", [*CONTENDERS][:3]), ("tp", [*CONTENDERS][3:])] if part in parts
     ]:
