@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import setup
 
-LAYERS = ("base", "placement", "comm", "reshard", "tensor", "attention", "parallel")
+LAYERS = ("base", "placement", "comm", "reshard", "tensor", "attention", "parallel", "checkpoint")
 
 # setuptools would pass over them, and build a package that cannot be imported.
 if lost := [name for layer in LAYERS if not Path(name := f"meshwright/{layer}").is_dir()]:

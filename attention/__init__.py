@@ -1,10 +1,12 @@
 """Attention over a sequence that is split among ranks, and flash-attn's interface on any device."""
 
 import meshwright.attention.sdpa  # noqa: F401
+from meshwright.attention.api import ring_attention
 from meshwright.attention.backends.backend import Backend
 from meshwright.attention.backends.registry import register_backend
-from meshwright.attention.balance import balanced_layout
-from meshwright.attention.flash import (
+from meshwright.attention.context_parallel.load_balance import balanced_layout
+from meshwright.attention.context_parallel.zigzag import from_zigzag, to_zigzag
+from meshwright.attention.flash.functions import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -12,9 +14,7 @@ from meshwright.attention.flash import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from meshwright.attention.interface import ring_attention
-from meshwright.attention.order import from_zigzag, to_zigzag
-from meshwright.attention.padding import index_first_axis, index_put_first_axis, pad_input, unpad_input
+from meshwright.attention.flash.padding import index_first_axis, index_put_first_axis, pad_input, unpad_input
 from meshwright.base.torch_compat import keep_from_compiler as _keep_from_compiler
 
 __all__ = [

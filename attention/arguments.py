@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.attention.host_values import host_values
-from meshwright.placement.errors import LayoutError
+from meshwright.attention.masks.host_values import host_values
+from meshwright.base.errors import LayoutError
+from meshwright.tensor.dispatch.torch_function import autocasts
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.functions import autocasts
 
 
 def check_shapes(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None = None) -> None:

@@ -10,18 +10,18 @@ from torch import Tensor
 from meshwright.attention import arguments
 from meshwright.attention.arguments import check_tensor, number
 from meshwright.attention.backends.backend import Backend, Request, WholeCall
+from meshwright.attention.backends.block import accumulation_dtype
 from meshwright.attention.backends.registry import backend_for, takes_device_masks
-from meshwright.attention.block import accumulation_dtype
-from meshwright.attention.device_mask import DeviceMask, masks_for
-from meshwright.attention.layouts import beside_heads
-from meshwright.attention.mask import Mask
-from meshwright.attention.mask_options import mask_for
-from meshwright.attention.strategy import STRATEGIES
+from meshwright.attention.context_parallel.layouts import beside_heads
+from meshwright.attention.context_parallel.strategy import STRATEGIES
+from meshwright.attention.masks.device_mask import DeviceMask, masks_for
+from meshwright.attention.masks.mask import Mask
+from meshwright.attention.masks.mask_options import mask_for
+from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.comm.world import communicator
-from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.resharding import reshard_for
+from meshwright.tensor.redistribute import reshard_for
 
 
 @dataclass(frozen=True, slots=True)

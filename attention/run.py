@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.attention.backends.block import BlockMask, Scores, accumulation_dtype, block_mask
+from meshwright.attention.backends.dropout import Dropout
 from meshwright.attention.backends.terms import shift_for
-from meshwright.attention.block import BlockMask, Scores, accumulation_dtype, block_mask
 from meshwright.attention.call import Call
-from meshwright.attention.dropout import Dropout
-from meshwright.attention.layouts import Arrangement, Sizes, nearest
-from meshwright.attention.mask import Mask, per_mask
-from meshwright.attention.ring import Pieces, Ring, attend
-from meshwright.attention.schedule import Schedule, schedule_for
-from meshwright.attention.strategy import Widths, arrangement_for
+from meshwright.attention.context_parallel.layouts import Arrangement, Sizes, nearest
+from meshwright.attention.context_parallel.ring import Pieces, Ring, attend
+from meshwright.attention.context_parallel.schedule import Schedule, schedule_for
+from meshwright.attention.context_parallel.strategy import Widths, arrangement_for
+from meshwright.attention.masks.mask import Mask, per_mask
 from meshwright.base.torch_compat import hidden_from_checkpoints
 from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
@@ -25,8 +25,8 @@ from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import Region, Span, span_of
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor, facts_of
-from meshwright.tensor.resharding import reshard, reshard_all, reshard_for
-from meshwright.tensor.sampling import draw_key, next_key
+from meshwright.tensor.random import draw_key, next_key
+from meshwright.tensor.redistribute import reshard, reshard_all, reshard_for
 
 _ALONE = Layout.of(Mesh({"alone": 1}))
 

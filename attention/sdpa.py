@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 from meshwright.attention.arguments import compute_dtype
 from meshwright.attention.call import Call, call_for
-from meshwright.attention.layouts import Arrangement, nearest
+from meshwright.attention.context_parallel.layouts import Arrangement, nearest
 from meshwright.attention.run import piece_beside, run
-from meshwright.placement.errors import LayoutError
+from meshwright.base.errors import LayoutError
 from meshwright.tensor.convert import from_local
-from meshwright.tensor.functions import autocasts, composite
-from meshwright.tensor.resharding import reshard_for
+from meshwright.tensor.dispatch.torch_function import autocasts, composite
+from meshwright.tensor.redistribute import reshard_for
 
 
 @composite(F.scaled_dot_product_attention)

@@ -12,9 +12,9 @@ import transformers as hf
 
 import meshwright as mw
 from benchmarks.timing import race
+from meshwright.advise.calibrate import calibrate
 from meshwright.comm.hardware import profile_for
 from meshwright.demo.model import ByteTransformer
-from meshwright.parallel.advice.calibrate import calibrate
 from tests.parallel.measured import bytes_and_peak, every_mesh, stepper
 
 

@@ -24,7 +24,7 @@ from torch.distributed._local_tensor import LocalTensor, LocalTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshwright as mw
-from tests.tensor.op_database import MESH, cases, exact_term, operators, outcome, random_layout
+from tests.tensor.rules.op_database import MESH, cases, exact_term, operators, outcome, random_layout
 
 WORST_FIRST = ["wrong", "crashed", "out of time", "refused", "by fallback", "by rule"]
 CHUNKS = ["chunk"]

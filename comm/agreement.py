@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from meshwright.base import torch_compat
+from meshwright.base.errors import CommunicationError
 from meshwright.comm.collectives import all_gather
 from meshwright.comm.communicator import CPU, RECORD_BYTES, Group, sharing_rounds
 from meshwright.comm.error_texts import different_values
 from meshwright.comm.order_check import agree_on_call
 from meshwright.comm.p2p import post
 from meshwright.comm.world import communicator
-from meshwright.placement.errors import CommunicationError
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

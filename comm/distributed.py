@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright.base import torch_compat
+from meshwright.base.errors import CommunicationError
 from meshwright.comm import settings
 from meshwright.comm.communicator import (
     CPU,
@@ -41,7 +42,6 @@ from meshwright.comm.groups import (
 from meshwright.comm.hardware import from_environment
 from meshwright.comm.process_group import EXIT_SECONDS, served_devices, watchdog
 from meshwright.comm.watchdog import Waiting
-from meshwright.placement.errors import CommunicationError
 from meshwright.placement.topology import Topology
 
 T = TypeVar("T")

@@ -5,9 +5,9 @@ import os
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
-from meshwright.placement import limits
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.text_file import read_json
+from meshwright.base import limits
+from meshwright.base.errors import LayoutError
+from meshwright.base.text_file import read_json
 from meshwright.placement.topology import Topology, nominal
 
 _FORMAT = 1

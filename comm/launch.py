@@ -16,15 +16,15 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from meshwright.base.errors import CommunicationError, MeshwrightError
+from meshwright.base.integers import integer
+from meshwright.base.limits import LAUNCHED_RANKS
 from meshwright.comm import launched
 from meshwright.comm.error_texts import named
 from meshwright.comm.launched import GRACE
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.serialization import IMPORTABLE, dumps, without_missing_script
 from meshwright.comm.settings import timeout_of
-from meshwright.placement.errors import CommunicationError, MeshwrightError
-from meshwright.placement.integers import integer
-from meshwright.placement.limits import LAUNCHED_RANKS
 
 T = TypeVar("T")
 

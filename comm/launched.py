@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from meshwright.base.errors import CommunicationError, blame
 from meshwright.comm.process_group import initialise
 from meshwright.comm.serialization import IMPORTABLE, dumps
-from meshwright.placement.errors import CommunicationError, blame
 
 JOB = "job"
 """The file with the function, its arguments and the caller's state."""

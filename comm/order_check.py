@@ -2,11 +2,11 @@
 
 import json
 
+from meshwright.base.errors import CommunicationError
 from meshwright.comm.communicator import ACTIVATIONS, Group
 from meshwright.comm.error_texts import different_events
 from meshwright.comm.recorded_order import Event, RecordedOrder
 from meshwright.comm.world import communicator
-from meshwright.placement.errors import CommunicationError
 
 _FINISHED = Event("finished")
 

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from meshwright.base import torch_compat
+from meshwright.base.errors import CommunicationError
 from meshwright.comm.deadline import all_within, within
 from meshwright.comm.error_texts import named
 from meshwright.comm.watchdog import Watchdog
-from meshwright.placement.errors import CommunicationError
 
 EXIT_SECONDS = 10.0
 """How long closing a group may wait for its other members, and aborting one for the device."""

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch
 
-from meshwright.placement.errors import CommunicationError
+from meshwright.base.errors import CommunicationError
 
 DEFAULT_TIMEOUT = 600.0
 

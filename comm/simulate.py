@@ -16,15 +16,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from meshwright.base.errors import CommunicationError, blame
+from meshwright.base.integers import integer
+from meshwright.base.limits import SIMULATED_RANKS
 from meshwright.comm.communicator import CPU, CollectiveCall, Communicator, Group, Message, Tag, Wait
 from meshwright.comm.error_texts import describe, different_calls
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.settings import timeout_of
 from meshwright.comm.simulated_groups import Batch, Joint, Network, SimulatedCall
 from meshwright.comm.world import this_thread
-from meshwright.placement.errors import CommunicationError, blame
-from meshwright.placement.integers import integer
-from meshwright.placement.limits import SIMULATED_RANKS
 
 T = TypeVar("T")
 

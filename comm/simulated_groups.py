@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from meshwright.base.errors import CommunicationError
 from meshwright.base.torch_compat import without_dispatch_modes
 from meshwright.comm.communicator import CollectiveCall, Group, Message, Tag
 from meshwright.comm.error_texts import different_calls
-from meshwright.placement.errors import CommunicationError
 
 _OPS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,

@@ -20,12 +20,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from meshwright.base.errors import CommunicationError
 from meshwright.comm.communicator import Tag
 from meshwright.comm.deadline import within
 from meshwright.comm.error_texts import describe, named
 from meshwright.comm.order_watch import READERS, OrderWatch
 from meshwright.comm.recorded_order import RecordedOrder
-from meshwright.placement.errors import CommunicationError
 
 T = TypeVar("T")
 

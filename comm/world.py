@@ -7,11 +7,11 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from meshwright.base.errors import CommunicationError, LayoutError
 from meshwright.comm.communicator import Communicator, Counters
 from meshwright.comm.distributed import TorchCommunicator
 from meshwright.comm.process_group import choose_gpu_early, initialise
 from meshwright.comm.settings import timeout_of
-from meshwright.placement.errors import CommunicationError, LayoutError
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology, check_topology
 

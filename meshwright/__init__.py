@@ -1,35 +1,35 @@
 """Say where a tensor's pieces live; Meshwright does the rest, with the result that one device would give."""
 
+from meshwright.advise.search import advise
 from meshwright.attention import ring_attention
+from meshwright.base.errors import CommunicationError, LayoutError, MeshwrightError, UnsupportedError
 from meshwright.base.torch_compat import keep_from_compiler as _keep_from_compiler
+from meshwright.check import check
+from meshwright.checkpoint.errors import CheckpointError
+from meshwright.checkpoint.load import load
+from meshwright.checkpoint.save import save
 from meshwright.comm.launch import launch
 from meshwright.comm.simulate import simulate
 from meshwright.comm.world import counters, rank, set_topology, world_size
-from meshwright.parallel.advice.advise import advise
-from meshwright.parallel.batches import batch_share, join_shares
-from meshwright.parallel.check import check
-from meshwright.parallel.checkpoint.errors import CheckpointError
-from meshwright.parallel.checkpoint.export import export
-from meshwright.parallel.checkpoint.load import load
-from meshwright.parallel.checkpoint.save import save
+from meshwright.integrations.transformers.export import export
 from meshwright.parallel.contexts import defer_reduction, uneven_calls
+from meshwright.parallel.data import batch_share, join_shares
+from meshwright.parallel.expert_parallel.routing import dispatch_tokens
 from meshwright.parallel.fully_shard import fully_shard
 from meshwright.parallel.parallelize import parallelize
-from meshwright.parallel.routing import dispatch_tokens
-from meshwright.placement.errors import CommunicationError, LayoutError, MeshwrightError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.placements import Partial, Replicate, Sections, Shard, Striped, Zigzag
 from meshwright.placement.topology import Topology
 from meshwright.reshard.planning import plan_reshard
 from meshwright.tensor.convert import distribute, from_local
-from meshwright.tensor.creation import empty, full, ones, rand, randint, randn, zeros
+from meshwright.tensor.debug import FallbackWarning, strict, trace
+from meshwright.tensor.dispatch.registry import register_rule
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.interop import from_device_mesh, from_dtensor, to_device_mesh, to_dtensor
+from meshwright.tensor.factories import empty, full, ones, rand, randint, randn, zeros
+from meshwright.tensor.interop.dtensor import from_device_mesh, from_dtensor, to_device_mesh, to_dtensor
 from meshwright.tensor.local_map import local_map
-from meshwright.tensor.registry import register_rule
-from meshwright.tensor.resharding import reshard_all
-from meshwright.tensor.watching import FallbackWarning, strict, trace
+from meshwright.tensor.redistribute import reshard_all
 
 __all__ = [
     "CheckpointError",

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.integers import integer
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.placements import Partial

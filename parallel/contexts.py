@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from meshwright.base.errors import LayoutError, UnsupportedError
+from meshwright.parallel.forward_wrapper import StandIn
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.unit import units_of
-from meshwright.parallel.stand_in import StandIn
-from meshwright.placement.errors import LayoutError, UnsupportedError
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 import torch
 
+from meshwright.base.errors import LayoutError
 from meshwright.parallel.contexts import UnevenGenerate
+from meshwright.parallel.forward_wrapper import Model, replace_generate
 from meshwright.parallel.shard import Device, Units, shard_model, sharding_for
-from meshwright.parallel.stand_in import Model, replace_generate
-from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh
 
 

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from meshwright.advise.candidate import Candidate
+from meshwright.advise.search import advise
+from meshwright.base.errors import LayoutError
 from meshwright.comm.agreement import all_values
 from meshwright.comm.world import communicator
-from meshwright.parallel.advice.advise import advise
-from meshwright.parallel.advice.candidate import Candidate
+from meshwright.parallel.apply import spread
+from meshwright.parallel.forward_wrapper import Model
 from meshwright.parallel.shard import Device, Units
-from meshwright.parallel.spread import spread
-from meshwright.parallel.stand_in import Model
-from meshwright.placement.errors import LayoutError
 from meshwright.placement.mesh import Mesh
 
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
-from meshwright.placement.errors import LayoutError
+from meshwright.base.errors import LayoutError
 
 
 def matching(argument: str, pattern: object, names: Collection[str], what: str) -> list[str]:

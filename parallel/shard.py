@@ -10,23 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.base import torch_compat
+from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.comm.agreement import digest, require_same
 from meshwright.comm.process_group import rank_device
 from meshwright.comm.world import check_mesh, communicator
-from meshwright.parallel.checkpoint.pretrained import guard_save_pretrained
+from meshwright.integrations.transformers.save_pretrained import guard_save_pretrained
 from meshwright.parallel.first_rank import from_first_rank, take_first_ranks_seed
+from meshwright.parallel.forward_wrapper import StandIn
 from meshwright.parallel.fsdp.param import Sharded
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.unit import attach_units, is_callable, repeated_blocks
-from meshwright.parallel.meta import NeedsValues, initialised, is_blank
+from meshwright.parallel.meta_init import NeedsValues, initialised, is_blank
 from meshwright.parallel.patterns import matching
-from meshwright.parallel.stand_in import StandIn
-from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
 from meshwright.tensor.dist_tensor import DistTensor, wrap
-from meshwright.tensor.resharding import reshard
+from meshwright.tensor.redistribute import reshard
 from meshwright.tensor.spec import spec_for
 
 Units = Sequence[str | type[nn.Module]] | str | type[nn.Module] | None

@@ -11,8 +11,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from meshwright.placement.printable import printable
-from meshwright.placement.terminal import Terminal
+from meshwright.base.printable import printable
+from meshwright.base.terminal import Terminal
 
 if TYPE_CHECKING:
     from meshwright.placement.picture import Band, Picture

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from meshwright.placement import limits
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.integers import integers
+from meshwright.base import limits
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integers
+from meshwright.base.printable import excerpt
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.notation import format_layout, format_partition, parse_layout
 from meshwright.placement.partition import WHOLE, Partition, Split
 from meshwright.placement.picture import Picture, example_shape, picture_of
 from meshwright.placement.placements import Compound, Partial, Placement, Replicate, Sections, Shard, Striped, Zigzag
-from meshwright.placement.printable import excerpt
 from meshwright.placement.region import Region, extent
 
 Shape = tuple[int, ...]

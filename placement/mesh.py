@@ -9,10 +9,10 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from meshwright.placement import limits
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.integers import integer, integers
-from meshwright.placement.printable import excerpt
+from meshwright.base import limits
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer, integers
+from meshwright.base.printable import excerpt
 
 
 @dataclass(frozen=True, init=False, repr=False)

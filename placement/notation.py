@@ -19,11 +19,11 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import NoReturn, TypeVar
 
-from meshwright.placement import limits
-from meshwright.placement.errors import LayoutError
+from meshwright.base import limits
+from meshwright.base.errors import LayoutError
+from meshwright.base.printable import excerpt
 from meshwright.placement.partition import WHOLE, Factor, Partition, Split
 from meshwright.placement.placements import REDUCTIONS
-from meshwright.placement.printable import excerpt
 from meshwright.placement.region import Span, span_of
 
 T = TypeVar("T")

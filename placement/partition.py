@@ -11,10 +11,10 @@ from itertools import accumulate, pairwise
 from math import prod
 from typing import Literal
 
-from meshwright.placement import limits
-from meshwright.placement.errors import LayoutError
+from meshwright.base import limits
+from meshwright.base.errors import LayoutError
+from meshwright.base.printable import excerpt
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.printable import excerpt
 from meshwright.placement.region import Span, length, select_each, span_of, union
 
 

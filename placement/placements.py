@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meshwright.placement import limits
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.integers import integer, integers
+from meshwright.base import limits
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer, integers
 
 REDUCTIONS = ("sum", "avg", "max", "min")
 

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from numbers import Real
 
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.integers import integer
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer
 
 
 @dataclass(frozen=True, slots=True)

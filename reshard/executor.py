@@ -8,19 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.base.errors import UnsupportedError
 from meshwright.comm.buffers import fresh, is_plain
 from meshwright.comm.collectives import post_collective
 from meshwright.comm.communicator import ACTIVATIONS, CollectiveCall, Communicator, Group, Message, Wait
 from meshwright.comm.p2p import FUSE_BELOW, post_round
 from meshwright.comm.world import communicator
-from meshwright.placement.errors import UnsupportedError
 from meshwright.reshard.planner.memory import scratch_bytes
 from meshwright.reshard.planner.plan import Plan, Reach
 from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, routes
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.reduce_ops import combine, combine_rows, pad
-from meshwright.reshard.window import Window
+from meshwright.reshard.slices import Window
 
 
 class Round(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from meshwright.base.errors import LayoutError
 from meshwright.comm.settings import collectives, is_native
-from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout, check_layout, check_shape
 from meshwright.placement.topology import Topology
 from meshwright.reshard.planner.plan import Plan

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from meshwright.placement.errors import LayoutError
+from meshwright.base.errors import LayoutError
 
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
+from meshwright.base.errors import LayoutError, UnsupportedError
+from meshwright.base.integers import integer
 from meshwright.comm.agreement import all_values
 from meshwright.comm.world import check_mesh, communicator
-from meshwright.placement.errors import LayoutError, UnsupportedError
-from meshwright.placement.integers import integer
 from meshwright.placement.layout import Layout, Pending, Shape, check_layout, check_shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, partition_of_sizes
 from meshwright.placement.region import length
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor import resharding
+from meshwright.tensor import redistribute
+from meshwright.tensor.aliasing import Borrowed, Memory
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, with_layout, wrap
-from meshwright.tensor.memory import Borrowed, Memory
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -77,7 +77,7 @@ def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool
 
 
 def full(tensor: DistTensor, grad_layout: Layout | None = None) -> torch.Tensor:
-    return to_local(resharding.copy_in(tensor, Layout.of(tensor.layout.mesh)), grad_layout, own=True)
+    return to_local(redistribute.copy_in(tensor, Layout.of(tensor.layout.mesh)), grad_layout, own=True)
 
 
 class _Distribute(torch.autograd.Function):
@@ -93,7 +93,7 @@ class _Distribute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        whole = to_local(resharding.copy_in(grad, ctx.everywhere), own=True)
+        whole = to_local(redistribute.copy_in(grad, ctx.everywhere), own=True)
         return whole if communicator().rank in ctx.everywhere.mesh else None, None, None
 
 
@@ -113,7 +113,7 @@ class _FromLocal(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         # Every term gets this gradient and goes its own way with it, so in a second derivative the ways add up.
         summed = ctx.layout.with_pending((axis, "sum") for axis, _ in ctx.layout.pending)
-        local = to_local(resharding.copy_in(grad, ctx.layout.with_pending()), summed, own=True)
+        local = to_local(redistribute.copy_in(grad, ctx.layout.with_pending()), summed, own=True)
         if communicator().rank not in ctx.layout.mesh:
             return local.new_zeros(ctx.shape), None
         if _extreme(ctx.layout):

@@ -10,7 +10,7 @@ import torch
 from meshwright.base import torch_compat
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.topology import Topology
-from meshwright.tensor.memory import Memory, Mirror
+from meshwright.tensor.aliasing import Memory, Mirror
 from meshwright.tensor.spec import Facts, Spec, spec_for
 
 
@@ -58,7 +58,7 @@ class DistTensor(torch.Tensor):
         memory_limit: int | None = None,
         copy: bool = False,
         async_op: Literal[True],
-    ) -> "resharding.Handle[DistTensor]": ...
+    ) -> "redistribute.Handle[DistTensor]": ...
     def reshard(
         self,
         layout: Layout,
@@ -67,15 +67,15 @@ class DistTensor(torch.Tensor):
         memory_limit: int | None = None,
         copy: bool = False,
         async_op: bool = False,
-    ) -> "DistTensor | resharding.Handle[DistTensor]":
+    ) -> "DistTensor | redistribute.Handle[DistTensor]":
         """The same tensor in another layout; the ranks of both meshes call it.
 
         If no rank's piece changes, the result shares this tensor's memory, unless `copy` is set.
         `topology` and `memory_limit` are those of `plan_reshard`, and hold for backward too. With `async_op` it
         returns a handle while the last round of messages travels; do not write to this tensor before its `wait()`.
         """
-        move = resharding.reshard_async if async_op else resharding.reshard
-        return move(self, layout, resharding.Options(topology, memory_limit, copy))
+        move = redistribute.reshard_async if async_op else redistribute.reshard
+        return move(self, layout, redistribute.Options(topology, memory_limit, copy))
 
     def local_reshape(self, shape: Sequence[int], layout: Layout) -> "DistTensor":
         """The tensor of `shape` and `layout` whose piece, on each rank, is that rank's piece of this one, reshaped.
@@ -100,13 +100,13 @@ class DistTensor(torch.Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return functions.call(func, types, args, kwargs or {})
+        return torch_function.call(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: torch_compat.Operator, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return dispatch.dispatch(op, args, kwargs or {})
+        return torch_dispatch.dispatch(op, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
         spec = self._spec
@@ -142,13 +142,13 @@ class DistTensor(torch.Tensor):
 
     # torch.distributed.checkpoint looks for these three.
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        return boxes.write_items(self, fqn)
+        return dcp.write_items(self, fqn)
 
     def __create_chunk_list__(self) -> list[Any]:
-        return boxes.chunks_to_fill(self)
+        return dcp.chunks_to_fill(self)
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
-        return boxes.box_at(self, index.offset)
+        return dcp.box_at(self, index.offset)
 
 
 USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the piece."
@@ -229,4 +229,6 @@ torch_compat.allow_foreach(DistTensor)
 for _member in vars(DistTensor).values():
     torch_compat.keep_from_compiler(_member)
 
-from meshwright.tensor import boxes, convert, dispatch, functions, local_reshape, pickling, resharding  # noqa: E402
+from meshwright.tensor import convert, local_reshape, pickling, redistribute  # noqa: E402
+from meshwright.tensor.dispatch import torch_dispatch, torch_function  # noqa: E402
+from meshwright.tensor.interop import dcp  # noqa: E402

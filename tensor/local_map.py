@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.base.torch_compat import keep_from_compiler, version
-from meshwright.placement.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout, check_layout
 from meshwright.tensor.convert import averaged, averaged_terms, from_local, known_equal
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.resharding import Options, reshard
+from meshwright.tensor.redistribute import Options, reshard
 
 Layouts = Layout | Sequence[Layout | None] | None
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integers
 from meshwright.comm.world import check_mesh, communicator
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.integers import integers
 from meshwright.placement.layout import Layout, Shape, check_layout
 from meshwright.reshard.planner.shard_table import grouped, holding
 from meshwright.reshard.planner.step import same_terms
 from meshwright.tensor.convert import averaged_terms, from_local, to_local
 from meshwright.tensor.dist_tensor import DistTensor, alias, piece_of, wrap
-from meshwright.tensor.resharding import copy_in
+from meshwright.tensor.redistribute import copy_in
 from meshwright.tensor.spec import Spec, spec_for
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from meshwright.base.errors import LayoutError
 from meshwright.comm.world import rank
-from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, piece_of, wrap

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from meshwright.tensor import watching
+from meshwright.tensor import debug
 from tests.processes import Processes
 
 # tests/gpu runs where only torch, transformers and pytest are installed.
@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
 def _fresh_start():
     """Each test is seeded, and sees every fallback: pyproject.toml makes an unexpected one an error."""
     torch.manual_seed(0)
-    watching.warned.clear()
+    debug.warned.clear()
 
 
 @pytest.fixture(scope="session")

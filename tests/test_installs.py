@@ -15,7 +15,7 @@ import pytest
 import meshwright as mw
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ("base", "placement", "comm", "reshard", "tensor", "attention", "parallel")
+LAYERS = ("base", "placement", "comm", "reshard", "tensor", "attention", "parallel", "checkpoint")
 OLDEST_TORCH = "torch==2.13.0"
 
 TYPED_PROGRAM = """

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.backend import Request, WholeCall, lacking
+from meshwright.attention.backends.block import Block
 from meshwright.attention.backends.tiled import UNSUPPORTED, FusedOperator, Tiled, dense
-from meshwright.attention.block import Block
-from meshwright.attention.mask import Mask
-from meshwright.attention.tiles import Tile
+from meshwright.attention.masks.mask import Mask
+from meshwright.attention.masks.tiles import Tile
+from meshwright.base.errors import LayoutError
 from meshwright.comm.host_copy import to_device
-from meshwright.placement.errors import LayoutError
 
 DEVICE = "npu"
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.attention.block import Block, Gradients, Upstream
-from meshwright.attention.mask import Mask
+from meshwright.attention.backends.block import Block, Gradients, Upstream
+from meshwright.attention.masks.mask import Mask
 
 
 class WholeCall(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
-from meshwright.attention.block import Block, Gradients, Upstream
+from meshwright.attention.backends.block import Block, Gradients, Upstream
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from functools import cache
 import torch
 
 from meshwright.attention.backends.backend import Backend, Request
+from meshwright.attention.backends.block import Block, BlockMask
 from meshwright.attention.backends.cuda import CUDNN, FusedOnCuda, in_torchs_order
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.backends.tiled import Assignment, FusedOperator, Tiled, is_plain
 from meshwright.attention.backends.trial import passes
 from meshwright.attention.backends.triton.backend import Triton
-from meshwright.attention.block import Block, BlockMask
-from meshwright.attention.tiles import ALIGNMENT, Tile, cover
+from meshwright.attention.masks.tiles import ALIGNMENT, Tile, cover
 
 _FEW = 2
 """A block of up to this many full or causal tiles goes to the operators at any size."""

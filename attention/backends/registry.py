@@ -12,7 +12,7 @@ from meshwright.attention.backends.fastest import Fastest
 from meshwright.attention.backends.fused import Fused
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.backends.triton.backend import Triton
-from meshwright.placement.errors import LayoutError, UnsupportedError
+from meshwright.base.errors import LayoutError, UnsupportedError
 
 _backends: dict[str, Backend] = {
     "portable": Portable(),

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from meshwright.attention.block import BlockMask, Scores
-from meshwright.attention.tiles import Tile, subdivided
+from meshwright.attention.backends.block import BlockMask, Scores
+from meshwright.attention.masks.tiles import Tile, subdivided
 
 
 def small(tile: Tile, mask: BlockMask, device: torch.device) -> Iterator[Tile]:

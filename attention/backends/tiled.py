@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend
+from meshwright.attention.backends.block import Block, Gradients, Upstream
 from meshwright.attention.backends.fused import add_parts, at_width, backward_operands
 from meshwright.attention.backends.portable import Portable, backward_tiles, forward_tiles
 from meshwright.attention.backends.terms import keys_of, rows_of
-from meshwright.attention.block import Block, Gradients, Upstream
-from meshwright.attention.tiles import Tile
+from meshwright.attention.masks.tiles import Tile
 
 MULTIPLE = 8
 """The operators read 16 bytes at a time, so head dims are padded to a multiple of this."""

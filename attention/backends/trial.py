@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend
+from meshwright.attention.backends.block import Block, Gradients, Scores, Upstream, block_mask
 from meshwright.attention.backends.portable import Portable
-from meshwright.attention.block import Block, Gradients, Scores, Upstream, block_mask
-from meshwright.attention.mask import Mask
+from meshwright.attention.masks.mask import Mask
 from meshwright.base.torch_compat import without_dispatch_modes
 from meshwright.placement.region import span_of
 

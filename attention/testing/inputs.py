@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from meshwright.attention.padding import index_first_axis, pad_input, unpad_input
+from meshwright.attention.flash.padding import index_first_axis, pad_input, unpad_input
 from meshwright.attention.testing.shapes import check_qkv, check_shape
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.integers import integer
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer
 
 
 def generate_random_padding_mask(

@@ -12,8 +12,8 @@ from itertools import pairwise
 import torch
 
 from meshwright.attention.testing.shapes import check_shape
-from meshwright.placement.errors import LayoutError
-from meshwright.placement.integers import integer, integers
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer, integers
 
 Boundaries = torch.Tensor | Sequence[int] | Sequence[Sequence[int]]
 Device = torch.device | str | None

@@ -6,7 +6,7 @@ import torch
 
 from meshwright.attention.testing.masks import PADDING, Boundaries, Window, documents, locate
 from meshwright.attention.testing.shapes import check_broadcasts, check_qkv, check_shape
-from meshwright.placement.errors import LayoutError
+from meshwright.base.errors import LayoutError
 
 
 def attention_ref(

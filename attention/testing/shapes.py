@@ -2,7 +2,7 @@
 
 import torch
 
-from meshwright.placement.errors import LayoutError
+from meshwright.base.errors import LayoutError
 
 
 def check_shape(name: str, x: torch.Tensor | None, **dims: int) -> None:

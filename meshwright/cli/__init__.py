@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.printable import printable
 from meshwright.cli import advice, calibrate, checkpoint, demo, layouts, selftest
-from meshwright.placement.errors import MeshwrightError
-from meshwright.placement.printable import printable
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,13 +10,13 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from meshwright.advise.candidate import Candidate, Memory, in_units
+from meshwright.advise.search import advise
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.terminal import Terminal
 from meshwright.cli import values
 from meshwright.comm.hardware import PRESETS, profile_for
-from meshwright.parallel.advice.advise import advise
-from meshwright.parallel.advice.candidate import Candidate, Memory, in_units
-from meshwright.parallel.checkpoint.hf_config import gist, import_transformers, read_config
-from meshwright.placement.errors import MeshwrightError
-from meshwright.placement.terminal import Terminal
+from meshwright.integrations.transformers.config import gist, import_transformers, read_config
 
 _MARKS = dict(zip(Memory._fields, [("P", "blue"), ("G", "magenta"), ("O", "cyan"), ("A", "yellow")], strict=True))
 _BAR = 50

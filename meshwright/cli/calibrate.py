@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
+from meshwright.advise.calibrate import calibrate
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.printable import printable
 from meshwright.cli import values
 from meshwright.cli.output import write_text
 from meshwright.comm.launch import launch
 from meshwright.comm.world import rank
-from meshwright.parallel.advice.calibrate import calibrate
-from meshwright.placement.errors import MeshwrightError
-from meshwright.placement.printable import printable
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -10,16 +10,16 @@ from typing import Any
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from meshwright.parallel.checkpoint.arguments import as_path
-from meshwright.parallel.checkpoint.errors import CheckpointError
-from meshwright.parallel.checkpoint.files import Reader
-from meshwright.parallel.checkpoint.hf_files import open_weights
-from meshwright.parallel.checkpoint.manifest import MANIFEST, Checkpoint, read_checkpoint
-from meshwright.parallel.checkpoint.optimizers import saved_fields
-from meshwright.parallel.checkpoint.progress import showing
-from meshwright.parallel.checkpoint.stored import Stored, all_of
+from meshwright.base.terminal import Terminal
+from meshwright.checkpoint.arguments import as_path
+from meshwright.checkpoint.errors import CheckpointError
+from meshwright.checkpoint.format import MANIFEST, Checkpoint, read_checkpoint
+from meshwright.checkpoint.optimizer_state import saved_fields
+from meshwright.checkpoint.progress import showing
+from meshwright.checkpoint.storage import Reader
+from meshwright.checkpoint.stored_tensor import Stored, all_of
+from meshwright.integrations.transformers.weight_files import open_weights
 from meshwright.placement.region import volume
-from meshwright.placement.terminal import Terminal
 
 
 def configure(parser: ArgumentParser) -> None:

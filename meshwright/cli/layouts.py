@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from meshwright.base.errors import LayoutError
+from meshwright.base.terminal import Terminal
 from meshwright.cli import values
 from meshwright.cli.output import write_text
 from meshwright.placement import drawing
-from meshwright.placement.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.picture import Picture
-from meshwright.placement.terminal import Terminal
 from meshwright.placement.topology import nominal
 from meshwright.reshard.planning import plan_reshard
 

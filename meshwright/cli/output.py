@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from meshwright.placement.errors import MeshwrightError
+from meshwright.base.errors import MeshwrightError
 
 
 def write_text(path: Path, text: str) -> None:

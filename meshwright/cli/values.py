@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import torch
 
-from meshwright.placement import limits
+from meshwright.base import limits
 
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 

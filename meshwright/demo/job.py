@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.base import limits, text_file
+from meshwright.base.errors import MeshwrightError
 from meshwright.demo.model import ByteTransformer
-from meshwright.parallel.checkpoint.hf_config import gist, import_transformers, read_config
-from meshwright.placement import limits, text_file
-from meshwright.placement.errors import MeshwrightError
+from meshwright.integrations.transformers.config import gist, import_transformers, read_config
 
 
 class DemoError(MeshwrightError):

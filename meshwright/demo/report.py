@@ -12,16 +12,16 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from meshwright.base import limits
+from meshwright.base.terminal import Terminal
+from meshwright.checkpoint.load import load
+from meshwright.checkpoint.save import save
 from meshwright.comm.launch import launch
 from meshwright.comm.world import counters, rank
 from meshwright.demo.job import DemoError, Job
-from meshwright.parallel.checkpoint.load import load
-from meshwright.parallel.checkpoint.save import save
 from meshwright.parallel.parallelize import parallelize
-from meshwright.placement import limits
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.terminal import Terminal
 from meshwright.reshard.planning import plan_reshard
 from meshwright.tensor.dist_tensor import DistTensor, piece_of
 

@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from meshwright.placement.terminal import Terminal
+from meshwright.base.terminal import Terminal
 from meshwright.selftest.check import Result
 
 _COLOURS = {"passed": "green", "failed": "bold red"}

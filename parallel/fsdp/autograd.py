@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
+from meshwright.base.errors import UnsupportedError
 from meshwright.comm.world import communicator
 from meshwright.parallel.fsdp.collectives import Reduction
 from meshwright.parallel.fsdp.param import ParamGroup, Sharded
 from meshwright.parallel.fsdp.prefetch import Prefetcher
-from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
-from meshwright.reshard.window import Window
+from meshwright.reshard.slices import Window
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import Spec, spec_for
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.base import torch_compat
-from meshwright.placement.errors import LayoutError
+from meshwright.base.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dist_tensor import DistTensor
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
+from meshwright.base.errors import CommunicationError, UnsupportedError
 from meshwright.comm.agreement import digest, distinct_values
 from meshwright.comm.buffers import Buffers
 from meshwright.comm.order_check import add_model, agree_on_event, recorded_order
@@ -23,7 +24,6 @@ from meshwright.comm.recorded_order import Event
 from meshwright.parallel.fsdp.collectives import AllGather, Reduction
 from meshwright.parallel.fsdp.first_step import FirstStep
 from meshwright.parallel.fsdp.param import ParamGroup, Sharded
-from meshwright.placement.errors import CommunicationError, UnsupportedError
 from meshwright.placement.mesh import Mesh
 
 _Action = Literal[

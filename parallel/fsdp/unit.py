@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.parallel.containers import substituted, tensor_paths
+from meshwright.parallel.forward_wrapper import StandIn
 from meshwright.parallel.fsdp.autograd import Gathered
 from meshwright.parallel.fsdp.param import Sharded
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.saved_tensors import SavedParameters
-from meshwright.parallel.stand_in import StandIn
 from meshwright.tensor.dist_tensor import piece_of
 
 

@@ -7,14 +7,14 @@ from math import prod
 import numpy as np
 import torch
 
-from meshwright.placement.errors import UnsupportedError
+from meshwright.base.errors import UnsupportedError
 from meshwright.placement.region import Region, intersect, length
 from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, routes
 from meshwright.reshard.planner.shard_table import Holding
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.planner.tiling import Tiling, bundles_of
 from meshwright.reshard.reduce_ops import accumulator, reduces_at_once
-from meshwright.reshard.window import Window
+from meshwright.reshard.slices import Window
 
 
 def peak_bytes(steps: Sequence[Step], dtype: torch.dtype, tiling: Tiling | None) -> int:

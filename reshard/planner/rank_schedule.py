@@ -10,7 +10,7 @@ from meshwright.reshard.planner.collective import CollectiveKind
 from meshwright.reshard.planner.shard_table import Holding
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.planner.transfers import reduced, transfers_between
-from meshwright.reshard.window import Window, Windows
+from meshwright.reshard.slices import Window, Windows
 
 
 class Fill(NamedTuple):

@@ -8,9 +8,9 @@ from math import prod
 import networkx as nx
 import torch
 
-from meshwright.placement import limits
-from meshwright.placement.errors import UnsupportedError
-from meshwright.placement.integers import integer
+from meshwright.base import limits
+from meshwright.base.errors import UnsupportedError
+from meshwright.base.integers import integer
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.relabel import relabelled
 from meshwright.placement.topology import Topology, check_topology

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from meshwright.placement.partition import WHOLE
-from meshwright.tensor.call import Call, Kernel, Strategy
-from meshwright.tensor.registry import rule_for
-from meshwright.tensor.signature import Signature, read_signature
+from meshwright.tensor.dispatch.call import Call, Kernel, Strategy
+from meshwright.tensor.dispatch.registry import rule_for
+from meshwright.tensor.dispatch.signature import Signature, read_signature
 from meshwright.tensor.spans import indices
 
 aten = torch.ops.aten

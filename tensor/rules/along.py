@@ -5,10 +5,10 @@ import re
 import torch
 
 from meshwright.base.torch_compat import is_composite
-from meshwright.tensor.call import Call
-from meshwright.tensor.propagate import sized
-from meshwright.tensor.registry import rule, rule_for
-from meshwright.tensor.signature import Signature, aligned, whole_in
+from meshwright.tensor.dispatch.call import Call
+from meshwright.tensor.dispatch.propagate import sized
+from meshwright.tensor.dispatch.registry import rule, rule_for
+from meshwright.tensor.dispatch.signature import Signature, aligned, whole_in
 
 aten = torch.ops.aten
 

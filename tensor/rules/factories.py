@@ -4,9 +4,9 @@ import torch
 
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
-from meshwright.tensor.call import Call, Strategy
-from meshwright.tensor.propagate import sized
-from meshwright.tensor.registry import rule_for
+from meshwright.tensor.dispatch.call import Call, Strategy
+from meshwright.tensor.dispatch.propagate import sized
+from meshwright.tensor.dispatch.registry import rule_for
 
 aten = torch.ops.aten
 

@@ -12,12 +12,12 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.call import tensors_in
+from meshwright.tensor.debug import Implicit
+from meshwright.tensor.dispatch.call import tensors_in
+from meshwright.tensor.dispatch.registry import handler_for
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, with_layout, wrap
-from meshwright.tensor.registry import handler_for
-from meshwright.tensor.resharding import reshard_for
+from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.rules.pointwise import is_pointwise
-from meshwright.tensor.watching import Implicit
 
 _OPTIMIZERS = re.compile(r"_fused_(adam|adamw|adagrad|sgd)_")
 

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meshwright.base.errors import UnsupportedError
 from meshwright.base.torch_compat import Operator
 from meshwright.comm.world import communicator
-from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
 from meshwright.placement.region import Span, length, locate
-from meshwright.tensor.call import Call, Kernel, Strategy, splits
 from meshwright.tensor.convert import from_local
+from meshwright.tensor.dispatch.call import Call, Kernel, Strategy, splits
+from meshwright.tensor.dispatch.registry import handler_for, overloads_of, rule, rule_for
+from meshwright.tensor.dispatch.signature import Labels, Signature, aligned, read_signature, whole_in
+from meshwright.tensor.dispatch.torch_function import composite
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.functions import composite
-from meshwright.tensor.registry import handler_for, overloads_of, rule, rule_for
-from meshwright.tensor.resharding import reshard_for
-from meshwright.tensor.signature import Labels, Signature, aligned, read_signature, whole_in
+from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.spans import indices
 
 aten = torch.ops.aten

@@ -7,10 +7,10 @@ import torch
 
 from meshwright.placement.partition import Partition
 from meshwright.placement.views import concatenated, padded
-from meshwright.tensor.call import Call, Strategy
-from meshwright.tensor.registry import rule_for
+from meshwright.tensor.dispatch.call import Call, Strategy
+from meshwright.tensor.dispatch.registry import rule_for
+from meshwright.tensor.dispatch.signature import Signature
 from meshwright.tensor.rules.views import with_dim
-from meshwright.tensor.signature import Signature
 
 aten = torch.ops.aten
 

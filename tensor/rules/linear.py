@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
+from meshwright.tensor.dispatch.torch_function import autocasts, composite
 from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
-from meshwright.tensor.functions import autocasts, composite
 from meshwright.tensor.spec import Spec, spec_for
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from meshwright.base.torch_compat import Operator, arguments
-from meshwright.tensor.call import Call, Kernel, Strategy, argument
-from meshwright.tensor.registry import handler_for, rule_for
+from meshwright.tensor.dispatch.call import Call, Kernel, Strategy, argument
+from meshwright.tensor.dispatch.registry import handler_for, rule_for
+from meshwright.tensor.dispatch.signature import Signature, aligned, read_signature
 from meshwright.tensor.rules.indexing import local_positions
 from meshwright.tensor.rules.statistics import widened
-from meshwright.tensor.signature import Signature, aligned, read_signature
 
 aten = torch.ops.aten
 

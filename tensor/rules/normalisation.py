@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from meshwright.base.torch_compat import Operator, arguments
-from meshwright.tensor.call import Call, Kernel, Strategy, splits
+from meshwright.tensor.dispatch.call import Call, Kernel, Strategy, splits
+from meshwright.tensor.dispatch.registry import handler_for, rule_for
+from meshwright.tensor.dispatch.signature import Labels, Signature
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.registry import handler_for, rule_for
 from meshwright.tensor.rules.statistics import settled, variance_and_mean, widened
-from meshwright.tensor.signature import Labels, Signature
 
 aten = torch.ops.aten
 

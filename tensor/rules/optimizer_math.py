@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from meshwright.base import torch_compat
+from meshwright.tensor.dispatch.torch_function import composite
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
-from meshwright.tensor.functions import composite
 from meshwright.tensor.spec import spec_for
 
 _NUMBERS = (float, int)

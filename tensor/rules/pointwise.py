@@ -3,9 +3,9 @@
 import torch
 
 from meshwright.base.torch_compat import Operator, is_composite, returns_only_tensors
-from meshwright.tensor.call import Call
-from meshwright.tensor.registry import rule_for
-from meshwright.tensor.signature import Linear, Signature, aligned
+from meshwright.tensor.dispatch.call import Call
+from meshwright.tensor.dispatch.registry import rule_for
+from meshwright.tensor.dispatch.signature import Linear, Signature, aligned
 
 aten = torch.ops.aten
 

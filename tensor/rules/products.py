@@ -7,11 +7,11 @@ import torch
 
 from meshwright.base.torch_compat import Operator
 from meshwright.placement.layout import Layout
-from meshwright.tensor.call import Call, Strategy, splits
+from meshwright.tensor.dispatch.call import Call, Strategy, splits
+from meshwright.tensor.dispatch.registry import find_rule, handler_for, rule, rule_for
+from meshwright.tensor.dispatch.signature import Signature, read_signature
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.registry import find_rule, handler_for, rule, rule_for
-from meshwright.tensor.resharding import reshard_for
-from meshwright.tensor.signature import Signature, read_signature
+from meshwright.tensor.redistribute import reshard_for
 
 aten = torch.ops.aten
 

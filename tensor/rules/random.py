@@ -9,10 +9,10 @@ from torch import Tensor
 
 from meshwright.base.torch_compat import Operator, arguments, assert_on_device
 from meshwright.comm.world import communicator
-from meshwright.tensor.call import argument
+from meshwright.tensor.dispatch.call import argument
+from meshwright.tensor.dispatch.registry import handler_for, overloads_of
 from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write
-from meshwright.tensor.registry import handler_for, overloads_of
-from meshwright.tensor.sampling import draw_key, fill, fill_bernoulli, mixed, uniform
+from meshwright.tensor.random import draw_key, fill, fill_bernoulli, mixed, uniform
 
 aten = torch.ops.aten
 

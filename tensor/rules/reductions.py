@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from meshwright.tensor.call import Call
-from meshwright.tensor.registry import rule_for
-from meshwright.tensor.signature import Signature, whole_in
+from meshwright.tensor.dispatch.call import Call
+from meshwright.tensor.dispatch.registry import rule_for
+from meshwright.tensor.dispatch.signature import Signature, whole_in
 
 aten = torch.ops.aten
 

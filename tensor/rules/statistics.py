@@ -17,14 +17,14 @@ from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.call import argument, splits
+from meshwright.tensor.debug import Implicit
+from meshwright.tensor.dispatch.call import argument, splits
+from meshwright.tensor.dispatch.registry import handler_for
 from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
-from meshwright.tensor.registry import handler_for
-from meshwright.tensor.resharding import reshard_for
+from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.rules.reductions import reduced_dims
 from meshwright.tensor.spans import indices
 from meshwright.tensor.spec import spec_for
-from meshwright.tensor.watching import Implicit
 
 aten = torch.ops.aten
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
+from meshwright.base.errors import UnsupportedError
 from meshwright.base.torch_compat import Operator
-from meshwright.placement.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.placement.region import intersect, length, span_of
 from meshwright.placement.views import padded, reshaped, sliced
-from meshwright.tensor.call import Call, Strategy, argument, splits
+from meshwright.tensor.dispatch.call import Call, Strategy, argument, splits
+from meshwright.tensor.dispatch.propagate import sized
+from meshwright.tensor.dispatch.registry import handler_for, rule, rule_for
+from meshwright.tensor.dispatch.signature import Labels, Signature, aligned, whole_in
+from meshwright.tensor.dispatch.torch_function import composite
 from meshwright.tensor.dist_tensor import DistTensor, rebind
-from meshwright.tensor.functions import composite
-from meshwright.tensor.propagate import sized
-from meshwright.tensor.registry import handler_for, rule, rule_for
-from meshwright.tensor.resharding import reshard_for
-from meshwright.tensor.signature import Labels, Signature, aligned, whole_in
+from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.spec import spec_for
 
 aten = torch.ops.aten

@@ -13,10 +13,10 @@ from torch.testing import assert_close
 import meshwright as mw
 from meshwright.comm.host_copy import to_device
 from meshwright.strategies import meshes
-from meshwright.tensor import sampling
+from meshwright.tensor import random
 from tests.accelerator.device import DEVICE, watch
 from tests.layouts import bytes_moved, layouts, numbered, on
-from tests.tensor import test_operators as cpu_tests
+from tests.tensor.rules import test_operators as cpu_tests
 from tests.tensor.test_random import ALONE
 
 HALF, BRAIN, SINGLE, EIGHT = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
@@ -268,7 +268,7 @@ def launches(draw, notation, with_triton):
             draw(x)
         return log.launches.total()
 
-    with mock.patch.object(sampling, "_kernel_for", lambda piece: kernel):
+    with mock.patch.object(random, "_kernel_for", lambda piece: kernel):
         return mw.simulate(program, 2)[0] + (kernel.call_count // 2 if kernel else 0)
 
 

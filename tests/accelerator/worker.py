@@ -8,7 +8,7 @@ import cloudpickle
 import torch
 
 import meshwright as mw
-from meshwright.tensor import watching
+from meshwright.tensor import debug
 from tests.accelerator import device
 
 
@@ -18,7 +18,7 @@ def serve(job):
     torch.set_num_threads(1)
     fn, args, kwargs = cloudpickle.loads(job)
     torch.manual_seed(0)
-    watching.warned.clear()
+    debug.warned.clear()
     with warnings.catch_warnings():
         warnings.simplefilter("error", mw.FallbackWarning)
         return cloudpickle.dumps(fn(*args, **kwargs))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import kernels
-from tests.attention.cuda_stand_ins import Gpu
+from tests.attention.backends.cuda_mocks import Gpu
 
 BARE = """
 import sys, pytest

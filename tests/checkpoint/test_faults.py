@@ -15,7 +15,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright import cli
-from meshwright.parallel.checkpoint import files
+from meshwright.checkpoint import storage
 from tests.checkpoint.runs import Net, assert_identical, error_of, holding, snapshot, start, train
 from tests.layouts import on
 
@@ -211,8 +211,8 @@ def test_a_background_failure_is_logged_and_raised_by_the_next_save(path, monkey
         saving = mw.save(path, model, background=True)
         return error_of(mw.save, path, model), error_of(saving.wait)
 
-    before, save_file = contents(path), files.save_file
-    monkeypatch.setattr(files, "save_file", full_on_one_rank)
+    before, save_file = contents(path), storage.save_file
+    monkeypatch.setattr(storage, "save_file", full_on_one_rank)
     for found in mw.simulate(run, 2):
         assert all("rank-1-0.safetensors: No space left" in message for message in found)
     assert "No space left" in caplog.text
@@ -222,10 +222,10 @@ def test_a_background_failure_is_logged_and_raised_by_the_next_save(path, monkey
 def test_of_two_saves_to_one_path_the_later_stays_and_the_other_says_so(tmp_path, monkeypatch):
     def interrupted(*args):
         monkeypatch.undo()
-        files.save_file(*args)
+        storage.save_file(*args)
         mw.save(tmp_path, holding(x=torch.tensor(2)))
 
-    monkeypatch.setattr(files, "save_file", interrupted)
+    monkeypatch.setattr(storage, "save_file", interrupted)
     assert "by another save to the same path" in error_of(mw.save, tmp_path, holding(x=torch.tensor(1)))
     mw.load(tmp_path, model := holding(x=torch.tensor(0)))
     assert model.x == 2

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import meshwright as mw
-from meshwright.parallel.checkpoint import files
+from meshwright.checkpoint import storage
 from tests.checkpoint.runs import Net, assert_identical, error_of, holding, snapshot, start, train
 
 
@@ -22,7 +22,7 @@ def test_a_failed_save_keeps_a_checkpoint_that_was_copied_with_its_draft_manifes
     mw.save(tmp_path, model := Net())
     manifest = tmp_path / "meshwright.json"
     shutil.copy(manifest, tmp_path / f"{json.loads(manifest.read_text())['save']}.json")
-    monkeypatch.setattr(files, "save_file", full)
+    monkeypatch.setattr(storage, "save_file", full)
     assert "No space" in error_of(mw.save, tmp_path, Net())
     mw.load(tmp_path, again := Net())
     assert_identical(again.state_dict(), model.state_dict())
@@ -112,8 +112,8 @@ def test_of_two_exports_to_one_path_the_later_stays_and_the_other_says_so(tmp_pa
             mw.export(tmp_path, later)
         save_file(tensors, file, metadata)
 
-    later, save_file = Net(), files.save_file
-    monkeypatch.setattr(files, "save_file", interrupted)
+    later, save_file = Net(), storage.save_file
+    monkeypatch.setattr(storage, "save_file", interrupted)
     assert "by another export" in error_of(mw.export, tmp_path, Net(), max_file_size=100)
     mw.load(tmp_path, again := Net())
     assert_identical(again.state_dict(), later.state_dict())

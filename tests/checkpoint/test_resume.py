@@ -15,8 +15,8 @@ from torch import nn
 
 import meshwright as mw
 from meshwright import strategies
+from meshwright.checkpoint import progress, save_plan, storage
 from meshwright.comm.communicator import Communicator
-from meshwright.parallel.checkpoint import files, progress, shares
 from tests.checkpoint.runs import Net, assert_identical, error_of, holding, seed_all, snapshot, start, train
 from tests.layouts import layouts, numbered, on
 
@@ -148,7 +148,7 @@ def test_any_layout_loads_as_any_other_and_each_region_is_stored_once(tmp_path_f
 
 
 def test_merged_dims_explicit_ranges_and_several_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "FILE_BYTES", 64)
+    monkeypatch.setattr(save_plan, "FILE_BYTES", 64)
     whole = numbered((4, 7, 3))
 
     def tensors(x):
@@ -168,12 +168,12 @@ def test_merged_dims_explicit_ranges_and_several_files(tmp_path, monkeypatch):
 
 
 def test_a_rank_reads_only_the_files_and_blocks_that_it_needs(tmp_path, monkeypatch):
-    whole, checked, checksum = numbered((8, 2**17)), Counter(), files._checksum
+    whole, checked, checksum = numbered((8, 2**17)), Counter(), storage._checksum
     mw.simulate(lambda: mw.save(tmp_path, holding(x=mw.distribute(whole, on({"x": 2}, "x")))), 2)
-    monkeypatch.setattr(files, "_checksum", lambda *args: checked.update([mw.rank()]) or checksum(*args))
-    opened, safe_open = set(), files.safe_open
+    monkeypatch.setattr(storage, "_checksum", lambda *args: checked.update([mw.rank()]) or checksum(*args))
+    opened, safe_open = set(), storage.safe_open
     monkeypatch.setattr(
-        files, "safe_open", lambda path, kind: opened.add((mw.rank(), path.name)) or safe_open(path, kind)
+        storage, "safe_open", lambda path, kind: opened.add((mw.rank(), path.name)) or safe_open(path, kind)
     )
     mw.simulate(lambda: mw.load(tmp_path, holding(x=mw.distribute(whole, on({"x": 4}, "x")))), 4)
     assert checked == dict.fromkeys(range(4), 2)
@@ -318,8 +318,8 @@ def test_loading_weights_alone_leaves_the_generators_alone(tmp_path):
 
 
 def test_a_background_save_keeps_the_state_of_its_call_and_commits_without_a_wait(tmp_path, monkeypatch):
-    go, save_file, start_batch, senders = threading.Event(), files.save_file, Communicator.start, set()
-    monkeypatch.setattr(files, "save_file", lambda *args: go.wait(60) and save_file(*args))
+    go, save_file, start_batch, senders = threading.Event(), storage.save_file, Communicator.start, set()
+    monkeypatch.setattr(storage, "save_file", lambda *args: go.wait(60) and save_file(*args))
     monkeypatch.setattr(
         Communicator, "start", lambda *args: senders.add(threading.current_thread().name) or start_batch(*args)
     )

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from meshwright.attention import device_mask
-from tests.attention.cuda_stand_ins import Gpu
+from meshwright.attention.masks import device_mask
+from tests.attention.backends.cuda_mocks import Gpu
 
 collect_ignore = [] if find_spec("hypothesis") else ["test_operators.py"]
 

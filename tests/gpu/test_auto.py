@@ -11,8 +11,8 @@ import meshwright as mw
 from meshwright.attention import flash_attn_func
 from meshwright.attention.backends.triton.backend import Triton
 from meshwright.base import torch_compat
+from tests.attention.backends.triton_cases import assert_solved, case
 from tests.attention.problems import on_ring
-from tests.attention.triton_cases import assert_solved, case
 
 pytestmark = [
     pytest.mark.skipif(bool(torch.version.hip), reason="needs an NVIDIA GPU"),

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import meshwright as mw
-from meshwright.tensor import sampling
+from meshwright.tensor import random
 from tests.accelerator.test_operators import GPU_OPERATORS, GRADIENTS, INDEXING, compare, draw_layouts, ints, unscale
 from tests.layouts import on
 
@@ -21,7 +21,7 @@ few = settings(max_examples=settings().max_examples // 8)
 def test_the_random_kernel_runs_and_gives_the_cpus_values(device):
     from tests.tensor.random_kernel_cases import compare_with_cpu, draws
 
-    assert sampling._tried_kernel(device)
+    assert random._tried_kernel(device)
     compare_with_cpu(draws(on({"x": 1}, "_"), "cpu"), device)
 
 

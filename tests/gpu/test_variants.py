@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import meshwright as mw
 from meshwright.attention.backends.triton.backend import passes_trial
+from tests.attention.backends.triton_cases import FLOAT32_ONLY, assert_solved, case, options
 from tests.attention.problems import on_ring
-from tests.attention.triton_cases import FLOAT32_ONLY, assert_solved, case, options
 
 TOKENS = 700
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from triton.backends.compiler import GPUTarget
 
 import meshwright as mw
-from meshwright.tensor import random_kernel, sampling
+from meshwright.tensor import random, random_kernel
 from tests.layouts import on
 
 NOTATIONS = ["x*y", "_, zigzag(x), y", "striped(x), _, zigzag(y)", "x[1, 4], y[0, 9]"]
@@ -35,17 +35,17 @@ def compare_with_cpu(expected, device):
 
 def interpret():
     expected, cpu = draws(on({"x": 1}, "_"), "cpu"), torch.device("cpu")
-    assert sampling._tried_kernel(cpu) is random_kernel.launch
+    assert random._tried_kernel(cpu) is random_kernel.launch
     kernel = mock.Mock(wraps=random_kernel.launch)
-    with mock.patch.object(sampling, "_kernel_for", lambda piece: kernel):
+    with mock.patch.object(random, "_kernel_for", lambda piece: kernel):
         compare_with_cpu(expected, "cpu")
     assert kernel.call_count > 4 * len(NOTATIONS)
 
     # Flat indices far beyond 32 bits.
     region, shape = ((range(2**20 - 3, 2**20),), (range(5), range(2**30 - 5, 2**30))), (2**20, 2**30)
-    states = sampling._states(region, shape, 2**63 - 1, cpu)
+    states = random._states(region, shape, 2**63 - 1, cpu)
     random_kernel.launch(found := torch.empty(3, 10, dtype=torch.int64), *states, None)
-    assert torch.equal(found, sampling._bits(*states, cpu))
+    assert torch.equal(found, random._bits(*states, cpu))
 
 
 def compile_for_gpus():
@@ -62,7 +62,7 @@ def compile_for_gpus():
         triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda name=name: targets[name], **driver))
         out = torch.empty(192, dtype=torch.int64 if threshold is None else torch.bool)
         with mock.patch.object(random_kernel, "splitmix64", Compiler()):
-            random_kernel.launch(out, *sampling._states(region, (4, 8, 6), 7, out.device), threshold)
+            random_kernel.launch(out, *random._states(region, (4, 8, 6), 7, out.device), threshold)
         # The shifts must bring in zeros, not the sign.
         assert "arith.shrui" in compiled[-1].asm["ttir"] and "arith.shrsi" not in compiled[-1].asm["ttir"]
         assert compiled[-1].asm["cubin" if name == "sm_90" else "hsaco"]

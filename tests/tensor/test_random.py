@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright.strategies import layouts, meshes
-from meshwright.tensor import sampling
+from meshwright.tensor import random
 from tests.layouts import numbered, on
 from tests.reshard.test_memory import Meter
 
@@ -103,7 +103,7 @@ def test_the_triton_kernel(case, interpret):
 def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch, launch):
     monkeypatch.setitem(sys.modules, "meshwright.tensor.random_kernel", SimpleNamespace(launch=launch))
     with pytest.warns(UserWarning, match="not by Triton"):
-        assert sampling._tried_kernel.__wrapped__(torch.device("cpu")) is None
+        assert random._tried_kernel.__wrapped__(torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
+from meshwright.attention.backends.block import Block, Gradients, Upstream
 from meshwright.attention.backends.trial import passes
 from meshwright.attention.backends.triton.tilings import architecture
-from meshwright.attention.block import Block, Gradients, Upstream
 
 
 class Triton(Backend):

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from meshwright.attention.backends.block import Block, Gradients, Upstream
 from meshwright.attention.backends.triton import backward, forward
 from meshwright.attention.backends.triton.operands import Operands, operands_of, rows_contiguous, view, walk_of
 from meshwright.attention.backends.triton.tilings import Kernel, Tiling, tilings
-from meshwright.attention.block import Block, Gradients, Upstream
 
 
 class Launch(NamedTuple):

@@ -6,8 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from meshwright.attention.backends.block import Block
 from meshwright.attention.backends.triton.visits import visits, visits_on_device
-from meshwright.attention.block import Block
 from meshwright.comm.host_copy import to_device
 
 

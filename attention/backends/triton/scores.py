@@ -7,7 +7,7 @@ with FLIPPED along dim 1.
 import triton
 import triton.language as tl
 
-from meshwright.attention import dropout
+from meshwright.attention.backends import dropout
 from meshwright.attention.backends.triton.memory import origin, vector
 from meshwright.attention.backends.triton.operands import Operands, View
 

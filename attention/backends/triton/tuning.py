@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 
 from meshwright.attention.backends.triton.launch import Launch
 from meshwright.attention.backends.triton.tilings import Tiling, architecture, rivals
-from meshwright.placement.errors import UnsupportedError
+from meshwright.base.errors import UnsupportedError
 
 _WORTH_TUNING = 2**24
 """Pairs of a query and a key, in all heads. With fewer, a timing would measure the launch."""

@@ -1,0 +1,123 @@
+"""A block is a rank's queries with some keys. This is what a kernel is told of it, besides the tensors."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from meshwright.attention.backends.dropout import Dropout
+from meshwright.attention.masks.mask import Mask, per_mask
+from meshwright.attention.masks.tiles import Tile, cover
+from meshwright.comm.host_copy import to_device
+from meshwright.placement.region import Span
+from meshwright.tensor.spans import index_array, taken
+
+Part = Literal["bounds", "holes", "diagonals", "key_indices"]
+
+
+@dataclass(frozen=True, eq=False)
+class BlockMask:
+    """A mask, cut to a block. `rows` is the batch size, or 1 where the whole batch shares a row."""
+
+    keys: Span
+    """The block's keys, in global indices."""
+    bounds: np.ndarray
+    """int32 (runs, rows, queries, 2). A query sees the block's keys from start to stop, in each of its 1 or 2 runs.
+    The runs do not overlap, and an empty one is (0, 0)."""
+    holes: np.ndarray | None
+    """bool (rows, keys): keys that no query sees, whatever `bounds` says."""
+    diagonals: np.ndarray
+    """(rows, queries). A query's distance to a key is that of its diagonal to the key's entry in `key_indices`."""
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+    """What a back end has worked out from this mask. Later calls share it, in and out of inference mode."""
+    _tensors: dict[tuple[Part, torch.device], Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def key_indices(self) -> np.ndarray:
+        return index_array(self.keys)
+
+    @cached_property
+    def tiles(self) -> tuple[Tile, ...]:
+        return tuple(cover(self.bounds))
+
+    def tensor(self, part: Part, device: torch.device) -> Tensor:
+        """One of the arrays, on a device. It is copied there once."""
+        if (part, device) not in self._tensors:
+            self._tensors[part, device] = to_device(torch.tensor(getattr(self, part), device="cpu"), device)
+        return self._tensors[part, device]
+
+
+def block_mask(mask: Mask, batch: Span, queries: Span, keys: Span) -> BlockMask:
+    bounds, diagonals = _rows_of(mask, batch, queries)
+    local = np.searchsorted(index_array(keys), bounds).astype(np.int32)
+    return BlockMask(keys, local * (local[..., :1] < local[..., 1:]), mask.holes(batch, keys), diagonals)
+
+
+@per_mask
+def _rows_of(mask: Mask, batch: Span, queries: Span) -> tuple[np.ndarray, np.ndarray]:
+    return mask.bounds(batch, queries), mask.diagonals(batch, queries)
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """A score is softcap(scale * q.k) - slope * distance + bias - shift. A size of 1 in these tensors broadcasts."""
+
+    scale: float
+    softcap: float = 0.0
+    slopes: Tensor | None = None
+    """(batch, heads, queries)"""
+    bias: Tensor | None = None
+    """(batch, heads, queries, keys), of which the keys never broadcast. Additive, or bool with True for seen."""
+    shift: Tensor | None = None
+    """(batch, heads, queries). It is subtracted last, and keeps the lse small in rows whose whole bias is huge."""
+    dropout: Dropout | None = None
+    kept_keys: Tensor | None = None
+    """bool (batch, keys): False hides a key. It holds the padding that the host has not read."""
+    runs: Tensor | None = None
+    """int32 (batch, queries, 2): each query's keys under documents that the host has not read. They lie within the
+    mask's bounds, and never fall from one query to the next. Only a call with one block has them."""
+
+    def of_keys(self, keys: Span) -> "Scores":
+        """These scores for some of the keys."""
+        bias = None if self.bias is None else taken(self.bias, 3, keys)
+        kept = None if self.kept_keys is None else taken(self.kept_keys, 1, keys)
+        return replace(self, bias=bias, kept_keys=kept, dropout=self.dropout and self.dropout.of_keys(keys))
+
+
+class Block(NamedTuple):
+    """Tensors are (batch, heads, seq, dim), with any strides, none of them empty, and KV heads not repeated."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: BlockMask
+    scores: Scores
+
+
+class Upstream(NamedTuple):
+    """What backward knows of each query. All of it is of the whole row of keys, not of one block."""
+
+    grad: Tensor
+    out: Tensor
+    lse: Tensor
+    """0 for a row that sees nothing."""
+    lse_grad: Tensor | None
+    delta: Tensor
+    """sum(grad * out) - lse_grad. A score's gradient is its weight times (grad.v - delta)."""
+
+
+class Gradients(NamedTuple):
+    """The sums that backward adds to, in the accumulation dtype."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

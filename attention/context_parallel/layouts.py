@@ -1,0 +1,147 @@
+"""The layouts in which a ring runs."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
+from math import gcd
+from typing import NamedTuple
+
+from torch import Tensor
+
+from meshwright.comm.world import communicator
+from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.partition import WHOLE, Partition, even_parts, partition_with
+from meshwright.placement.region import Span, length, select, span_of
+from meshwright.placement.views import coarsened
+from meshwright.tensor.convert import from_local
+from meshwright.tensor.dispatch.call import splits
+from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.spans import indices
+
+
+class Sizes(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+
+
+class Arrangement(NamedTuple):
+    """Both layouts split the batch alike, heads by whole KV groups, and the sequence over the same axes."""
+
+    q: Layout
+    kv: Layout
+    repeats: int = 1
+    """How often each KV head is repeated first, so that its group can be divided."""
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The axes of the ring."""
+        return self.q.partitions(4)[1].axes
+
+    @property
+    def ring_size(self) -> int:
+        return self.q.mesh.count(self.axes)
+
+    def sequences(self, sizes: Sizes, rank: int) -> tuple[tuple[int, ...], tuple[Span, ...], tuple[Span, ...]]:
+        """The ranks of `rank`'s ring, the queries of each, and the keys of each."""
+        mesh = self.q.mesh
+        ranks, q_seq, kv_seq = mesh.group(self.axes, rank), self.q.partitions(4)[1], self.kv.partitions(4)[1]
+        queries = tuple(q_seq.span(sizes.queries, mesh, peer) for peer in ranks)
+        return ranks, queries, tuple(kv_seq.span(sizes.keys, mesh, peer) for peer in ranks)
+
+
+def nearest(q: Tensor, k: Tensor, mesh: Mesh) -> Arrangement:
+    """The arrangement that is closest to the layouts of q and k."""
+    q_parts, k_parts = (x.layout.partitions(4) if isinstance(x, DistTensor) else [WHOLE] * 4 for x in (q, k))
+    batch, q_seq, q_heads, _ = q_parts if any(q_parts) else (k_parts[0], WHOLE, WHOLE, WHOLE)
+    kv_seq = k_parts[1]
+    if not q_seq and not {*batch.axes, *q_heads.axes} & {*kv_seq.axes}:
+        # Keys that are split stay so. The queries go to meet them.
+        q_seq = kv_seq if q.shape[1] == k.shape[1] else Partition.chunks(kv_seq.axes)
+    if set(kv_seq.axes) != set(q_seq.axes):
+        kv_seq = q_seq if q.shape[1] == k.shape[1] else Partition.chunks(q_seq.axes)
+    group = q.shape[2] // k.shape[2]
+    kv_heads = coarsened(q_heads, q.shape[2], group, mesh) if q_heads and group != 1 and q.shape[2] else q_heads
+    if kv_heads is None or not q.shape[2]:
+        kv_heads = Partition.chunks(q_heads.axes)
+        q_heads = _with_spans([_scaled(span, group) for span in kv_heads.spans(k.shape[2], mesh)], q_heads.axes, mesh)
+    return Arrangement(Layout.of(mesh, [batch, q_seq, q_heads]), Layout.of(mesh, [batch, kv_seq, kv_heads]))
+
+
+def beside_heads(x: Tensor, q: Tensor) -> Tensor:
+    """k or v, with heads repeated and split like q's, if q's are split inside KV groups and x holds all its own.
+
+    That is tensor parallelism with fewer KV heads than ranks. Nothing is sent, and the gradient stays a pending sum.
+    """
+    if not (isinstance(q, DistTensor) and isinstance(x, DistTensor) and splits(q, 2) and q.numel()):
+        return x
+    mesh, heads, group = q.layout.mesh, q.layout.partitions(4)[2], q.shape[2] // x.shape[2]
+    block = gcd(group, *(part.stop for span in heads.spans(q.shape[2], mesh) for part in span))
+    if block == group or x.layout.pending or x.layout.partitions(4)[2] or {*heads.axes} & {*x.layout.split_axes}:
+        return x
+    layout = x.layout.with_partition(2, coarsened(heads, q.shape[2], block, mesh) or WHOLE)
+    shape, piece = (
+        (*x.shape[:2], q.shape[2] // block, x.shape[3]),
+        x.to_local(x.layout.with_pending((axis, "sum") for axis in heads.axes)),
+    )
+    own = (layout.region(shape, communicator().rank) or ((),) * 4)[2]
+    return from_local(piece.index_select(2, indices(own, piece.device) // (group // block)), layout, shape)
+
+
+@lru_cache(maxsize=16)
+def traded(start: Arrangement, sizes: Sizes) -> list[tuple[tuple[str, ...], Arrangement]]:
+    """Each way to let inner axes of the ring split heads instead (Ulysses), with those axes.
+
+    An axis may be cut in two for it. Neighbours in the ring pool their tokens, so nothing moves between the others.
+    """
+    found, axes = [], start.axes
+    for i, axis in enumerate(axes):
+        size = start.q.mesh.count([axis])
+        for share in _divisors(size)[1:]:
+            mesh, ring, inner = start.q.mesh, axes[:i], axes[i:]
+            if share < size:
+                name = f"{max(mesh.axes, key=len)}_heads"
+                mesh = mesh.split(axis, {axis: size // share, name: share})
+                ring, inner = axes[: i + 1], (name, *axes[i + 1 :])
+            found += [(inner, option) for option in _trades(start, sizes, mesh, ring, inner)]
+    return found
+
+
+def _trades(
+    start: Arrangement, sizes: Sizes, mesh: Mesh, ring: tuple[str, ...], inner: tuple[str, ...]
+) -> Iterator[Arrangement]:
+    count, group, (batch, _, old_heads, _) = mesh.count(inner), sizes.heads // sizes.kv_heads, start.kv.partitions(4)
+    q_seq, kv_seq = (
+        _with_spans([joined(spans[i : i + count]) for i in range(0, len(spans), count)], ring, mesh) if ring else WHOLE
+        for spans in start.sequences(sizes, mesh.ranks[0])[1:]
+    )
+    for repeats in _divisors(group):
+        held = [_scaled(span, repeats) for span in old_heads.spans(sizes.kv_heads, start.q.mesh)]
+        kv_spans = [select(span, span_of([part])) for span in held for part in even_parts(length(span), count)]
+        q_spans = [_scaled(span, group // repeats) for span in kv_spans]
+        q_heads, kv_heads = (_with_spans(spans, old_heads.axes + inner, mesh) for spans in (q_spans, kv_spans))
+        yield Arrangement(Layout.of(mesh, [batch, q_seq, q_heads]), Layout.of(mesh, [batch, kv_seq, kv_heads]), repeats)
+
+
+def joined(spans: tuple[Span, ...]) -> Span:
+    """The union of spans, which may overlap."""
+    parts, reached = [], 0
+    for part in sorted(chain(*spans), key=lambda part: part.start):
+        parts.append(range(max(part.start, reached), part.stop))
+        reached = max(reached, part.stop)
+    return span_of(parts)
+
+
+def _with_spans(spans: list[Span], axes: tuple[str, ...], mesh: Mesh) -> Partition:
+    return partition_with(spans, axes, mesh) if axes else WHOLE
+
+
+def _scaled(span: Span, by: int) -> Span:
+    return span_of(range(part.start * by, part.stop * by) for part in span)
+
+
+def _divisors(number: int) -> list[int]:
+    return [i for i in range(1, number + 1) if number % i == 0]

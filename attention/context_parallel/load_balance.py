@@ -1,0 +1,70 @@
+"""A split of the sequence that gives every rank about the same work under a mask."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from meshwright.attention.masks.mask_options import mask_for
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer
+from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.partition import WHOLE, Partition, Split, even_parts, partition_with
+from meshwright.placement.region import Span, span_of
+
+_ENOUGH = 1.05
+"""The busiest rank's work over the mean at which the search ends. Finer pieces cost more traffic and kernel calls."""
+
+
+def balanced_layout(mesh: Mesh, axis: str, seq_len: int, **mask: Any) -> Layout:
+    """A layout that splits dim 1 over `axis`, for self-attention under `ring_attention`'s mask options.
+
+    Ranks get about equally many tokens and visible pairs, in as few ranges as that allows.
+
+    >>> print(balanced_layout(Mesh({"cp": 4}), "cp", 4096, causal=True))
+    _, zigzag(cp)
+    >>> print(balanced_layout(Mesh({"cp": 4}), "cp", 4096, causal=True, window_size=(64, 0)))
+    _, cp
+    """
+    if not isinstance(mesh, Mesh):
+        raise LayoutError(f"balanced_layout's first argument is a Mesh, not {mesh!r}.")
+    mesh.check_axis(axis, "balanced_layout")
+    size, batch = integer(seq_len, "seq_len", 0), _batch_size(mask)
+    bounds = mask_for(batch, size, size, **mask).bounds(span_of([range(batch)]), span_of([range(size)]))
+    before = np.pad(np.diff(bounds).sum((0, 1, 3)).cumsum(), (1, 0))
+    tried = []
+    for spans in _candidates(before, mesh, axis):
+        busiest = max(sum(int(before[part.stop] - before[part.start]) for part in span) for span in spans)
+        tried.append((busiest, spans))
+        if busiest * len(spans) <= _ENOUGH * before[-1]:
+            break
+    return Layout.of(mesh, [WHOLE, partition_with(min(tried, key=lambda pair: pair[0])[1], (axis,), mesh)])
+
+
+def _batch_size(mask: dict[str, Any]) -> int:
+    """The rows that the options have, if any has one for each of the batch."""
+    shapes = {name: x.shape if isinstance(x, Tensor) else np.shape(np.array(x, object)) for name, x in mask.items()}
+    return max((shape[0] for name, shape in shapes.items() if len(shape) > (name != "key_leftpad")), default=1)
+
+
+def _candidates(before: np.ndarray, mesh: Mesh, axis: str) -> Iterator[Sequence[Span]]:
+    """`before` holds the work of all queries before each."""
+    size, count = len(before) - 1, mesh.count([axis])
+    yield Partition.of(Split("chunk", (axis,))).spans(size, mesh)
+    yield Partition.of(Split("zigzag", (axis,))).spans(size, mesh)
+    hands = 1
+    while hands * count < size:
+        hands *= 2
+        yield _dealt(even_parts(size, hands * count), before, count)
+
+
+def _dealt(parts: list[range], before: np.ndarray, count: int) -> list[Span]:
+    """Each round deals the heaviest parts that are left, one to a rank, and the very heaviest to the least loaded."""
+    work = np.array([before[part.stop] - before[part.start] for part in parts])
+    loads, owners = np.zeros(count, np.int64), np.empty(len(parts), np.int64)
+    for hand in np.argsort(-work, kind="stable").reshape(-1, count):
+        owners[hand] = takers = np.argsort(loads, kind="stable")
+        loads[takers] += work[hand]
+    return [span_of(parts[i] for i in np.flatnonzero(owners == rank)) for rank in range(count)]

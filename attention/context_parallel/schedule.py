@@ -1,0 +1,86 @@
+"""What a rank sends, receives and computes at each step: the mask cut by the ranks' regions.
+
+At turn t of the ring, rank i works on the keys of rank i - t. Their owner sends them itself, so keys that a rank
+does not need never travel to it, and their gradients come straight back.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from meshwright.attention.backends.block import BlockMask, block_mask
+from meshwright.attention.masks.mask import Mask, per_mask
+from meshwright.attention.masks.tiles import ALIGNMENT
+from meshwright.placement.partition import even_parts
+from meshwright.placement.region import Span, length, locate, select, span_of
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    """Keys that go out, and keys that come in. Ranks are given by their places in the ring."""
+
+    target: int
+    sent: Span
+    """The local positions of the keys that go to `target`; maybe none."""
+    source: int
+    received: BlockMask | None
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    own: BlockMask
+    steps: tuple[tuple[Parcel, ...], ...]
+    """The parcels of a step travel together. All ranks have equally many steps, so their batches stay in order."""
+
+
+class Demand(NamedTuple):
+    pairs: int
+    """The (query, key) pairs that are visible, in all the rows of the batch."""
+    keys: Span
+    """The keys that some query sees."""
+
+
+@per_mask
+def demand(mask: Mask, batch: Span, queries: Span) -> Demand:
+    bounds = mask.bounds(batch, queries)
+    pairs = int(np.diff(bounds).sum()) * (length(batch) if bounds.shape[1] == 1 else 1)
+    runs = bounds.reshape(-1, 2)
+    starts, stops = runs[np.argsort(runs[:, 0], kind="stable")].T
+    reached = np.maximum.accumulate(stops)
+    gaps = np.flatnonzero(starts[1:] > reached[:-1])
+    firsts, lasts = (
+        [*starts[:1].tolist(), *starts[gaps + 1].tolist()],
+        [*reached[gaps].tolist(), *reached[-1:].tolist()],
+    )
+    return Demand(pairs, span_of(map(range, firsts, lasts)))
+
+
+def schedule_for(
+    mask: Mask, batch: Span, queries: tuple[Span, ...], keys: tuple[Span, ...], place: int, *, at_once: bool = False
+) -> Schedule:
+    """The schedule of the rank at `place`, given every rank's queries and keys. `at_once` makes it an all-gather."""
+    size = len(queries)
+    # A rank holds its own keys, the parcel in use and the next. In a short ring that would be the whole sequence.
+    most = 1 if at_once else {2: 3, 3: 2}.get(size, 1)
+
+    def parcels(owner: int, user: int) -> list[Span]:
+        needed = locate(keys[owner], demand(mask, batch, queries[user]).keys)
+        count = most if length(needed) * most > length(keys[owner]) else 1
+        return [select(needed, span_of([part])) for part in _parts(length(needed), count)] + [()] * (most - count)
+
+    found = []
+    # Neighbours come first, on both sides: under a window they are the only ones, and should hide behind the own block.
+    for turn in sorted(range(1, size), key=lambda turn: min(turn, size - turn)):
+        target, source = (place + turn) % size, (place - turn) % size
+        for sent, received in zip(parcels(place, target), parcels(source, place), strict=True):
+            block = block_mask(mask, batch, queries[place], select(keys[source], received)) if received else None
+            found.append(Parcel(target, sent, source, block))
+    steps = (tuple(found),) if at_once else tuple((parcel,) for parcel in found)
+    return Schedule(block_mask(mask, batch, queries[place], keys[place]), steps)
+
+
+def _parts(size: int, count: int) -> list[range]:
+    """About equal parts. Long ones are cut where a GPU kernel's tiles end."""
+    unit = ALIGNMENT if size >= ALIGNMENT * count else 1
+    return [range(part.start * unit, min(part.stop * unit, size)) for part in even_parts(-(-size // unit), count)]

@@ -1,0 +1,105 @@
+"""The choice between a ring, heads for sequence (Ulysses), and hybrids of the two."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from meshwright.attention.context_parallel.layouts import Arrangement, Sizes, joined, traded
+from meshwright.attention.context_parallel.schedule import demand
+from meshwright.attention.masks.mask import Mask, per_mask
+from meshwright.placement.region import length, span_of
+from meshwright.placement.topology import Topology
+from meshwright.tensor.spans import index_array
+
+STRATEGIES = ("auto", "ring", "ulysses", "hybrid", "all-gather")
+
+FLOPS = 400e12
+"""A nominal rate, to go with Topology's nominal links. Only its ratio to them matters."""
+
+
+class Widths(NamedTuple):
+    """What one token of one head comes to."""
+
+    q: int
+    """Numbers in q, qv and the result."""
+    kv: int
+    itemsize: int
+
+
+@per_mask
+def arrangement_for(
+    mask: Mask, strategy: str, start: Arrangement, sizes: Sizes, widths: Widths, topology: Topology | None
+) -> Arrangement:
+    """The cheapest arrangement that a strategy allows. It depends on nothing that differs by rank."""
+    mesh = start.q.mesh
+    options: list[tuple[tuple[str, ...], Arrangement]] = [((), start)]
+    if strategy not in ("ring", "all-gather") and all(sizes):
+        options += traded(start, sizes)
+    if strategy == "auto":
+        options = [option for option in options if not option[0] or _stays_split(option[1], start, sizes)]
+    elif strategy == "ulysses":
+        options = [option for option in options if option[1].ring_size == 1] or options
+    elif strategy == "hybrid":
+        mixed = [option for option in options if 1 < option[1].ring_size < start.ring_size]
+        on_two_axes = [option for option in mixed if option[1].q.mesh == mesh]
+        options = on_two_axes or mixed or options
+    if len(options) == 1:
+        return options[0][1]
+    links = topology or Topology(max(mesh.ranks) + 1)
+    return min(options, key=lambda option: _seconds(mask, start, option[0], option[1], sizes, widths, links))[1]
+
+
+def _stays_split(option: Arrangement, start: Arrangement, sizes: Sizes) -> bool:
+    """Whether a rank's keys stay short of all those of its ring, and within twice its share."""
+    most, before = _most_heads(option, sizes), _most_heads(start, sizes)
+    return most < before * option.ring_size and most * start.ring_size <= 2 * before * option.ring_size
+
+
+def _seconds(
+    mask: Mask,
+    start: Arrangement,
+    inner: tuple[str, ...],
+    option: Arrangement,
+    sizes: Sizes,
+    widths: Widths,
+    links: Topology,
+) -> float:
+    """Forward and backward on the busiest rank. A ring's messages hide behind its compute; an all-to-all does not."""
+    mesh, count = option.q.mesh, option.q.mesh.count(inner)
+    pairs, fetched, queries, keys = _busiest(mask, start, sizes, count)
+
+    def transfer(axes: tuple[str, ...], nbytes: float, rounds: int) -> float:
+        crosses = len({rank // links.ranks_per_host for rank in mesh.group(axes, mesh.ranks[0])}) > 1
+        if crosses:
+            return nbytes / links.inter_bandwidth + rounds * links.inter_latency
+        return nbytes / links.intra_bandwidth + rounds * links.intra_latency
+
+    rows = max(map(length, start.q.partitions(4)[0].spans(sizes.batch, mesh)))
+    kv_heads = _most_heads(option, sizes)
+    heads = kv_heads * sizes.heads // sizes.kv_heads // option.repeats
+    # Two operations per number forward, and two and a half times that backward.
+    compute = 7 * pairs * rows / sizes.batch * heads * widths.q / FLOPS
+    # Keys travel forward and backward, and their gradients return in float32.
+    ring_bytes = rows * fetched * kv_heads * widths.kv * (2 * widths.itemsize + max(4, widths.itemsize))
+    ring = transfer(option.axes, ring_bytes, 3 * (option.ring_size - 1) if fetched else 0)
+    piece = heads * widths.q * queries + kv_heads * widths.kv * keys
+    exchange = transfer(inner, 2 * rows * piece * widths.itemsize * (count - 1), 4) if inner else 0
+    return max(compute, ring) + exchange
+
+
+@per_mask
+def _busiest(mask: Mask, start: Arrangement, sizes: Sizes, count: int) -> tuple[int, int, int, int]:
+    """The most pairs, and keys from elsewhere, of `count` neighbours together; the most queries and keys of a rank."""
+    _, queries, keys = start.sequences(sizes, start.q.mesh.ranks[0])
+    pairs = fetched = 0
+    for first in range(0, len(queries), count):
+        demands = [demand(mask, span_of([range(sizes.batch)]), span) for span in queries[first : first + count]]
+        needed = joined(tuple(found.keys for found in demands))
+        edges = [(part.start, part.stop) for part in needed] or [(0, 0)]
+        own = sum(int(np.diff(np.searchsorted(index_array(span), edges)).sum()) for span in keys[first : first + count])
+        pairs, fetched = max(pairs, sum(found.pairs for found in demands)), max(fetched, length(needed) - own)
+    return pairs, fetched, max(map(length, queries)), max(map(length, keys))
+
+
+def _most_heads(option: Arrangement, sizes: Sizes) -> int:
+    return max(map(length, option.kv.partitions(4)[2].spans(sizes.kv_heads * option.repeats, option.kv.mesh)))

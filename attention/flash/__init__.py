@@ -1,0 +1,1 @@
+"""flash-attn's functions, on any device and on DistTensors."""

@@ -1,0 +1,95 @@
+"""Between a padded batch, (batch, seqlen, ...), and its kept tokens end to end, (tokens, ...).
+
+The names, arguments and results are flash-attn's. Every function is differentiable.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer
+from meshwright.comm.host_copy import to_device
+
+
+def unpad_input(
+    hidden_states: torch.Tensor, attention_mask: torch.Tensor, unused_mask: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int, torch.Tensor]:
+    """Drop the padding. Returns (tokens, indices, cu_seqlens, max_seqlen, seqused).
+
+    Both masks are (batch, seqlen), and non-zero selects. `unused_mask` selects slots that hold no token but keep
+    their room, as in a cache: they count in every result but `seqused`. `indices` is for `pad_input`.
+
+    >>> tokens, indices, cu_seqlens, *_ = unpad_input(torch.tensor([[5, 0], [6, 7]]), torch.tensor([[1, 0], [1, 1]]))
+    >>> tokens.tolist(), indices.tolist(), cu_seqlens.tolist()
+    ([5, 6, 7], [0, 2, 3], [0, 1, 3])
+    """
+    used = _selected(attention_mask, "attention_mask", hidden_states)
+    held = used
+    if unused_mask is not None:
+        held = used | to_device(_selected(unused_mask, "unused_mask", hidden_states), used.device)
+    lengths = held.sum(1, dtype=torch.int32)
+    # How many tokens there are is a size, so a mask on the device must be waited for. One on the CPU need not.
+    found = held.flatten().nonzero().flatten(), F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    indices, cu_seqlens, seqused = (
+        to_device(x, hidden_states.device) for x in (*found, used.sum(1, dtype=torch.int32))
+    )
+    longest = int(lengths.max()) if len(lengths) else 0
+    return index_first_axis(hidden_states.flatten(0, 1), indices), indices, cu_seqlens, longest, seqused
+
+
+def pad_input(hidden_states: torch.Tensor, indices: torch.Tensor, batch: int, seqlen: int) -> torch.Tensor:
+    """Undo `unpad_input`: (tokens, ...) becomes (batch, seqlen, ...), with zeros for padding."""
+    batch, seqlen = integer(batch, "batch", 0), integer(seqlen, "seqlen", 0)
+    return _put(hidden_states, "hidden_states", indices, batch * seqlen).unflatten(0, (batch, seqlen))
+
+
+def index_first_axis(input: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """The rows of `input` at `indices`. The gradients of a repeated row add up."""
+    if input.ndim == 0:
+        raise LayoutError("input has shape (), so it has no rows to pick; pass a tensor of shape (rows, ...).")
+    indices = _row_indices(indices, len(input), input.device)
+    return _indexable(input).index_select(0, indices).to(input.dtype)
+
+
+def index_put_first_axis(values: torch.Tensor, indices: torch.Tensor, first_axis_dim: int) -> torch.Tensor:
+    """`first_axis_dim` rows of zeros, with `values` at `indices`, which must be distinct."""
+    return _put(values, "values", indices, integer(first_axis_dim, "first_axis_dim", 0))
+
+
+def _put(values: torch.Tensor, name: str, indices: torch.Tensor, rows: int) -> torch.Tensor:
+    indices = _row_indices(indices, rows, values.device)
+    if values.shape[:1] != indices.shape:
+        raise LayoutError(
+            f"{name} has shape {tuple(values.shape)}, but there are {len(indices)} indices; pass one row for each."
+        )
+    source = _indexable(values)
+    return source.new_zeros(rows, *values.shape[1:]).index_copy_(0, indices, source).to(values.dtype)
+
+
+def _selected(mask: torch.Tensor, name: str, hidden_states: torch.Tensor) -> torch.Tensor:
+    if mask.ndim != 2 or mask.shape != hidden_states.shape[:2]:
+        raise LayoutError(
+            f"{name} has shape {tuple(mask.shape)} and hidden_states {tuple(hidden_states.shape)}; "
+            "pass (batch, seqlen) and (batch, seqlen, ...)."
+        )
+    return mask.bool()
+
+
+def _row_indices(indices: torch.Tensor, rows: int, device: torch.device) -> torch.Tensor:
+    if indices.ndim != 1 or indices.dtype not in (torch.int32, torch.int64):
+        raise LayoutError(
+            f"indices has shape {tuple(indices.shape)} and dtype {indices.dtype}; "
+            "pass one dim of int32 or int64, as unpad_input returns."
+        )
+    # Reading an accelerator's indices would stall its stream; there torch's kernels check the range.
+    if indices.is_cpu and len(indices) and not 0 <= int(indices.min()) <= int(indices.max()) < rows:
+        raise LayoutError(
+            f"indices run from {int(indices.min())} to {int(indices.max())}, but there are {rows} rows; "
+            f"pass indices in range({rows})."
+        )
+    return to_device(indices.long(), device)
+
+
+def _indexable(x: torch.Tensor) -> torch.Tensor:
+    # torch cannot scatter or accumulate fp8, and bfloat16 holds every fp8 value exactly.
+    return x.bfloat16() if x.is_floating_point() and x.element_size() == 1 else x

@@ -1,0 +1,69 @@
+"""Text and JSON files as people save them: in UTF-8, UTF-16 or UTF-32, with any line ends."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.limits import Limit
+
+Error = type[MeshwrightError]
+
+
+def read_bytes(path: Path, limit: Limit, error: Error) -> bytes:
+    what = f"The size of {path} in bytes"
+    try:
+        with path.open("rb") as file:
+            # A pipe or a device has no size, and may have no end.
+            size = limit.check(os.fstat(file.fileno()).st_size, what, error)
+            data = file.read(size or limit.most + 1)
+    except OSError as cause:
+        raise error(f"Cannot read {path}: {cause.strerror}.") from None
+    limit.check(len(data), f"{what}, as far as it was read,", error)
+    return data
+
+
+def read_text(path: Path, limit: Limit, error: Error) -> str:
+    """With "\\n" for every line end."""
+    data, remedy = read_bytes(path, limit, error), "Save it as UTF-8."
+    encoding = json.detect_encoding(data)
+    try:
+        # It names a byte order only where it guessed one, for want of a mark. Almost any bytes would pass as that.
+        text = data.decode("utf-8" if encoding.endswith(("-le", "-be")) else encoding)
+    except UnicodeDecodeError as cause:
+        raise error(f"{path} is not {cause.encoding.upper()} text (see byte {cause.start}). {remedy}") from None
+    if "\0" in text:
+        raise error(f"{path} is not UTF-8 text (it has NUL bytes). {remedy}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, limit: Limit, error: Error) -> dict[str, Any]:
+    return parse_json(read_bytes(path, limit, error), path, error)
+
+
+def parse_json(data: bytes, path: Path, error: Error) -> dict[str, Any]:
+    """The object in the bytes that were read from `path`."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        for name, value in pairs if len(fields) < len(pairs) else ():
+            if value is not fields[name] and value != fields[name]:
+                raise error(f'{path} gives "{name}" twice, with different values. Remove one.')
+        return fields
+
+    try:
+        found = json.loads(data, object_pairs_hook=unambiguous)
+    except error:
+        raise
+    except UnicodeDecodeError as cause:
+        raise error(
+            f"{path} is not {cause.encoding.upper()} text (see byte {cause.start}). Save it as UTF-8."
+        ) from None
+    except RecursionError:
+        raise error(f"{path} is damaged: its JSON is nested too deeply to read.") from None
+    except ValueError as cause:
+        raise error(f"{path} is cut short or is not JSON: {cause}.") from None
+    if not isinstance(found, dict):
+        raise error(f"{path} holds no JSON object.")
+    return found

@@ -1,0 +1,16 @@
+"""What a save, a load or an export raises."""
+
+from collections.abc import Iterable
+
+from meshwright.base.errors import MeshwrightError
+from meshwright.base.printable import printable
+
+
+class CheckpointError(MeshwrightError, RuntimeError):
+    """State that cannot be stored, or files that cannot be written, are damaged, or do not fit the model."""
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few names, for a message."""
+    quoted = [f'"{printable(name)}"' for name in names]
+    return ", ".join(quoted[:5]) + (f" and {len(quoted) - 5} more" if len(quoted) > 5 else "")

@@ -1,0 +1,87 @@
+"""The ranks that save or load together. What fails on one of them is raised on all."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from meshwright.checkpoint.errors import CheckpointError
+from meshwright.comm.agreement import all_values, digest, distinct_values, gather_values
+from meshwright.comm.world import communicator
+from meshwright.tensor.dist_tensor import DistTensor
+
+
+@dataclass(frozen=True)
+class Team:
+    function: str
+    ranks: tuple[int, ...]
+    position: int
+    """This rank's place in `ranks`."""
+    own_batches: bool
+    """Whether each rank runs a batch of its own, as under `fully_shard`."""
+
+    @staticmethod
+    def of(function: str, model: nn.Module) -> "Team":
+        """The ranks of the model's meshes. A plain model has none, and its rank acts alone."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{function} takes a path and then a Module, not {type(model).__name__}.")
+        shards = [x for x in (*model.parameters(), *model.buffers()) if isinstance(x, DistTensor)]
+        meshes, rank = dict.fromkeys(x.layout.mesh for x in shards), communicator().rank
+        ranks = tuple(dict.fromkeys(member for mesh in meshes for member in mesh.ranks)) or (rank,)
+        if rank not in ranks:
+            raise CheckpointError(f"{function} was called on rank {rank}, but the model is on ranks {list(ranks)}.")
+        return Team(function, ranks, ranks.index(rank), any(x._spec.guarded for x in shards))
+
+    @property
+    def leads(self) -> bool:
+        return self.position == 0
+
+    @contextmanager
+    def together(self, stage: str) -> Iterator[None]:
+        """A block that sends nothing. No rank goes on before all have ended it, nor if any has failed in it."""
+        failure = message = None
+        try:
+            yield
+        except Exception as error:
+            failure, known = error, isinstance(error, CheckpointError)
+            message = str(error) if known else f"{self.function} failed while {stage}: {type(error).__name__}: {error}"
+        failed = [pair for pair in distinct_values(message, self.ranks, self._purpose(stage)) if pair[0] is not None]
+        if failed:
+            text, ranks = failed[0]
+            raise CheckpointError(
+                text if len(ranks) == len(self.ranks) else f"{text} (Found by rank {ranks[0]}.)"
+            ) from failure
+
+    def require_same(self, value: Any, subject: str) -> None:
+        """`value` must be made of what JSON can hold."""
+        purpose = self._purpose(f"comparing {subject}")
+        if len(distinct_values(digest([json.dumps(value, sort_keys=True)]), self.ranks, purpose)) > 1:
+            values = all_values(value, self.ranks, purpose).values()
+            first = next(iter(values))
+            raise CheckpointError(
+                f"{self.function}: the ranks disagree on {subject}: "
+                f"{_contrast(first, next((x for x in values if x != first), first))}. "
+                "All must make the same call, and see the same files."
+            )
+
+    def gather(self, value: Any, stage: str) -> list[Any]:
+        """Each rank's JSON value, on the first rank. The others get an empty list."""
+        return gather_values(value, self.ranks, self._purpose(stage))
+
+    def broadcast(self, value: Any, stage: str) -> Any:
+        """The first rank's JSON value."""
+        return all_values(value if self.leads else None, self.ranks, self._purpose(stage))[self.ranks[0]]
+
+    def _purpose(self, stage: str) -> str:
+        return f"{self.function}, {stage}"
+
+
+def _contrast(first: Any, own: Any) -> str:
+    if isinstance(first, dict) and isinstance(own, dict):
+        names: Iterable[str] = first | own
+        name = next(name for name in names if first.get(name) != own.get(name))
+        return f'for "{name}", {_contrast(first.get(name, "nothing"), own.get(name, "nothing"))}'
+    return f"the first has {first}, and another has {own}"

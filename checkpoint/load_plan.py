@@ -1,0 +1,138 @@
+"""The copies that a load will make. All are listed and checked before the first one changes anything."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.checkpoint.errors import CheckpointError
+from meshwright.checkpoint.storage import Reader
+from meshwright.checkpoint.stored_tensor import Stored, own_region
+from meshwright.checkpoint.values import check_target
+from meshwright.comm.world import communicator
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.region import volume
+from meshwright.reshard.slices import Window
+from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.spec import spec_for
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """A tensor that can only be made whole, from stored ones."""
+
+    dtype: torch.dtype
+    shape: Shape
+    make: Callable[[], Tensor]
+
+
+Source = Stored | Computed
+
+
+class Reads:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._new: list[tuple[Source, Tensor]] = []
+        self._in_place: dict[int, tuple[Source, Tensor, str]] = {}
+        self._ties: list[tuple[Source, str, int]] = []
+
+    def into(self, target: Tensor, source: Source, name: str) -> Tensor:
+        """Plan to overwrite one of the user's tensors."""
+        check_target(target, name)
+        if target.shape != source.shape:
+            raise CheckpointError(f'"{name}" is stored with shape {source.shape}, but needs {tuple(target.shape)}.')
+        if _kind(source.dtype) != _kind(target.dtype):
+            raise CheckpointError(f'"{name}" is stored as {source.dtype}, which is no kind of {target.dtype}.')
+        if self._in_place.setdefault(id(target), (source, target, name))[0] is not source:
+            self._ties.append((source, name, id(target)))
+        return target
+
+    def new(self, tensors: Mapping[str, Stored], key: str, like: Any) -> Tensor:
+        """Plan a new tensor. It is laid out as `like` if that has its shape, and is otherwise whole, on the CPU."""
+        stored = tensors[key]
+        if not isinstance(like, Tensor) or like.shape != stored.shape:
+            return self.empty(stored, key, stored.dtype, None, None)
+        layout = like.layout.with_pending() if isinstance(like, DistTensor) else None
+        return self.empty(stored, key, stored.dtype, layout, like)
+
+    def empty(
+        self, source: Source, name: str, dtype: torch.dtype, layout: Layout | None, near: Tensor | None
+    ) -> Tensor:
+        """Plan a new tensor on the device of `near`."""
+        shape = source.shape if layout is None else layout.local_shape(source.shape, communicator().rank)
+        if near is not None and piece_of(near).shape == shape:
+            tensor = torch.empty_like(piece_of(near), dtype=dtype)  # Fused optimizers need the parameter's strides.
+        else:
+            tensor = torch.empty(shape, dtype=dtype, device="cpu" if near is None else near.device)
+        if layout is not None:
+            tensor = wrap(
+                tensor, spec_for(source.shape, None, layout, isinstance(near, DistTensor) and near._spec.guarded)
+            )
+        check_target(tensor, name)
+        self._new.append((source, tensor))
+        return tensor
+
+    @property
+    def work(self) -> int:
+        """This rank's bytes. Checking them counts as one half of the work, and copying them as the other."""
+        return sum(piece_of(target).nbytes for _, target in self._all())
+
+    def check(self, advance: Callable[[int], None]) -> None:
+        """Verify what this rank needs, and fill the new tensors."""
+        for source, target in self._all():
+            self._verify(source, target)
+            advance(piece_of(target).nbytes // 2)
+        for source, target, name in self._in_place.values():
+            if source.dtype != target.dtype and not any(_kind(source.dtype)):
+                exact = self._read(source, target, torch.zeros_like(piece_of(target), dtype=source.dtype))
+                cast = exact.to(target.dtype)
+                if not (torch.equal(cast.to(source.dtype), exact) and torch.equal(cast.double(), exact.double())):
+                    raise CheckpointError(f'"{name}" is stored as {source.dtype}, and does not fit in {target.dtype}.')
+        for source, name, target_id in self._ties:
+            first, target, first_name = self._in_place[target_id]
+            self._verify(source, target)
+            one, other = (self._read(x, target, torch.empty_like(piece_of(target))) for x in (first, source))
+            if not torch.allclose(one, other, rtol=0, atol=0, equal_nan=True):
+                raise CheckpointError(
+                    f'"{first_name}" and "{name}" are tied in the model, but stored with other values.'
+                )
+        for source, target in self._new:
+            self._fill(source, target, advance)
+
+    def overwrite(self, advance: Callable[[int], None]) -> None:
+        for source, target, _ in self._in_place.values():
+            self._fill(source, target, advance)
+            # Also on a rank whose piece is empty, so that all agree on whether the tensor has values.
+            if isinstance(target, DistTensor):
+                target._memory.after_write()
+            if not target.is_inference():
+                torch.autograd.graph.increment_version(target)
+
+    def _all(self) -> list[tuple[Source, Tensor]]:
+        return self._new + [(source, target) for source, target, _ in self._in_place.values()]
+
+    def _verify(self, source: Source, target: Tensor) -> None:
+        if isinstance(source, Stored) and (region := own_region(target)) is not None:
+            self._reader.verify(source, region)
+
+    def _fill(self, source: Source, target: Tensor, advance: Callable[[int], None]) -> None:
+        piece = self._read(source, target, piece_of(target))
+        advance(piece.nbytes - piece.nbytes // 2)
+
+    def _read(self, source: Source, target: Tensor, piece: Tensor) -> Tensor:
+        region = own_region(target)
+        if region is not None and volume(region):
+            # Inference mode may write to both kinds of tensor.
+            with torch.inference_mode():
+                if isinstance(source, Stored):
+                    self._reader.read(source, region, piece.detach())
+                else:
+                    whole = source.make()
+                    piece.detach().copy_(Window(own_region(whole) or (), region).get(whole))
+        return piece
+
+
+def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
+    return dtype.is_floating_point, dtype.is_complex

@@ -1,0 +1,77 @@
+"""Matches stored entries to a module's state dict."""
+
+import copy
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from meshwright.base import torch_compat
+from meshwright.base.printable import printable
+from meshwright.checkpoint.errors import CheckpointError, listed
+from meshwright.checkpoint.load_plan import Computed, Reads, Source
+from meshwright.checkpoint.stored_tensor import Stored
+from meshwright.tensor.dist_tensor import DistTensor
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile` has wrapped, whose names have no prefix."""
+    inner = torch_compat.compiled_module(module)
+    return uncompiled(inner) if isinstance(inner, nn.Module) else module
+
+
+def stored_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Each once, by its first name in the state dict. Wrappers, as for recomputation, hide themselves only there."""
+    names = {id(x): name for name, x in reversed(module.state_dict(keep_vars=True).items())}
+    return {names.get(id(x), name): x for name, x in module.named_parameters()}
+
+
+def prepare(
+    module: nn.Module,
+    entries: Mapping[str, Source | Callable[[Any], Any]],
+    reads: Reads,
+    where: str,
+    strict: bool = True,
+    excused: Callable[[list[str], list[str]], tuple[Collection[str], Collection[str]]] | None = None,
+) -> Callable[[], None]:
+    """Add a module's tensors to `reads`. The result, to be called after those, hands over what is not one of them.
+
+    An entry is a stored tensor, or else makes its value from the present one. `excused` takes the missing and the
+    extra names, and gives those that matter.
+    """
+    state = module.state_dict(keep_vars=True)
+    served = {id(value) for name, value in state.items() if name in entries and isinstance(value, Tensor)}
+    missing = [name for name, value in state.items() if name not in entries and id(value) not in served]
+    extra = [name for name in entries if name not in state]
+    lacking, surplus = excused(missing, extra) if excused else (missing, extra)
+    faults = [f"lacks {listed(sorted(lacking))}"] if lacking else []
+    faults += [f"has {listed(sorted(surplus))}, which the model lacks"] if surplus else []
+    if faults and strict:
+        raise CheckpointError(f"{where} {', and '.join(faults)}. To load the rest of a model, pass strict=False.")
+    if faults:
+        warnings.warn(f"{printable(where)} {', and '.join(faults)}.", stacklevel=4)
+    own = {id(x) for x in (*module.parameters(), *module.buffers())}
+    others = copy.copy(state)  # It carries the modules' versions. Without them, they take their state for an old one.
+    others.clear()
+    for name, target in state.items():
+        if name not in entries:
+            continue
+        source = entries[name]
+        if id(target) in own:
+            if not isinstance(source, Stored | Computed):
+                raise CheckpointError(f'"{name}" is a tensor in the model, but not in {where}.')
+            reads.into(target, source, name)
+        elif isinstance(source, Stored | Computed):
+            alike = isinstance(target, Tensor) and target.shape == source.shape
+            layout = target.layout if alike and isinstance(target, DistTensor) else None
+            others[name] = reads.empty(source, name, source.dtype, layout, target if alike else None)
+        else:
+            others[name] = source(target)
+
+    def install() -> None:
+        # Extra state, and what a state-dict hook has computed, which only the module knows how to take back.
+        if others:
+            module.load_state_dict(others, strict=False)
+
+    return install

@@ -1,0 +1,81 @@
+"""Measures the machine at hand. All ranks work at once, as they will in training."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional as F
+
+from meshwright.comm.agreement import all_values
+from meshwright.comm.communicator import Group
+from meshwright.comm.hardware import Profile
+from meshwright.comm.p2p import post
+from meshwright.comm.world import communicator
+from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.topology import Topology, nominal
+from meshwright.tensor.factories import ones
+
+
+def calibrate() -> Profile:
+    """Every rank calls it, and gets the same profile. A link that no two ranks share keeps its nominal rate."""
+    here = communicator()
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", here.world_size))
+    on_gpu = torch.cuda.is_available() and torch.cuda.device_count() >= local
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    hosts = Topology.detect() or nominal(here.world_size)
+    seconds, side, tokens = partial(_seconds, device), 8192 if on_gpu else 768, 16384 if on_gpu else 2048
+
+    def products(dtype: torch.dtype) -> float:
+        x = torch.randn(side, side, device=device).to(dtype)
+        return 2 * side**3 / seconds(lambda: x @ x)
+
+    flops_16, flops_32 = products(torch.bfloat16), products(torch.float32)
+    q = torch.randn(1, 8 if on_gpu else 2, tokens, 64, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    q.requires_grad_()
+    attention = seconds(lambda: F.scaled_dot_product_attention(q, q, q, is_causal=True).sum().backward())
+    share_of_rate = 7 * q.numel() * tokens / attention / (flops_16 if on_gpu else flops_32)
+    data = torch.ones(2**26 if on_gpu else 2**21, device=device)
+    bandwidth = 3 * data.nbytes / seconds(lambda: data + data)
+    small = ones(8, layout=Layout.of(Mesh({"all": here.world_size})), device=device, requires_grad=True)
+    operator = seconds(lambda: [small * small for _ in range(100)]) / 100
+    near = _link(device, data, 1, hosts.ranks_per_host) or (hosts.intra_bandwidth, hosts.intra_latency)
+    far = _link(device, data, hosts.ranks_per_host, here.world_size) or (hosts.inter_bandwidth, hosts.inter_latency)
+    if on_gpu:
+        name, memory = torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory
+    else:
+        name, memory = "CPU", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local
+    topology = Topology(hosts.ranks_per_host, near[0], far[0], near[1], far[1])
+    return Profile(name, memory, flops_16, flops_32, share_of_rate, bandwidth, operator, on_gpu, topology)
+
+
+def _link(device: torch.device, data: torch.Tensor, step: int, group: int) -> tuple[float, float] | None:
+    """The bandwidth and latency of a ring, in each `group` of ranks, between ranks that are `step` apart."""
+    if step >= group:
+        return None
+    rank, room = communicator().rank, torch.empty_like(data)
+    after, before = (rank - rank % group + (rank + shift) % group for shift in (step, -step))
+    ring = Group.of(range(rank - rank % group, rank - rank % group + group), device)
+
+    def exchange(count: int, times: int) -> None:
+        for _ in range(times):
+            post([(after, data[:count])], [(before, room[:count])], ("calibrating",), ring)()
+
+    latency = _seconds(device, partial(exchange, 1, 20)) / 20
+    return data.nbytes / _seconds(device, partial(exchange, len(data), 1)), latency
+
+
+def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+    """The median over some runs, and then over the ranks."""
+    here, times = communicator(), []
+    for _ in range(8):
+        all_values(None, range(here.world_size), "calibrating")
+        start = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - start)
+    medians = all_values(statistics.median(times[1:]), range(here.world_size), "calibrating")
+    return statistics.median_low(medians.values())

@@ -1,0 +1,186 @@
+"""The first rank of a job, alone: its messages go nowhere, and a clock stands in for the hardware."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from meshwright.advise.fake_tensors import ShapesOnly, is_hollow
+from meshwright.advise.work import Work, attention_work
+from meshwright.attention.backends.backend import Backend, Request
+from meshwright.attention.backends.block import Block, Gradients, Upstream
+from meshwright.comm.buffers import fresh
+from meshwright.comm.communicator import CollectiveCall, Communicator, Group, Message, Tag, Wait, Watcher
+from meshwright.comm.hardware import Profile
+from meshwright.comm.rank_state import RankState
+from meshwright.comm.world import this_thread
+from meshwright.placement.topology import Topology
+from meshwright.reshard.executor import Job, Round, job_for
+from meshwright.reshard.planner.plan import Plan
+from meshwright.reshard.planner.step import Step
+
+_LISTED = 8
+"""Up to this many ranks, every message is made. With more, only each step's bytes are counted."""
+
+
+@dataclass
+class _Summary:
+    """A round of several plans."""
+
+    sizes: Sequence[int] = (0, 0)
+    wait: Wait | None = None
+
+
+class Rehearsal(Communicator, Backend, Watcher):
+    """It is also the attention kernel, since real ones would walk through every tile."""
+
+    def __init__(self, world_size: int, profile: Profile, topology: Topology | None) -> None:
+        super().__init__(0, world_size)
+        self.profile, self.topology, self.understudy = profile, topology, self
+        self.links = topology or profile.topology
+        self.mode = ShapesOnly(self._work, self._wrapper)
+        self._round: _Summary | None = None
+        self.watchers = (self,)
+        self.restart()
+
+    def restart(self) -> None:
+        self.host = self.device_done = self.links_done = self.computing = 0.0
+        self.inside = self.between = 0
+        self.strategies: set[str] = set()
+        self.mode.peak = self.mode.bytes
+
+    @property
+    def seconds(self) -> float:
+        return max(self.host, self.device_done, self.links_done)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        state, before, this_thread.simulated = RankState(devices="none"), this_thread.simulated, self
+        try:
+            on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+            with on_cpu, torch.enable_grad(), self.mode:
+                yield
+        finally:
+            this_thread.simulated = before
+            state.restore()
+
+    def attends(self, strategy: str) -> None:
+        self.strategies.add(strategy)
+
+    def _wrapper(self) -> None:
+        self.host += self.profile.operator_seconds
+
+    def _work(self, work: Work) -> None:
+        profile = self.profile
+        rate = profile.flops(work.itemsize) * (profile.attention_share if work.attention else 1)
+        seconds = max(work.flops / rate, work.nbytes / profile.memory_bandwidth)
+        self.computing += seconds
+        self.device_done = max(self.device_done, self.host) + seconds
+        self.host = self.host if profile.accelerator else self.device_done
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        """Its tensors are on the CPU, whatever the profile describes."""
+        return torch.device("cuda" if self.profile.accelerator else "cpu")
+
+    def connect(self, group: Group, tag: Tag) -> None:
+        """There is nobody to connect to."""
+
+    def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
+        """All ranks say what this one says. A steady step shares nothing, so the clock leaves it out."""
+        return {text: list(ranks)}
+
+    def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
+        if not is_hollow(call.output):
+            call.output.zero_()
+        hosts = [rank // self.links.ranks_per_host for rank in group.ranks]
+        far = sum(map(bool, hosts)) if call.kind == "all-to-all" else len(set(hosts)) - 1
+        sizes = [nbytes - (between := nbytes * far // (len(hosts) - 1)), between]
+        return self._travel(sizes, sizes)
+
+    def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
+        for _, data in receives:
+            if not is_hollow(data):
+                data.zero_()
+        sizes = [[0, 0], [0, 0]]
+        for side, messages in zip(sizes, (sends, receives), strict=True):
+            for peer, data in messages:
+                side[peer >= self.links.ranks_per_host] += data.numel()
+        return self._travel(sizes[0], sizes[1])
+
+    def _travel(self, sent: Sequence[int], received: Sequence[int]) -> Wait:
+        """Each is (inside the host, between hosts). Rounds take turns, and both links work at once."""
+        self.inside, self.between, links = self.inside + received[0], self.between + received[1], self.links
+        rates = (links.intra_bandwidth, links.intra_latency), (links.inter_bandwidth, links.inter_latency)
+        seconds = max(
+            (
+                max(sizes) / rate + latency
+                for *sizes, (rate, latency) in zip(sent, received, rates, strict=True)
+                if any(sizes)
+            ),
+            default=0.0,
+        )
+        done = self.links_done = max(self.seconds if self.profile.accelerator else 0, self.host) + seconds
+        if not self.profile.accelerator:
+            self.host = done
+
+        def wait() -> None:
+            self.device_done = max(self.device_done, done)
+
+        return wait
+
+    def share(self, own: Tensor, ranks: Sequence[int]) -> Tensor:
+        """All ranks say what this one says."""
+        near = int((np.array(ranks) < self.links.ranks_per_host).sum())
+        sizes = [(near - 1) * own.nbytes, (len(ranks) - near) * own.nbytes]
+        self._travel(sizes, sizes)
+        return own.expand(len(ranks), *own.shape)
+
+    def job(self, plan: Plan, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Job]:
+        if self.world_size <= _LISTED or not plan.rounds:
+            return job_for(plan, 0, piece, into)
+        result = fresh(piece, plan.dst.local_shape(plan.shape, 0)) if into is None else into
+        if not is_hollow(result) and not is_hollow(piece) and result.shape == piece.shape:
+            result.copy_(piece)
+        return result, self._summary([step for step in plan.steps if step.cost.rounds], piece)
+
+    def _summary(self, steps: list[Step], piece: Tensor) -> Job:
+        """`piece` lives for as long as it would be sent from."""
+        for step in steps:
+            assert step.received is not None
+            total = int(step.received[step.dst.mesh.place(0)]) if 0 in step.dst.mesh else 0
+            far = round(total * step.crossing / step.cost.total)
+            far = total if not self.topology and self.world_size > self.links.ranks_per_host else far
+            self._round = round_ = self._round or _Summary()
+            round_.sizes = [round_.sizes[0] + total - far, round_.sizes[1] + far]
+            staged = self.mode.allocate(total)
+            yield Round(step, [], [])
+            # All the plans of this round have been asked for their messages.
+            if round_.wait is None:
+                round_.wait, self._round = self._travel(round_.sizes, round_.sizes), None
+            yield None
+            round_.wait()
+            del staged
+
+    def refusal(self, request: Request) -> None:
+        return None
+
+    def forward(self, block: Block, out: Tensor, lse: Tensor) -> None:
+        self._attend(block, [out], backward=False)
+
+    def backward(self, block: Block, upstream: Upstream, gradients: Gradients) -> None:
+        self._attend(block, gradients[:3], backward=True)
+
+    def _attend(self, block: Block, totals: Sequence[Tensor], *, backward: bool) -> None:
+        q, _, v, mask, _ = block
+        if Rehearsal not in mask.memo:
+            mask.memo[Rehearsal] = int(np.diff(mask.bounds).sum(dtype=np.int64)) / mask.bounds.shape[1]
+        pairs = int(mask.memo[Rehearsal] * q.shape[0] * q.shape[1])
+        self._work(attention_work(pairs, q.shape[3] + v.shape[3], q.itemsize, backward=backward))
+        if not self.profile.accelerator:
+            # torch's kernel returns results of its own, which are then added in.
+            parts = [torch.empty(total.shape, dtype=q.dtype) for total in totals]
+            for total, part in zip(totals, parts, strict=True):
+                total += part

@@ -1,0 +1,205 @@
+"""Runs a program on shapes alone, and counts its memory and work.
+
+On the meta device a model could not read even its own positions. So tensors stay on the CPU, and those that would cost
+anything are hollow: they all lie on one range of addresses that is never touched, and operators on them only work out
+their results' shapes. Small tensors that follow from no parameter or input keep their values.
+"""
+
+import gc
+import mmap
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.advise.work import Work, work_of
+from meshwright.base import torch_compat
+from meshwright.base.errors import UnsupportedError
+from meshwright.tensor.dispatch.call import tensors_in
+
+aten = torch.ops.aten
+
+_MOST_REAL = 16 * 2**20
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+_ranges: list[mmap.mmap] = []
+_addresses: set[int] = set()
+_watched: ContextVar[weakref.WeakSet[Any] | None] = ContextVar("watched", default=None)
+
+
+class _Shape(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+
+
+def hollow(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    with torch_compat.without_dispatch_modes():
+        return _made(_shape_of(torch.empty(shape, dtype=dtype, device="meta")))
+
+
+def _shape_of(x: Tensor) -> _Shape:
+    return _Shape(tuple(x.shape), x.stride(), x.dtype, x.untyped_storage().nbytes())
+
+
+def _made(shape: _Shape) -> Tensor:
+    if not shape.nbytes:
+        return torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype, device="cpu")
+    if not _ranges or len(_ranges[-1]) < shape.nbytes:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+        try:
+            _ranges.append(mmap.mmap(-1, 1 << max(26, shape.nbytes.bit_length()), flags))
+        except (OSError, OverflowError) as error:
+            raise UnsupportedError(
+                f"advise needs addresses, though no memory, for a tensor of {shape.nbytes:,} bytes, and cannot have "
+                "them. Raise the limit on virtual memory (ulimit -v), or ask about a smaller batch."
+            ) from error
+    memory = torch.frombuffer(_ranges[-1], dtype=torch.uint8, count=shape.nbytes).untyped_storage()
+    _addresses.add(memory.data_ptr())
+    if (made := _watched.get()) is not None:
+        made.add(memory)
+    return torch.empty(0, dtype=shape.dtype, device="cpu").set_(memory, 0, shape.size, shape.stride)
+
+
+@contextmanager
+def none_kept() -> Iterator[None]:
+    """Raise if a hollow tensor outlives the block. In a model's global cache it would later be read as zeros."""
+    made: weakref.WeakSet[Any] = weakref.WeakSet()
+    token = _watched.set(made)
+    try:
+        yield
+    finally:
+        _watched.reset(token)
+    gc.collect()
+    if made:
+        raise UnsupportedError(
+            f"The model kept a tensor of {max(x.nbytes() for x in made):,} bytes outside itself, as in a global cache. "
+            "advise ran it on shapes alone, so that tensor has no values. Clear the cache before the model runs, and "
+            "keep such tensors in buffers."
+        )
+
+
+def is_hollow(x: Tensor) -> bool:
+    return x.untyped_storage().data_ptr() in _addresses
+
+
+class _Outcome(NamedTuple):
+    results: Any
+    """As the operator returns them, with a `_Shape` for each new tensor and an operand's number for each other."""
+    costly: bool
+    """Whether the results are hollow even if no operand is."""
+    work: Work
+
+
+_outcomes: dict[Any, _Outcome | None] = {}
+
+
+class ShapesOnly(torch_compat.DispatchMode):
+    """Tells `on_work` of each operator on plain tensors, and `on_wrapper` of each on DistTensors."""
+
+    def __init__(self, on_work: Callable[[Work], None], on_wrapper: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_work, self._on_wrapper = on_work, on_wrapper
+        self._live: dict[int, Any] = {}
+        self.bytes = self.peak = 0
+        self.on_peak: Callable[[], None] = lambda: None
+
+    def count(self, x: Tensor) -> None:
+        """Count a tensor's memory until it is freed."""
+        storage = x.untyped_storage()
+        if (key := id(storage)) not in self._live and (size := storage.nbytes()):
+
+            def freed(_: Any) -> None:
+                self.bytes -= size
+                del self._live[key]
+
+            self._live[key] = weakref.ref(storage, freed)
+            self.bytes += size
+            if self.bytes > self.peak:
+                self.peak = self.bytes
+                self.on_peak()
+
+    def allocate(self, nbytes: int) -> Tensor:
+        with torch_compat.without_dispatch_modes():
+            self.count(x := _made(_Shape((nbytes,), (1,), torch.uint8, nbytes)))
+        return x
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (Tensor, nn.Parameter) for kind in types):
+            self._on_wrapper()
+            return NotImplemented
+        kwargs = kwargs or {}
+        if op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        operands = list(tensors_in([*args, *kwargs.values()]))
+        if any(x.is_meta for x in operands) or str(kwargs.get("device")) == "meta":
+            return op(*args, **kwargs)
+        empty = any(map(is_hollow, operands))
+        if empty and op in (aten._local_scalar_dense.default, aten.equal.default):
+            return True if op is aten.equal.default else torch.ones((), dtype=args[0].dtype).item()
+        outcome = _outcome(op, args, kwargs, operands)
+        if outcome and (empty or outcome.costly):
+            result = _mapped(outcome.results, lambda x: _made(x) if type(x) is _Shape else operands[x])
+        else:
+            # Without a shape function, a hollow operand is read as the zeros that its addresses hold.
+            result = op(*args, **kwargs)
+        self._on_work(outcome.work if outcome else Work(0))
+        for x in tensors_in(result):
+            self.count(x)
+        return result
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(x, change) for x in value)
+    return None if value is None else change(value)
+
+
+def _outcome(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> _Outcome | None:
+    def described(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return tuple(map(described, x))
+        return (x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else (type(x), x)
+
+    key = id(op), described(args), described(list(kwargs.items()))
+    if key not in _outcomes:
+        if len(_outcomes) > 2**16:
+            _outcomes.clear()
+        _outcomes[key] = None
+        if torch_compat.returns_only_tensors(op):
+            with suppress(RuntimeError):
+                _outcomes[key] = _on_meta(op, args, kwargs, operands)
+    return _outcomes[key]
+
+
+def _on_meta(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> _Outcome:
+    twins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in operands]
+    supply = iter(twins)
+
+    def meta(x: Any) -> Any:
+        return next(supply) if isinstance(x, Tensor) else torch.device("meta") if isinstance(x, torch.device) else x
+
+    given = {name: _mapped(x, meta) for name, x in (("", list(args)), *kwargs.items()) if name != "pin_memory"}
+    positional = given.pop("")
+    if op.overloadpacket.__name__ == "_grouped_mm":
+        found = _grouped_product(*twins)
+    else:
+        found = op(*positional, **(given if operands else given | {"device": "meta"}))
+    numbers = {id(x): i for i, x in enumerate(twins)}
+    results = _mapped(found, lambda x: numbers[id(x)] if id(x) in numbers else _shape_of(x))
+    new = [x for x in tensors_in(found) if id(x) not in numbers]
+    costly = any(x.nbytes > _MOST_REAL for x in new)
+    return _Outcome(results, costly, work_of(op, positional, twins, list(tensors_in(found)) or twins))
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Tensor) -> Tensor:
+    """torch's own shape function takes only what its CUDA kernel does."""
+    groups = (
+        [len(offsets)] if offsets is not None and left.ndim == right.ndim == 2 else left.shape[:-2][: right.ndim - 2]
+    )
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])

@@ -1,0 +1,142 @@
+"""The search for the meshes that fit, fastest first."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.advise.analytic_estimate import Guess, guesses, totals_of
+from meshwright.advise.candidate import Candidate, in_units
+from meshwright.advise.dry_run import Job, predict
+from meshwright.advise.fake_tensors import hollow, none_kept
+from meshwright.base.errors import LayoutError
+from meshwright.base.integers import integer
+from meshwright.base.limits import ADVISED_RANKS, ADVISED_TOKENS
+from meshwright.comm.hardware import profile_for
+from meshwright.parallel.containers import replaced, tensor_paths
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.topology import Topology, check_topology
+from meshwright.tensor.dist_tensor import DistTensor
+
+
+def advise(
+    model: nn.Module,
+    *,
+    world_size: int,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    memory: float | None = None,
+    topology: Topology | None = None,
+    batch: Any = None,
+    profile: str | os.PathLike[str] | None = None,
+    compute_dtype: torch.dtype | None = None,
+    meshes: Sequence[Mesh] | None = None,
+    count: int | None = None,
+) -> list[Candidate]:
+    """The ways to train a model that fit in `memory` bytes per rank, fastest first. It raises if there is none.
+
+    The model may be on meta, and is left as it is. It gets token ids of (batch_size, seq_len), for all ranks together,
+    or else the example `batch`. `profile` is "a100", "h100", "h200" or a file of `meshwright calibrate`, and gives the
+    default memory and links. Up to `count` meshes are returned: by default 10, and fewer on many ranks, where each
+    takes longer. `meshes` names those to try, in place of a search.
+    """
+    if not isinstance(model, nn.Module) or any(isinstance(x, DistTensor) for x in model.parameters()):
+        raise LayoutError(f"advise takes a Module that is not wrapped yet, not this {type(model).__name__}.")
+    check_topology(topology)
+    size, device = integer(world_size, "world_size", 1), profile_for(profile)
+    most = ADVISED_RANKS.most
+    ADVISED_RANKS.check(size, "advise's world_size")
+    limit = device.memory if memory is None else memory
+    if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit > 0:
+        raise LayoutError(f"memory must be a positive number of bytes, as in 80 * 2**30, not {memory!r}.")
+    links = topology or device.topology
+    example, rows, tokens = _example(model, batch, batch_size, seq_len)
+    job = Job(model, example, device, topology or (links if size > links.ranks_per_host else None), compute_dtype)
+    wanted = (10 if size <= 16 else 3 if size <= 1024 else 2) if count is None else integer(count, "count", 1)
+    if meshes is not None:
+        with none_kept():
+            tried = [_fitting(job, _checked(mesh, size), limit) for mesh in meshes]
+        return _ranked(tried, limit, lambda _: "")[: len(tried) if count is None else wanted]
+    one_row = job if batch is not None else replace(job, batch=_example(model, None, 1, seq_len)[0])
+    with none_kept():
+        totals = totals_of(one_row, 1 if batch is None else rows, tokens)
+        tried, error = _search(job, guesses(totals, size, rows, device, links), limit, wanted)
+
+    def remedies(leanest: Candidate) -> str:
+        def fits(size: int, rows: int) -> bool:
+            return min(guess.peak_bytes for guess in guesses(totals, size, rows, device, links)) * error <= limit
+
+        ranks = next((size << i for i in range(1, 11) if size << i <= most and fits(size << i, rows)), None)
+        fewer = next((rows >> i for i in range(1, rows.bit_length()) if fits(size, rows >> i)), None)
+        ways = [f"{ranks:,} ranks"] if ranks else []
+        ways += [f"micro-batches of {fewer}"] if fewer else []
+        return f" By a rough estimate, so would {' or '.join(ways)}." if ways else ""
+
+    return _ranked(tried, limit, remedies)[:wanted]
+
+
+def _search(job: Job, options: list[Guess], limit: float, wanted: int) -> tuple[list[Candidate], float]:
+    """What was rehearsed, and by what factor the leanest guess was off. Each rehearsal corrects the next guesses."""
+    tried: list[Candidate] = []
+    errors, left = {False: 1.0, True: 1.0}, list(options)
+    while sum(found.peak_bytes <= limit for found in tried) < wanted and len(tried) < 2 * wanted + 1:
+        # Checkpointing is never faster, so a mesh that fits without it is not tried with it.
+        done = {found.mesh for found in tried if found.peak_bytes <= limit}
+        likely = (x for x in left if x.peak_bytes * errors[x.recompute] <= 1.1 * limit)
+        guess = next((x for x in likely if not done or Mesh(dict(x.axes)) not in done), None)
+        if guess is None:
+            break
+        left.remove(guess)
+        tried.append(predict(job, Mesh(dict(guess.axes)), guess.recompute))
+        errors[guess.recompute] = tried[-1].peak_bytes / guess.peak_bytes
+    if all(found.peak_bytes > limit for found in tried):
+        guess = min(options, key=lambda x: x.peak_bytes)
+        tried.append(predict(job, Mesh(dict(guess.axes)), guess.recompute))
+        return tried, tried[-1].peak_bytes / guess.peak_bytes
+    return tried, 1.0
+
+
+def _fitting(job: Job, mesh: Mesh, limit: float) -> Candidate:
+    plain = predict(job, mesh, False)
+    return plain if plain.peak_bytes <= limit else min(plain, predict(job, mesh, True), key=lambda x: x.peak_bytes)
+
+
+def _ranked(tried: list[Candidate], limit: float, remedies: Callable[[Candidate], str]) -> list[Candidate]:
+    if (fitting := [found for found in tried if found.peak_bytes <= limit]) or not tried:
+        return sorted(fitting, key=lambda found: found.seconds)
+    least = min(tried, key=lambda found: found.peak_bytes)
+    parts = ", ".join(f"{name} {in_units(size)}" for name, size in least.memory._asdict().items())
+    raise LayoutError(
+        f"Nothing fits in {in_units(limit)} per rank. The leanest that was tried, {least.mesh}"
+        f"{' with checkpointing' * least.recompute}, is over by {in_units(least.peak_bytes - limit)} ({parts}). "
+        f"A memory of {least.peak_bytes:,} bytes would do.{remedies(least)}"
+    )
+
+
+def _checked(mesh: Mesh, size: int) -> Mesh:
+    if not isinstance(mesh, Mesh) or mesh.ranks != tuple(range(size)):
+        raise LayoutError(f"Each of meshes must be a Mesh of the ranks 0 to {size - 1}, in order, not {mesh!r}.")
+    return mesh
+
+
+def _example(model: nn.Module, batch: Any, batch_size: int | None, seq_len: int | None) -> tuple[Any, int, int]:
+    """The model's arguments, their rows and their tokens."""
+    if batch is not None:
+        main = next((x for _, x in tensor_paths(batch) if x.ndim), None)
+        if main is None or not len(main) or batch_size is not None or seq_len is not None:
+            raise LayoutError("Give advise either batch_size and seq_len, or an example batch that has rows.")
+        on_host = replaced(batch, lambda x: hollow(x.shape, x.dtype) if x.is_floating_point() or x.is_meta else x.cpu())
+        return on_host, len(main), main.shape[1] if main.ndim > 1 and main.ndim < 4 else 1
+    shape = integer(batch_size, "batch_size", 1), integer(seq_len, "seq_len", 1)
+    ADVISED_TOKENS.check(shape[0] * shape[1], "batch_size times seq_len")
+    names = list(inspect.signature(model.forward).parameters)
+    first = getattr(model, "main_input_name", "input_ids")
+    if not names or first != "input_ids" or not any(isinstance(module, nn.Embedding) for module in model.modules()):
+        raise LayoutError(f"{type(model).__name__} does not seem to take token ids. Give advise an example batch=.")
+    ids = hollow(shape, torch.int64)
+    extras = {"labels": ids, "targets": ids, "use_cache": False}
+    return {names[0]: ids} | {name: x for name, x in extras.items() if name in names[1:]}, *shape

@@ -1,0 +1,194 @@
+"""`export`. The first rank gathers one file's worth of tensors at a time, and writes them as transformers would."""
+
+import copy
+import json
+import re
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.checkpoint.arguments import PathLike, as_path
+from meshwright.checkpoint.errors import CheckpointError
+from meshwright.checkpoint.group import Team
+from meshwright.checkpoint.model_state import uncompiled
+from meshwright.checkpoint.progress import showing
+from meshwright.checkpoint.storage import DTYPES, flush, write_tensors
+from meshwright.checkpoint.values import check_source
+from meshwright.integrations.transformers import compat, weight_names
+from meshwright.integrations.transformers.attention import PREFIX
+from meshwright.integrations.transformers.weight_files import WEIGHTS, WEIGHTS_INDEX
+from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.reshard.executor import execute
+from meshwright.reshard.planner.search import plan_for
+from meshwright.tensor.dist_tensor import DistTensor, piece_of
+
+_STAGING = re.compile(r"\.meshwright-export-[0-9a-f]{16}")
+_NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+
+def export(
+    path: PathLike,
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    max_file_size: int = 2 * 10**9,
+    progress: bool = True,
+) -> None:
+    """Write the folder `path` so that `from_pretrained` opens it. All ranks of the model's mesh call it.
+
+    A model that is not of transformers gets its state dict as safetensors, and no config.
+
+    dtype          what float parameters are stored as; by default, as they are
+    max_file_size  in bytes; the first rank gathers one file at a time, and a larger tensor has a file to itself
+    progress       False keeps a long export quiet
+    """
+    team = Team.of("mw.export", model := uncompiled(model))
+    with team.together("collecting the weights"):
+        if dtype is not None and not (dtype in DTYPES.values() and dtype.is_floating_point):
+            raise CheckpointError(f"dtype must be a float dtype, as torch.bfloat16, not {dtype!r}.")
+        if not isinstance(max_file_size, int | float) or not max_file_size > 0:
+            raise CheckpointError(f"max_file_size must be a positive number of bytes, not {max_file_size!r}.")
+        root, tensors = as_path(path), _weights(model)
+        dtypes = {
+            name: dtype if dtype and isinstance(x, nn.Parameter) and x.is_floating_point() else x.dtype
+            for name, x in tensors.items()
+        }
+        sizes = {name: x.numel() * dtypes[name].itemsize for name, x in tensors.items()}
+        batches = _batches(weight_names.stored_together(model, tensors), sizes, max_file_size)
+        facts = {
+            name: f"{dtypes[name]} {tuple(tensors[name].shape)} in {tensors[name].layout!r}, for file {number}"
+            for number, names in enumerate(batches, 1)
+            for name in names
+        }
+    team.require_same(facts, "what to export")
+    staging, moving = root / f".meshwright-export-{secrets.token_hex(8)}", False
+    weight_map: dict[str, str] = {}
+    try:
+        with team.together("writing the config"):
+            if team.leads:
+                _begin(staging)
+                _write_configs(staging, model, dtype)
+        with showing(f"Exporting {root}", sum(sizes.values()), progress and team.leads) as advance:
+            for number, names in enumerate(batches, 1):
+                file = WEIGHTS if len(batches) == 1 else f"model-{number:05}-of-{len(batches):05}.safetensors"
+                wholes = {name: _gathered(tensors[name], dtypes[name], team) for name in names}
+                with team.together(f"writing {file}"):
+                    if team.leads:
+                        wholes = weight_names.as_stored(model, wholes)
+                        _write(staging / file, wholes)
+                        weight_map |= dict.fromkeys(wholes, file)
+                wholes.clear()
+                advance(sum(sizes[name] for name in names))
+        with team.together("moving the files into place"):
+            if team.leads:
+                if len(batches) > 1:
+                    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+                    (staging / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+                moving = True  # The old weights are about to go, so the new ones must outlast any failure.
+                try:
+                    _move_into_place(staging, root)
+                except OSError as error:
+                    raise CheckpointError(
+                        f"Cannot move the export into {root}: {error}. The files that were not moved are in {staging}."
+                    ) from error
+                moving = False
+    finally:
+        if team.leads and not moving:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _begin(staging: Path) -> None:
+    """Remove what other exports have left. Each goes in one rename, so one that still runs fails and moves nothing."""
+    staging.parent.mkdir(parents=True, exist_ok=True)
+    for other in [file for file in staging.parent.iterdir() if _STAGING.fullmatch(file.name)]:
+        with suppress(OSError):
+            shutil.rmtree(other.rename(staging), ignore_errors=True)
+    staging.mkdir()
+
+
+def _write(file: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        write_tensors(file, tensors)
+    except CheckpointError as error:
+        if file.parent.exists():
+            raise
+        raise CheckpointError(
+            f"{file.parent} was removed while it was being written, as by another export to the same path. "
+            "Only one rank may export a model that is not sharded."
+        ) from error
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    """Without those that `from_pretrained` ties again, or that the model asks to leave out."""
+    state = model.state_dict(keep_vars=True)
+    if weight_names.is_pretrained(model):
+        ties: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
+        omitted = {name for name, source in ties.items() if source in state and state.get(name) is state[source]}
+        omitted |= compat.unsaved_keys(model)
+        state = {name: value for name, value in state.items() if name not in omitted}
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            raise CheckpointError(f'"{name}" is a {type(value).__name__}, and safetensors hold only tensors.')
+        check_source(value, name)
+    return state
+
+
+def _batches(groups: list[list[str]], sizes: dict[str, int], limit: float) -> list[list[str]]:
+    batches: list[list[str]] = [[]]
+    filled = 0
+    for group in groups:
+        size = sum(sizes[name] for name in group)
+        if batches[-1] and filled + size > limit:
+            batches.append([])
+            filled = 0
+        batches[-1] += group
+        filled += size
+    return batches
+
+
+def _gathered(tensor: Tensor, dtype: torch.dtype, team: Team) -> Tensor:
+    """The whole tensor, in the first rank's host memory."""
+    piece = piece_of(tensor).detach()
+    if isinstance(tensor, DistTensor):
+        first = Layout.of(Mesh({"first": 1}, team.ranks[:1]))
+        plan = plan_for(tensor._spec.shape, tensor.layout, first, dtype)
+        [piece] = execute([plan], [piece.to(dtype)], purpose="mw.export")
+    return piece.to("cpu", dtype) if team.leads else piece
+
+
+def _write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
+    if not weight_names.is_pretrained(model):
+        return
+    copies: dict[int, Any] = {}
+    config = copy.deepcopy(model.config, copies)
+    for part in filter(weight_names.is_pretrained, model.modules()):
+        if (own := copies.get(id(part.config))) is not None:
+            compat.set_attention(own, compat.attention_of(part)[0].removeprefix(PREFIX))
+            own.dtype = dtype or part.dtype
+    config.architectures = [type(model).__name__]
+    if model.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _move_into_place(staging: Path, root: Path) -> None:
+    """The file that leads a reader to the weights goes first and comes last, so old and new ones never mix."""
+    new = sorted(staging.iterdir(), key=lambda file: file.name in (WEIGHTS, WEIGHTS_INDEX))
+    for file in new:
+        flush(file)
+    stale = [root / WEIGHTS_INDEX, *(file for file in root.iterdir() if _NUMBERED.fullmatch(file.name))]
+    for file in stale if new[-1].name == WEIGHTS else [root / WEIGHTS, *stale]:
+        file.unlink(missing_ok=True)
+    for file in new:
+        file.replace(root / file.name)
+    flush(root)

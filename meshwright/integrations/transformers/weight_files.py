@@ -1,0 +1,90 @@
+"""Finds Hugging Face weights: one safetensors file, or several with an index, on disk or on the hub."""
+
+import re
+import zlib
+from pathlib import Path
+
+from meshwright.base import limits
+from meshwright.checkpoint.arguments import PathLike, as_path
+from meshwright.checkpoint.errors import CheckpointError, listed
+from meshwright.checkpoint.format import MANIFEST, checked_name, read_object
+from meshwright.checkpoint.storage import Reader
+from meshwright.checkpoint.stored_tensor import Stored
+from meshwright.comm.agreement import digest
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+_SAMPLED_TENSORS = 1024
+
+
+def open_weights(given: PathLike) -> tuple[Reader, dict[str, Stored]]:
+    """Every tensor by its stored name. Only headers are read."""
+    path = as_path(given)
+    if not path.exists():
+        if not isinstance(given, str) or not _HUB_NAME.fullmatch(given):
+            raise CheckpointError(f"{path} does not exist.")
+        path = _download(given)
+    if path.is_dir():
+        found = [path / name for name in (WEIGHTS, WEIGHTS_INDEX) if (path / name).exists()]
+        if not found:
+            raise CheckpointError(f"{path} has no {MANIFEST}, {WEIGHTS} or {WEIGHTS_INDEX}. Pickles are not read.")
+        path = found[0]
+    if path.name == MANIFEST:
+        raise CheckpointError(f"Pass the checkpoint's folder, {path.parent}, and not its {MANIFEST}.")
+    reader = Reader(path.parent)
+    if path.suffix != ".json":
+        return reader, reader.contents(path.name)
+    tensors: dict[str, Stored] = {}
+    for file, keys in _keys_by_file(path).items():
+        contents = reader.contents(file)
+        if missing := [key for key in keys if key not in contents]:
+            raise CheckpointError(f"{path.parent / file} lacks {listed(missing)}, which {path.name} places there.")
+        tensors |= {key: contents[key] for key in keys}
+    return reader, tensors
+
+
+def fingerprints(reader: Reader, tensors: dict[str, Stored]) -> dict[str, str]:
+    """What tells other weights apart, as these files have no checksums and copies of them may have any path.
+
+    A fine-tuned model differs from its base only in values, so a few of those count too.
+    """
+    # Every n-th name could always miss one kind of tensor. Sorting by a hash follows no pattern.
+    sampled = set(sorted(tensors, key=lambda key: zlib.crc32(key.encode()))[:_SAMPLED_TENSORS])
+    found = {}
+    for key, stored in tensors.items():
+        found[key] = f"{stored.dtype} {stored.shape}"
+        if key in sampled and stored.cells:
+            found[key] += f" with the fingerprint {digest([reader.sample(stored.cells[0])])}"
+    return found
+
+
+def _keys_by_file(index: Path) -> dict[str, list[str]]:
+    weight_map = read_object(index, limits.CONFIG_BYTES).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise CheckpointError(f'{index} is damaged: it has no "weight_map".')
+    found: dict[str, list[str]] = {}
+    for key, file in weight_map.items():
+        found.setdefault(checked_name(file, index), []).append(key)
+    return found
+
+
+def _download(name: str) -> Path:
+    """The file or the index in the hub's cache, whose locks let the ranks of a host share one download."""
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError as error:
+        raise CheckpointError(f"{name} does not exist. If it is a hub name, install huggingface_hub.") from error
+    try:
+        try:
+            return Path(hf_hub_download(name, WEIGHTS))
+        except errors.EntryNotFoundError:
+            index = Path(hf_hub_download(name, WEIGHTS_INDEX))
+        for file in _keys_by_file(index):
+            hf_hub_download(name, file, revision=index.parent.name)  # The cache names a folder after its commit.
+        return index
+    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+        raise CheckpointError(
+            f"{name} does not exist here, and the hub gives no safetensors for it: {error}"
+        ) from error

@@ -1,0 +1,126 @@
+"""Between a transformers model's parameters and the tensors that it stores, by transformers' own tables."""
+
+import copy
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.checkpoint.errors import CheckpointError, listed
+from meshwright.checkpoint.load_plan import Computed, Source
+from meshwright.checkpoint.storage import Reader
+from meshwright.checkpoint.stored_tensor import Stored, all_of, concatenated, stacked
+from meshwright.integrations.transformers import compat
+
+Inputs = dict[str, dict[str, Stored]]
+"""A converter's stored tensors, by the pattern that they match and then by name."""
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+
+
+def as_in_model(model: Any, tensors: dict[str, Stored], reader: Reader) -> dict[str, Source]:
+    """Stored tensors under the model's names, and in its shapes. What fits none of them keeps its own name."""
+    if not is_pretrained(model):
+        return dict(tensors)
+    from transformers import core_model_loading as loading
+
+    renamings, converters = _transforms(model)
+    state, prefix = model.state_dict(), model.base_model_prefix
+    found: dict[str, Source] = {}
+    groups: dict[str, Inputs] = defaultdict(lambda: defaultdict(dict))
+    for key in sorted(tensors, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state:
+            name, pattern = key, None
+        if pattern is not None:
+            groups[name][pattern][key] = tensors[key]
+        elif found.setdefault(name, tensors[key]) is not tensors[key]:
+            raise CheckpointError(f'Two stored tensors stand for "{name}"; one of them is "{key}".')
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    for name, inputs in groups.items():
+        converter = by_pattern[next(iter(inputs))]
+        try:
+            found |= _as_grid(name, converter, inputs) or _computed(model, name, converter, inputs, reader)
+        except (IndexError, KeyError, RuntimeError, ValueError) as error:
+            keys = listed(key for group in inputs.values() for key in group)
+            raise CheckpointError(f'"{name}" cannot be made from {keys}: {error}.') from error
+    return found
+
+
+def excused(model: nn.Module, missing: list[str], extra: list[str]) -> tuple[Collection[str], Collection[str]]:
+    """The missing and extra names that `from_pretrained` would report."""
+    return compat.reported_keys(model, missing, extra) if is_pretrained(model) else (missing, extra)
+
+
+def stored_together(model: nn.Module, names: Iterable[str]) -> list[list[str]]:
+    """The model's names, in the groups that `as_stored` needs to see at once."""
+    if not is_pretrained(model):
+        return [[name] for name in names]
+    from transformers import core_model_loading as loading
+
+    converters = [converter.reverse_transform() for converter in reversed(_transforms(model)[1])]
+    groups = defaultdict(list)
+    for name in names:
+        groups[loading.apply_converters(name, converters)[0]].append(name)
+    return list(groups.values())
+
+
+def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Whole tensors, as `save_pretrained` would store them."""
+    if not is_pretrained(model):
+        return tensors
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
+
+
+def _transforms(model: Any) -> tuple[list[Any], list[Any]]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+    found = get_model_conversion_mapping(model)
+    return [x for x in found if isinstance(x, WeightRenaming)], [x for x in found if isinstance(x, WeightConverter)]
+
+
+def _as_grid(name: str, converter: Any, inputs: Inputs) -> dict[str, Source]:
+    """Experts are stored one by one and only joined. Each is then a cell, and a rank reads just its own."""
+    from transformers.core_model_loading import Concatenate, MergeModulelist
+
+    if len(converter.target_patterns) > 1 or not {*map(type, converter.operations)} <= {Concatenate, MergeModulelist}:
+        return {}
+    groups = [list(inputs[pattern].values()) for pattern in converter.source_patterns if pattern in inputs]
+    for operation in converter.operations:
+        if isinstance(operation, MergeModulelist):
+            groups = [[stacked(group, operation.dim)] for group in groups]
+        else:
+            groups = [[concatenated([part for group in groups for part in group], operation.dim)]]
+    [[joined]] = groups
+    return {name: joined}
+
+
+def _computed(model: Any, name: str, converter: Any, inputs: Inputs, reader: Reader) -> dict[str, Source]:
+    def convert(get: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
+        own = copy.deepcopy(converter)
+        for pattern, group in inputs.items():
+            for key, stored in group.items():
+                own.add_tensor(name, key, pattern, partial(get, stored))
+        results = own.convert(name, model=model, config=model.config)
+        return {target: x[0] if isinstance(x, list) else x for target, x in results.items()}
+
+    def read(stored: Stored) -> Tensor:
+        whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        reader.read(stored, all_of(stored.shape), whole)
+        return whole
+
+    def make(target: str) -> Tensor:
+        return convert(read)[target]
+
+    outlines = convert(lambda stored: torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
+    return {target: Computed(x.dtype, tuple(x.shape), partial(make, target)) for target, x in outlines.items()}

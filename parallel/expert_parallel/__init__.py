@@ -1,0 +1,1 @@
+"""Expert parallelism: each rank holds some experts, and tokens travel to them."""

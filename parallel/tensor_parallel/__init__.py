@@ -1,0 +1,1 @@
+"""Tensor parallelism: which linear layers are split, how, and where they communicate."""

@@ -1,0 +1,173 @@
+"""What users can learn of communication, or forbid: `trace`, `strict` and the fallback's warning."""
+
+import io
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from meshwright.base import torch_compat
+from meshwright.base.errors import UnsupportedError
+from meshwright.base.torch_compat import Operator
+from meshwright.comm.communicator import Watcher
+from meshwright.comm.world import communicator
+from meshwright.placement.layout import Layout, Shape
+from meshwright.reshard.planner.plan import Plan
+
+
+class FallbackWarning(UserWarning):
+    """An operator has no rule, so every rank gathers its inputs and computes all of it. The result is right."""
+
+
+class Implicit(str):
+    """The purpose of messages that the user did not ask for: the name of the operator that needs them."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One communication, as this rank saw it. Those that are no reshard, such as a ring's, have no shape or layouts."""
+
+    operator: str
+    source: str
+    """The innermost line outside this library and torch, as "file:number"."""
+    bytes_received: int
+    shape: Shape | None = None
+    src: Layout | None = None
+    dst: Layout | None = None
+
+
+@dataclass(repr=False)
+class Trace:
+    """The `events` of a `with trace()` block. Printing it gives a table, in which equal events share a row."""
+
+    events: list[Event] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Column, Table
+
+        counts: dict[Event, int] = {}
+        for event in self.events:
+            counts[event] = counts.get(event, 0) + 1
+        numbers = (Column(name, justify="right") for name in ("times", "bytes received"))
+        table = Table("operator", "line", "shape", "from", "to", *numbers, box=box.SIMPLE_HEAD, show_edge=False)
+        for event, count in counts.items():
+            shape, src, dst = event.shape, event.src, event.dst
+            move = ["", "", ""]
+            if shape is not None and src and dst:
+                mesh = "" if src.mesh == dst.mesh else f" on {dst.mesh}"
+                move = [str(shape), src.notation(len(shape)), dst.notation(len(shape)) + mesh]
+            table.add_row(
+                event.operator, Path(event.source).name, *move, str(count), f"{count * event.bytes_received:,}"
+            )
+        table.add_row("in all", *[""] * 4, str(len(self.events)), f"{sum(e.bytes_received for e in self.events):,}")
+        out = io.StringIO()
+        Console(file=out, width=10_000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+        return "\n".join(line[1:].rstrip() for line in out.getvalue().splitlines())
+
+
+@dataclass
+class _Recorder(Watcher):
+    events: list[Event]
+
+    def reshards(self, purpose: str, plans: Sequence[Plan]) -> None:
+        rank, operator, source = communicator().rank, _named(purpose), _users_line()
+        for plan in plans:
+            if (received := plan.bytes_received.get(rank)) is not None:
+                self.events.append(Event(operator, source, received, plan.shape, plan.src, plan.dst))
+
+    def messages(self, purpose: str, bytes_received: int) -> None:
+        self.events.append(Event(_named(purpose), _users_line(), bytes_received))
+
+
+@dataclass
+class _Strict(Watcher):
+    communication: bool
+
+    def reshards(self, purpose: str, plans: Sequence[Plan]) -> None:
+        if self.communication and isinstance(purpose, Implicit):
+            plan, ndim = plans[0], len(plans[0].shape)
+            raise UnsupportedError(
+                f'{_named(purpose)} would reshard a tensor of shape {plan.shape} from "{plan.src.notation(ndim)}" to '
+                f'"{plan.dst.notation(ndim)}", and strict mode forbids implicit communication. Reshard it yourself.'
+            )
+
+
+@contextmanager
+def trace() -> Iterator[Trace]:
+    """Record each communication of this rank, with its operator, source line, layouts and bytes."""
+    found = Trace()
+    with _watching(_Recorder(found.events)):
+        yield found
+
+
+@contextmanager
+def strict(*, communication: bool = False) -> Iterator[None]:
+    """Make a fallback that gathers its inputs an error; with `communication`, every reshard that an operator needs."""
+    with _watching(_Strict(communication)):
+        yield
+
+
+@dataclass
+class _Fallbacks(Watcher):
+    operators: set[str]
+
+
+@contextmanager
+def fallbacks() -> Iterator[set[str]]:
+    """Collect the operators that take the fallback, in place of warning of them."""
+    watcher = _Fallbacks(set())
+    with _watching(watcher):
+        yield watcher.operators
+
+
+@contextmanager
+def _watching(watcher: Watcher) -> Iterator[None]:
+    # Watchers belong to the rank, not to the thread: backward may run on another.
+    here = communicator()
+    before, here.watchers = here.watchers, (*here.watchers, watcher)
+    try:
+        yield
+    finally:
+        here.watchers = before
+
+
+warned: set[Operator] = set()
+
+
+def report_fallback(op: Operator) -> None:
+    message = f"{op} has no rule for these layouts, so every rank gathers its inputs and computes all of it."
+    if any(isinstance(watcher, _Strict) for watcher in communicator().watchers):
+        raise UnsupportedError(f"{message} Strict mode forbids that; see register_rule and local_map.")
+    collectors = [watcher for watcher in communicator().watchers if isinstance(watcher, _Fallbacks)]
+    for collector in collectors:
+        collector.operators.add(str(op))
+    if op not in warned and not collectors:
+        file, _, line = _users_line().rpartition(":")
+        warnings.warn_explicit(message, FallbackWarning, file, int(line))
+        warned.add(op)
+
+
+def _named(purpose: str) -> str:
+    """The operator that the user called, which a handler may have rewritten into the one that communicates."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "dispatch"]
+    outer = [
+        frame.f_locals["op"]
+        for frame in frames
+        if frame.f_globals["__name__"] == "meshwright.tensor.dispatch.torch_dispatch"
+    ]
+    name, node = str(outer[-1]) if outer else purpose, torch_compat.backward_node()
+    return f"{name} in {node}" if node else name
+
+
+def _users_line() -> str:
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("meshwright", "torch", "contextlib"):
+            return f"{frame.f_code.co_filename}:{number}"
+    return "backward:0"

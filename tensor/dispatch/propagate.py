@@ -1,0 +1,152 @@
+"""The one algorithm that reads every signature: choose the layouts in which an operator runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from meshwright.placement.layout import Layout
+from meshwright.placement.partition import WHOLE, Partition
+from meshwright.reshard.planner.search import plan_for
+from meshwright.reshard.reduce_ops import pad
+from meshwright.tensor.dispatch.call import Call, Kernel, Operand, Strategy, tensors_in
+from meshwright.tensor.dispatch.signature import Labels, Signature
+from meshwright.tensor.spec import spec_for
+
+_Splits = dict[str | int, Partition]
+
+
+def propagate(call: Call, signature: Signature) -> Strategy:
+    """Let each operand in turn lead, with the others following its splits, and take what costs least to reach."""
+    signature = _without_broadcasts(call, signature)
+    current = [operand.layout for operand in call.operands]
+    candidates = list(_candidates(call, signature))
+    best = next((c for c in candidates if c.inputs == current), None) or min(candidates, key=lambda c: _cost(call, c))
+    kernel = signature.kernel(call, best) if signature.kernel else None
+    return replace(best, kernel=_unless_idle(call, best, kernel, signature.reduction))
+
+
+def sized(position: int) -> Callable[[Call, Strategy], Kernel]:
+    """The kernel of an operator that is told its result's shape, at `position`: it is told the local one."""
+
+    def kernel_for(call: Call, strategy: Strategy) -> Kernel:
+        op, spec = call.op, spec_for(call.shape, None, strategy.outputs[0], False)
+
+        def kernel(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
+            args[position] = spec.local_shape(rank)
+            return op(*args, **kwargs)
+
+        return kernel
+
+    return kernel_for
+
+
+def _unless_idle(call: Call, strategy: Strategy, kernel: Kernel | None, reduction: str) -> Kernel | None:
+    """Many operators refuse empty tensors. A rank that has none of some split dim has no work, only neutral terms."""
+    if call.op.is_view or any(operand.written for operand in call.operands):
+        return kernel
+    mesh, idle = call.mesh, set()
+    for operand, layout in zip(call.operands, strategy.inputs, strict=True):
+        for dim, partition in layout.dims:
+            if not all(spans := partition.spans(operand.shape[dim], mesh)):
+                idle |= {rank for rank in mesh.ranks if not spans[mesh.index(partition.axes, rank)]}
+    if not idle:
+        return kernel
+    op, meta, device = call.op, call.meta_result, call["device"]
+    outputs = list(zip(call.outputs, strategy.outputs, strict=True))
+
+    def guarded(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
+        if rank not in idle:
+            return kernel(args, kwargs, rank) if kernel else op(*args, **kwargs)
+        results, beside = [], max(tensors_in(args), key=torch.Tensor.dim)  # A 0-d operand may be on the CPU.
+        for out, layout in outputs:
+            if out is not None:
+                out = out.new_empty(layout.local_shape(out.shape, rank), device=device or beside.device)
+            results.append(pad(out, reduction) if out is not None and out.numel() else out)
+        return type(meta)(results) if isinstance(meta, list | tuple) else results[0]
+
+    return guarded
+
+
+def _without_broadcasts(call: Call, signature: Signature) -> Signature:
+    """Take the label off each dim of size 1 that is broadcast: every rank needs its one element."""
+    shapes = [*(operand.shape for operand in call.operands), *(getattr(out, "shape", ()) for out in call.outputs)]
+    dims = zip(shapes, [*signature.inputs, *signature.outputs], strict=True)
+    wide = {label for shape, labels in dims for size, label in zip(shape, labels, strict=True) if size != 1}
+    inputs = [
+        [None if size == 1 and label in wide else label for size, label in zip(operand.shape, labels, strict=True)]
+        for operand, labels in zip(call.operands, signature.inputs, strict=True)
+    ]
+    return replace(signature, inputs=inputs)
+
+
+def _candidates(call: Call, signature: Signature) -> Iterator[Strategy]:
+    labelled = list(zip(call.operands, signature.inputs, strict=True))
+    written = [pair for pair in labelled if pair[0].written]
+    # An operand that is written to keeps its layout, so it alone decides.
+    for order in [written[:1]] if written else [[leader, *labelled] for leader in labelled]:
+        splits = _merge_splits(order)
+        taken = {axis for partition in splits.values() for axis in partition.axes}
+        for group in _linear_groups(call, signature):
+            owners = [operand for operand in group if operand.written or not written]
+            pending = {a: op for o in owners for a, op in o.layout.pending if op in ("sum", "avg") and a not in taken}
+            if pending:
+                yield _strategy(call, signature, splits, {operand.slot for operand in group}, pending)
+        yield _strategy(call, signature, splits, set(), {})
+
+
+def _merge_splits(order: Sequence[tuple[Operand, Labels]]) -> _Splits:
+    """Each label's partition: the first that an operand offers for it on axes that are still free."""
+    splits: _Splits = {}
+    taken: set[str] = set()
+    for operand, labels in order:
+        for label, partition in zip(labels, operand.partitions, strict=True):
+            if label is not None and partition and label not in splits and taken.isdisjoint(partition.axes):
+                splits[label] = partition
+                taken.update(partition.axes)
+    return splits
+
+
+def _linear_groups(call: Call, signature: Signature) -> Iterator[list[Operand]]:
+    """The sets of operands that can pass a pending sum on to the result."""
+    result = call.outputs[0]
+    # A 0-d result is reduced at once, which a view could not do to the memory that it shares.
+    if result is None or (call.op.is_view and result.ndim == 0 and call.operands[0].ndim):
+        return
+    for entry in signature.linear_in:
+        slots = {entry} if isinstance(entry, int) else set(entry)
+        group = [operand for operand in call.operands if operand.slot in slots]
+        # A Python number in a slot would be added once per rank.
+        if {operand.slot for operand in group} == slots and all(_keeps_terms(o.dtype, result.dtype) for o in group):
+            yield group
+
+
+def _keeps_terms(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether converting terms one by one is as exact as converting their sum."""
+    widens = source.is_floating_point and target.is_floating_point and target.itemsize > source.itemsize
+    return widens or source == target != torch.bool
+
+
+def _strategy(call: Call, signature: Signature, splits: _Splits, slots: set[int], pending: dict[str, str]) -> Strategy:
+    def layout(labels: Labels, reductions: dict[str, str]) -> Layout:
+        partitions = (WHOLE if label is None else splits.get(label, WHOLE) for label in labels)
+        return Layout.of(call.mesh, partitions, reductions.items())
+
+    def reduced(labels: Labels) -> dict[str, str]:
+        return {axis: signature.reduction for label in splits if label not in labels for axis in splits[label].axes}
+
+    inputs = zip(call.operands, signature.inputs, strict=True)
+    return Strategy(
+        [layout(labels, pending if operand.slot in slots else {}) for operand, labels in inputs],
+        [layout(labels, pending | reduced(labels)) for labels in signature.outputs],
+    )
+
+
+def _cost(call: Call, strategy: Strategy) -> int:
+    """The reshards that a strategy needs now, and the reductions that it leaves for later."""
+    moves = [(o.shape, o.layout, layout, o.dtype) for o, layout in zip(call.operands, strategy.inputs, strict=True)]
+    for out, layout in zip(call.outputs, strategy.outputs, strict=True):
+        if out is not None:
+            moves.append((tuple(out.shape), layout, layout.with_pending(), out.dtype))
+    return sum(plan_for(*move).weight for move in moves)

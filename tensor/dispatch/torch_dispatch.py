@@ -1,0 +1,183 @@
+"""Runs an operator on DistTensors, below autograd. This is the hot path: all choices are made once, in `decide`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from meshwright.base import torch_compat
+from meshwright.base.errors import LayoutError, UnsupportedError
+from meshwright.base.torch_compat import Operator
+from meshwright.comm.world import communicator, known_rank
+from meshwright.reshard.executor import execute
+from meshwright.tensor.debug import Implicit, report_fallback
+from meshwright.tensor.dispatch import registry
+from meshwright.tensor.dispatch.call import Call, as_list
+from meshwright.tensor.dispatch.decide import Decision, decide
+from meshwright.tensor.dist_tensor import DistTensor, memory_of_view, piece_of, rebind, record_write, wrap
+from meshwright.tensor.random import draw_key
+from meshwright.tensor.spec import Spec, spec_for
+
+_CACHE_SIZE = 16384
+_decisions: dict[Any, Decision | None] = {}
+registry.derived.append(_decisions)
+
+_pointwise: dict[int, tuple[bool, Operator]] = {}
+"""By id, since an operator's hash is computed in Python. The operator is kept alive, so that its id stays its own."""
+
+
+def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    number, rank = id(op), known_rank()
+    if number not in _pointwise:
+        _pointwise[number] = torch.Tag.pointwise in op.tags, op
+    # An optimizer passes new floats at every step; they must not make each call look new.
+    exact = not _pointwise[number][0]
+    parts: list[Any] = [number]
+    operands: list[Any] = []
+    local_args = _describe(args, parts, operands, exact)
+    if kwargs:
+        parts += kwargs
+        local_kwargs = dict(zip(kwargs, _describe(kwargs.values(), parts, operands, exact), strict=True))
+    key = tuple(parts)
+    decision = _decisions.get(key)
+    if decision is None and key not in _decisions:
+        if (handler := registry.find_handler(op)) and (result := handler(op, args, kwargs)) is not NotImplemented:
+            return result
+        call = Call(op, args, kwargs)
+        decision = decide(call)
+        if len(_decisions) >= _CACHE_SIZE:
+            del _decisions[next(iter(_decisions))]
+        # Simulated ranks share the cache, and a handler may decline only because this one holds nothing.
+        if rank in call.mesh or not handler:
+            _decisions[key] = decision
+    if decision is None:
+        return torch_compat.decompose(op, args, kwargs)
+    if rank not in decision.replicated.mesh:
+        return _outside_mesh(Call(op, args, kwargs), decision, operands, rank)
+    if decision.compared:
+        communicator().compare(decision.replicated.mesh.ranks, decision.compared)
+    if decision.simple:
+        piece = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
+        if decision.is_view:
+            return _view(decision, operands[0], local_args[0], piece, decision.simple)
+        return wrap(piece, decision.simple)
+    return _run(op, args, kwargs, decision, operands, rank)
+
+
+def _run(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], decision: Decision, operands: list[Any], rank: int
+) -> Any:
+    pieces = list(map(piece_of, operands))
+    if decision.moves:
+        if decision.gathers:
+            report_fallback(op)
+        moved = execute(list(decision.moves.values()), [pieces[i] for i in decision.moves], purpose=Implicit(op))
+        for i, piece in zip(decision.moves, moved, strict=True):
+            pieces[i] = piece
+    supply = iter(pieces)
+    local_args = _substitute(args, supply)
+    local_kwargs = dict(zip(kwargs, _substitute(kwargs.values(), supply), strict=True)) if kwargs else kwargs
+    result = decision.kernel(local_args, local_kwargs, rank) if decision.kernel else op(*local_args, **local_kwargs)
+
+    if decision.written:
+        _write_back(op, decision, operands, pieces)
+    results = as_list(result)
+    if decision.reduce_now:
+        terms = [results[i] for i in decision.reduce_now]
+        reduced = execute(list(decision.reduce_now.values()), terms, purpose=Implicit(op))
+        for i, piece in zip(decision.reduce_now, reduced, strict=True):
+            results[i] = piece
+    for i, piece in enumerate(results):
+        if not isinstance(piece, torch.Tensor):
+            continue
+        if decision.written and (same := [operands[j] for j in decision.written if pieces[j] is piece]):
+            results[i] = same[0]
+        elif decision.is_view:
+            results[i] = _view(decision, operands[0], pieces[0], piece, _spec(decision, i, piece))
+        else:
+            results[i] = wrap(piece, _spec(decision, i, piece))
+    return type(result)(results) if isinstance(result, list | tuple) else results[0]
+
+
+def _describe(values: Iterable[Any], key: list[Any], operands: list[Any], exact: bool) -> list[Any]:
+    """The values with pieces for DistTensors. It adds all that a decision may depend on to `key`, and the tensors."""
+    local = []
+    for value in values:
+        kind = type(value)
+        if kind is DistTensor:
+            operands.append(value)
+            if value._memory.watched:
+                value._memory.before_read()
+            key.append(value._spec)
+            value = value._piece
+            key.append(value.dtype)
+        elif kind is list or kind is tuple:
+            key += (list, len(value))
+            value = _describe(value, key, operands, exact)
+        elif isinstance(value, torch.Tensor):
+            operands.append(value)
+            key += (value.shape, value.stride(), value.dtype)
+        else:
+            key += (kind, value if (exact or kind not in (int, float)) and kind is not torch.Generator else None)
+        local.append(value)
+    return local
+
+
+def _substitute(values: Iterable[Any], pieces: Iterator[torch.Tensor]) -> list[Any]:
+    return [
+        next(pieces)
+        if isinstance(value, torch.Tensor)
+        else _substitute(value, pieces)
+        if isinstance(value, list | tuple)
+        else value
+        for value in values
+    ]
+
+
+def _spec(decision: Decision, number: int, result: torch.Tensor) -> Spec:
+    spec = decision.outputs[number] if decision.outputs else None
+    return spec or spec_for(tuple(result.shape), result.stride(), decision.replicated, decision.guarded)
+
+
+def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: list[torch.Tensor]) -> None:
+    for i, way_back in decision.written.items():
+        if not isinstance(target := operands[i], DistTensor):
+            continue
+        if decision.outputs is None and pieces[i].shape != target._spec.shape:
+            if 0 not in target._spec.shape:
+                raise UnsupportedError(f"{op} would resize a DistTensor of shape {target._spec.shape}, given as `out`.")
+            rebind(target, wrap(pieces[i], _spec(decision, i, pieces[i])))
+        elif way_back:
+            execute([way_back], [pieces[i]], [target._piece], Implicit(op))
+        record_write(target, op)
+
+
+def _view(decision: Decision, base: Any, viewed: torch.Tensor, piece: torch.Tensor, spec: Spec) -> DistTensor:
+    """Wrap `piece`, a view of `viewed`, which is either the piece of `base` or a resharded copy of it."""
+    memory = memory_of_view(base, viewed, decision.moves[0].dst if decision.moves else base._spec.layout, piece)
+    if torch.is_inference_mode_enabled():
+        # A view shares its base's version counter, which an inference tensor cannot hold.
+        with torch.inference_mode(base.is_inference()):
+            return wrap(piece, spec, memory)
+    return wrap(piece, spec, memory)
+
+
+def _outside_mesh(call: Call, decision: Decision, operands: list[Any], rank: int) -> Any:
+    """A rank that holds nothing computes nothing, but follows the shapes, and so builds the same graph."""
+    targets = [operands[i] for i in decision.written]
+    dynamic = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(call.op.tags)
+    if dynamic or not all(isinstance(target, DistTensor) for target in targets):
+        raise LayoutError(f"{call.op} needs the values of a tensor on {call.mesh}, but rank {rank} is outside it.")
+    for target in targets:
+        target._memory.writes += 1
+    if torch.Tag.nondeterministic_seeded in call.op.tags:
+        draw_key(decision.replicated, call["generator"])  # To stay in step with the others' random stream.
+    results = []
+    for i, out in enumerate(call.outputs):
+        if out is not None:
+            spec = _spec(decision, i, out)
+            piece = torch.empty(spec.local_shape(rank), dtype=out.dtype, device=call["device"] or operands[0].device)
+            written = [operands[j] for j in decision.written if call.meta_operands[j] is out]
+            out = written[0] if written else wrap(piece, spec)
+        results.append(out)
+    return type(call.meta_result)(results) if isinstance(call.meta_result, list | tuple) else results[0]

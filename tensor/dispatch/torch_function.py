@@ -1,0 +1,155 @@
+"""What happens to a torch function above autograd, before it turns into operators."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import torch
+
+from meshwright.base import torch_compat
+from meshwright.base.errors import LayoutError, UnsupportedError
+from meshwright.placement.layout import Layout
+from meshwright.tensor import convert
+from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor
+from meshwright.tensor.redistribute import reshard_for
+from meshwright.tensor.spec import spec_for
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+_composites: dict[Function, Function] = {}
+
+# These call other torch functions that must be caught too, such as attention in a checkpoint's recomputation.
+_TRANSPARENT = {
+    torch.Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+    torch.nn.functional.multi_head_attention_forward,
+}
+
+# These read only the shape, dtype or device of their second tensor.
+_METADATA_ONLY = {
+    torch.Tensor.to,
+    torch.Tensor.type_as,
+    torch.Tensor.view_as,
+    torch.Tensor.expand_as,
+    torch.Tensor.reshape_as,
+    torch.result_type,
+    torch_compat.has_compatible_type,
+}
+
+_SIMPLE = frozenset([DistTensor, int, float, bool, type(None)])
+"""Arguments that are no plain tensor and hold none."""
+
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+_WRITERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)}
+
+
+def composite(function: Function) -> Callable[[F], F]:
+    """Register what runs in place of a torch function when it meets a DistTensor. It may return NotImplemented."""
+
+    def register(replacement: F) -> F:
+        _composites[function] = replacement
+        return replacement
+
+    return register
+
+
+def autocasts(device: torch.device) -> bool:
+    """Whether autocast is on. A composite runs in place of the function that it would cast for."""
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if function in _composites and (result := _composites[function](*args, **kwargs)) is not NotImplemented:
+        return result
+    if function not in _TRANSPARENT:
+        plain = [] if _SIMPLE.issuperset(map(type, args)) else _find(args, False)
+        plain += _find(kwargs.values(), False) if kwargs else ()
+        if plain and function not in _METADATA_ONLY:
+            args, kwargs = _reconcile(function, plain, args, kwargs)
+    # torch 2.11 lacks this. Attention is then not caught in these, and takes the fallback as an operator.
+    elif hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
+    with torch_compat.without_torch_function():
+        return function(*args, **kwargs)
+
+
+@composite(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """As any write, it keeps the layout, unless the shape changes."""
+    if not isinstance(tensor, DistTensor) or not (isinstance(value, DistTensor) or value.shape == tensor.shape):
+        raise UnsupportedError("`x.data = y` cannot turn a plain tensor into a DistTensor, or the other way round.")
+    if value is tensor:
+        return
+    value = value.detach()
+    value = reshard_for("x.data = y", value, tensor.layout) if value.shape == tensor.shape else value
+    assert isinstance(value, DistTensor)
+    spec = spec_for(value._spec.shape, value._spec.stride, value.layout, tensor._spec.guarded)
+    with torch_compat.without_torch_function():
+        tensor.data = value
+    tensor._piece, tensor._spec, tensor._memory = value._piece, spec, value._memory
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
+    raise UnsupportedError(f"{name} needs one block of memory, but a DistTensor is in pieces. {USE_PLAIN}")
+
+
+# These bypass the dispatcher, and would reach for memory that the wrapper does not have.
+for _name in ("data_ptr", "share_memory_", "apply_", "map_", "map2_", "__dlpack__"):
+    composite(getattr(torch.Tensor, _name))(partial(_refuse, _name))
+
+
+def _reconcile(
+    function: Function, plain: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Arrange that plain tensors beside DistTensors keep plain gradients."""
+    if any(type(x).__name__ == "DTensor" for x in plain):
+        raise LayoutError("A DistTensor has met a DTensor. Convert one, by mw.from_dtensor or mw.to_dtensor.")
+    distributed = _find([*args, *kwargs.values()], True)
+    target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
+    writes_distributed = bool(_find([target], True))
+    if not writes_distributed and (guarded := [t for t in distributed if t._spec.guarded]):
+        _check_guard(function, guarded, plain)
+    if not distributed or not torch.is_grad_enabled() or not any(t.requires_grad for t in (*plain, *distributed)):
+        return args, kwargs
+    replicated = Layout.of(distributed[0].layout.mesh)
+
+    def settle(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(settle, value))
+        if target is not None and not writes_distributed:
+            return reshard_for(function.__name__, value, replicated).full() if isinstance(value, DistTensor) else value
+        if isinstance(value, torch.Tensor) and not isinstance(value, DistTensor) and value.requires_grad:
+            return convert.lift(value, replicated)
+        return value
+
+    return settle(tuple(args)), {name: settle(value) for name, value in kwargs.items()}
+
+
+def _check_guard(function: Function, guarded: list[DistTensor], plain: list[torch.Tensor]) -> None:
+    # An optimizer's step count and learning rate may be plain 0-d tensors. So is a loss, but that is differentiated.
+    if any(t.ndim for t in plain) or (torch.is_grad_enabled() and any(t.requires_grad for t in guarded)):
+        raise LayoutError(
+            f"{getattr(function, '__name__', function)} got a parameter of fully_shard and a plain tensor, which may "
+            "differ by rank. A parameter is whole only in the forward of a module that holds it. Elsewhere, call "
+            ".full() on it, or on what was computed from it, on all ranks."
+        )
+
+
+@lru_cache(maxsize=4096)
+def _writes_to_first(function: Function) -> bool:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    return name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _find(values: Iterable[Any], distributed: bool) -> list[Any]:
+    """The DistTensors, or the plain tensors, among arguments."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if isinstance(value, DistTensor) is distributed:
+                found.append(value)
+        elif type(value) in (list, tuple):
+            found += _find(value, distributed)
+    return found

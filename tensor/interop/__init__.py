@@ -1,0 +1,1 @@
+"""DistTensors in torch's own distributed packages: DTensor, DeviceMesh and distributed checkpoints."""

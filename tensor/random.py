@@ -1,0 +1,187 @@
+"""Random numbers that do not depend on the layout.
+
+An operator draws one key from torch's generator, so it follows `torch.manual_seed` and replays under activation
+checkpointing. An element's bits are then SplitMix64's output for that key at the element's global flat index, which
+any rank can compute for its own region alone. On a GPU one Triton kernel does that, and elsewhere plain operators do.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+
+from meshwright.base.torch_compat import Operator, without_dispatch_modes
+from meshwright.comm.communicator import Group
+from meshwright.comm.p2p import post
+from meshwright.comm.world import communicator
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.region import Region, extent, length, select, volume
+from meshwright.tensor.dispatch.call import Kernel, argument, tensors_in
+from meshwright.tensor.spans import indices
+
+_BLOCK = 2**16
+"""Elements that a CPU makes at a time. Their 64-bit temporaries stay in its cache; accelerators take 256 times more."""
+
+_GAMMA, _FIRST, _SECOND = (c - 2**64 for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def next_key(generator: torch.Generator | None) -> torch.Tensor:
+    return torch.empty(1, dtype=torch.int64, device=generator.device if generator else "cpu").random_(
+        generator=generator
+    )
+
+
+def draw_key(layout: Layout, generator: torch.Generator | None) -> int:
+    """The next key. Replicas take that of the first among them, so they agree even if their seeds do not."""
+    key, here = next_key(generator), communicator()
+    if here.rank in layout.mesh:
+        first, *others = layout.mesh.group(layout.replicated_axes, here.rank)
+        key = key.cpu()
+        sends, receives = ([(peer, key) for peer in others], []) if here.rank == first else ([], [(first, key)])
+        post(sends, receives, ("sharing a random key",), Group.of([first, *others], key.device))()
+    return int(key)
+
+
+def fill(piece: torch.Tensor, region: Region, shape: Shape, key: int, draw: Callable[[torch.Tensor], Any]) -> None:
+    """Set each element of a rank's piece to `draw` of its 64 random bits."""
+    if not communicator().has_values:
+        return
+    launch = _kernel_for(piece)
+    for part, out in _blocks(region, piece, _BLOCK if piece.is_cpu else 256 * _BLOCK):
+        first, dims = _states(part, shape, key, piece.device)
+        if launch:
+            launch(bits := out.new_empty(out.shape, dtype=torch.int64), first, dims, None)
+        else:
+            bits = _bits(first, dims, piece.device).view(out.shape)
+        out.copy_(draw(bits))
+
+
+def fill_bernoulli(piece: torch.Tensor, region: Region, shape: Shape, key: int, p: float) -> None:
+    """Set each element to `uniform(bits) < p`. That is one comparison of integers, which the kernel makes itself."""
+    # `uniform` takes 2**52 values, in the order of the bits. This many of them are below p.
+    below = math.ceil(Fraction(p) * 2**52 - Fraction(1, 2))
+    threshold = below * 2**12 - 2**63
+    if below == 2**52:
+        piece.fill_(1)
+    elif launch := _kernel_for(piece):
+        direct = piece.dtype == torch.bool and piece.is_contiguous()
+        hits = piece if direct else piece.new_empty(piece.shape, dtype=torch.bool)
+        for part, out in _blocks(region, hits, 2**30):
+            launch(out, *_states(part, shape, key, piece.device), threshold)
+        if not direct:
+            piece.copy_(hits)
+    else:
+        fill(piece, region, shape, key, lambda bits: bits < threshold)
+
+
+class _Dim(NamedTuple):
+    """One dim of a region, or several that lie in one run. From one index to the next, the state grows by `step`."""
+
+    size: int
+    step: int
+    table: torch.Tensor | None
+    """The index at each position, unless they count up from 0."""
+
+
+def _states(region: Region, shape: Shape, key: int, device: torch.device) -> tuple[int, list[_Dim]]:
+    """An element's state is `key + (flat index + 1) * _GAMMA`. This gives it as a constant and a term for each dim."""
+    dims: list[_Dim] = []
+    first, step = key + _GAMMA, _GAMMA
+    for span, size in zip(reversed(region), reversed(shape), strict=True):
+        if len(span) > 1:
+            dims.append(_Dim(length(span), _wrapped(step), indices(span, device)))
+        else:
+            first += span[0].start * step
+            if dims and dims[-1].table is None and _wrapped(dims[-1].size * dims[-1].step) == _wrapped(step):
+                dims[-1] = dims[-1]._replace(size=dims[-1].size * len(span[0]))
+            elif len(span[0]) > 1:
+                dims.append(_Dim(len(span[0]), _wrapped(step), None))
+        step *= size
+    return _wrapped(first), dims or [_Dim(1, _GAMMA, None)]
+
+
+def _wrapped(number: int) -> int:
+    """As an int64 holds it."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _bits(first: int, dims: Sequence[_Dim], device: torch.device) -> torch.Tensor:
+    """What the kernel makes, by plain operators. `dims` are innermost first."""
+    state = torch.tensor(first, device="cpu")
+    for size, step, table in reversed(dims):
+        index = torch.arange(size, device=device) if table is None else table
+        state = torch.add(state.unsqueeze(-1) if state.ndim else state, index, alpha=step)
+    return mixed(state)
+
+
+def _kernel_for(piece: torch.Tensor) -> Callable[..., None] | None:
+    return _tried_kernel(piece.device) if piece.is_cuda and type(piece) is torch.Tensor else None
+
+
+@cache
+def _tried_kernel(device: torch.device) -> Callable[..., None] | None:
+    """The Triton kernel, if it runs on this device and gives the CPU's bits. Triton needs a C compiler, for one."""
+    if not find_spec("triton"):
+        return None
+    sample, cpu = (((range(1, 4),), (range(2), range(5, 7))), (5, 9), 2**62), torch.device("cpu")
+    try:
+        from meshwright.tensor.random_kernel import launch
+
+        with without_dispatch_modes():
+            launch(found := torch.empty(3, 4, dtype=torch.int64, device=device), *_states(*sample, device), None)
+            if torch.equal(found.cpu(), _bits(*_states(*sample, cpu), cpu)):
+                return launch
+        reason = "its bits are wrong"
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+    warnings.warn(f"Random values on {device} are made by slower operators, not by Triton: {reason}", stacklevel=1)
+    return None
+
+
+def mixed(state: torch.Tensor) -> torch.Tensor:
+    """SplitMix64's output function. torch's shift keeps the sign, so the bits that it brings in are cleared."""
+    for shift, factor in ((30, _FIRST), (27, _SECOND), (31, 1)):
+        state = (state >> shift).bitwise_and_(2 ** (64 - shift) - 1).bitwise_xor_(state)
+        state = state if factor == 1 else state.mul_(factor)
+    return state
+
+
+def uniform(bits: torch.Tensor) -> torch.Tensor:
+    """float64 values strictly between 0 and 1."""
+    return (bits >> 12).double().add_(2**51 + 0.5).mul_(2.0**-52)
+
+
+def seeded_kernel(op: Operator, replicated: Layout) -> Kernel:
+    """A random operator with no rule: each rank draws all of the result from torch's generator, seeded alike."""
+
+    def kernel(args: list[Any], kwargs: dict[str, Any], _: int) -> Any:
+        generator, device = argument(op, args, kwargs, "generator"), next(tensors_in([*args, *kwargs.values()])).device
+        key, module = draw_key(replicated, generator), torch.get_device_module(device)
+        generator = generator or (torch.default_generator if device.type == "cpu" else None)
+        generator = generator or module.default_generators[device.index]
+        state = generator.get_state()
+        try:
+            generator.manual_seed(key)
+            return op(*args, **kwargs)
+        finally:
+            generator.set_state(state)
+
+    return kernel
+
+
+def _blocks(region: Region, piece: torch.Tensor, most: int) -> Iterator[tuple[Region, torch.Tensor]]:
+    size = volume(region)
+    if size <= most:
+        yield from [(region, piece)] if size else ()
+        return
+    dim, count = next((dim, count) for dim, count in enumerate(extent(region)) if count > 1)
+    step = max(1, most // (size // count))
+    for start in range(0, count, step):
+        rows = range(start, min(start + step, count))
+        part = (*region[:dim], select(region[dim], (rows,)), *region[dim + 1 :])
+        yield from _blocks(part, piece.narrow(dim, start, len(rows)), most)

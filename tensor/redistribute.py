@@ -1,0 +1,243 @@
+"""DistTensors into other layouts: one or many, at once or in the background.
+
+A gradient is the gradient of the global tensor, in whatever layout. So the backward of a reshard is a reshard.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
+
+import torch
+
+from meshwright.base import torch_compat
+from meshwright.base.errors import LayoutError, UnsupportedError
+from meshwright.comm.world import check_mesh, communicator
+from meshwright.placement.layout import Layout, check_layout
+from meshwright.placement.topology import Topology
+from meshwright.reshard.buckets import begin_in_buckets
+from meshwright.reshard.executor import begin
+from meshwright.reshard.planner.search import check_options, plan_for
+from meshwright.tensor import convert
+from meshwright.tensor.debug import Implicit
+from meshwright.tensor.dist_tensor import DistTensor, alias, piece_of, with_layout, wrap
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+BUCKET_BYTES = 256 * 2**20
+"""With no `memory_limit`, tensors that are waited for at once travel together up to this much scratch memory."""
+
+
+class Options(NamedTuple):
+    topology: Topology | None = None
+    memory_limit: int | None = None
+    copy: bool = False
+    purpose: str = "reshard"
+
+
+_PLAIN = Options()
+
+
+class Handle(Generic[T]):
+    """A reshard whose messages are on their way."""
+
+    def __init__(self, finish: Callable[[], T]) -> None:
+        self._finish: Callable[[], T] | None = finish
+        self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def wait(self) -> T:
+        """The result, once it has arrived. Ranks may wait at different points, and more than once."""
+        if self._finish:
+            with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
+                self._result = self._finish()
+            self._finish = None
+        return self._result
+
+
+def reshard(tensor: torch.Tensor, layout: Layout, options: Options = _PLAIN) -> DistTensor:
+    """`tensor` in `layout`. A plain tensor counts as replicated."""
+    _check(layout, options)
+    return _begin([tensor], [layout], options)()[0]
+
+
+def reshard_for(operator: object, tensor: torch.Tensor, layout: Layout) -> DistTensor:
+    """A reshard that an operator needs, and the user did not ask for."""
+    return reshard(tensor, layout, Options(purpose=Implicit(operator)))
+
+
+def reshard_async(tensor: DistTensor, layout: Layout, options: Options) -> Handle[DistTensor]:
+    _check(layout, options)
+    finish = _unless_written([tensor], _begin([tensor], [layout], options, background=True))
+    return Handle(lambda: finish()[0])
+
+
+def copy_in(tensor: torch.Tensor, layout: Layout) -> DistTensor:
+    """A reshard that never shares memory with `tensor`.
+
+    Backward needs that: autograd takes a new tensor object for unshared, and would make it a leaf's `.grad`.
+    """
+    return _begin([tensor], [layout], Options(copy=True))()[0]
+
+
+@overload
+def reshard_all(
+    tensors: Mapping[K, torch.Tensor],
+    layouts: Mapping[K, Layout],
+    *,
+    topology: Topology | None = None,
+    memory_limit: int | None = None,
+    copy: bool = False,
+    async_op: Literal[False] = False,
+) -> dict[K, DistTensor]: ...
+@overload
+def reshard_all(
+    tensors: Mapping[K, torch.Tensor],
+    layouts: Mapping[K, Layout],
+    *,
+    topology: Topology | None = None,
+    memory_limit: int | None = None,
+    copy: bool = False,
+    async_op: Literal[True],
+) -> Handle[dict[K, DistTensor]]: ...
+def reshard_all(
+    tensors: Mapping[K, torch.Tensor],
+    layouts: Mapping[K, Layout],
+    *,
+    topology: Topology | None = None,
+    memory_limit: int | None = None,
+    copy: bool = False,
+    async_op: bool = False,
+) -> dict[K, DistTensor] | Handle[dict[K, DistTensor]]:
+    """Each tensor in the layout under its key. They share rounds, and small pieces for one peer share a message.
+
+    All ranks of the meshes pass the same keys. `memory_limit` is for all the tensors together. The options are
+    otherwise those of `DistTensor.reshard`.
+    """
+    if not (isinstance(tensors, Mapping) and isinstance(layouts, Mapping)):
+        raise LayoutError("reshard_all takes two dicts with the same keys: one of tensors, and one of layouts.")
+    if odd := [key for key in (*tensors, *layouts) if key not in tensors or key not in layouts]:
+        raise LayoutError(f"reshard_all needs a tensor and a layout for each key, but {odd} have only one.")
+    given, options = list(tensors), Options(topology, memory_limit, copy)
+    # Ranks may have filled their dicts in different orders, and messages match by order.
+    keys = sorted(given, key=_order)
+    for key in keys:
+        try:
+            _check(layouts[key], options)
+            if not isinstance(tensors[key], torch.Tensor):
+                raise LayoutError(f"it needs a tensor, not {type(tensors[key]).__name__}.")
+            layouts[key].bind(tensors[key].shape)
+        except LayoutError as error:
+            raise LayoutError(f"reshard_all, at key {key!r}: {error}") from None
+    ordered = [tensors[key] for key in keys]
+    finish = _begin(ordered, [layouts[key] for key in keys], options, list(map(_order, keys)), background=async_op)
+    finish = _unless_written(ordered, finish) if async_op else finish
+
+    def by_key() -> dict[K, DistTensor]:
+        moved = dict(zip(keys, finish(), strict=True))
+        return {key: moved[key] for key in given}
+
+    return Handle(by_key) if async_op else by_key()
+
+
+def _order(key: object) -> str:
+    """Strings, integers and tuples of them read the same on every rank. Other keys stay in their dict's order."""
+    if isinstance(key, tuple):
+        return f"({','.join(map(_order, key))})"
+    return repr(key) if isinstance(key, str | int) else ""
+
+
+def _check(layout: Layout, options: Options) -> None:
+    check_options(options.topology, options.memory_limit)
+    check_layout(layout, "layout")
+    check_mesh(layout.mesh)
+
+
+def _begin(
+    tensors: Sequence[torch.Tensor],
+    layouts: Sequence[Layout],
+    options: Options,
+    names: Sequence[str] | None = None,
+    *,
+    background: bool = False,
+) -> Callable[[], list[DistTensor]]:
+    """Start the messages now, outside autograd. The returned function waits, and joins the results to the graph."""
+    topology, limit, copy = options.topology or communicator().topology, options.memory_limit, options.copy
+    results: list[Any] = list(tensors)
+    numbers, moving, plans, pieces = [], [], [], []
+    for i, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True)):
+        if not isinstance(tensor, DistTensor):
+            results[i] = convert.distribute(tensor, layout)
+            continue
+        plan = plan_for(tensor._spec.shape, tensor._spec.layout, layout, tensor._piece.dtype, topology, limit)
+        if plan.steps or copy:
+            numbers.append(i)
+            moving.append(tensor)
+            plans.append(plan)
+            pieces.append(piece_of(tensor))
+    # Nothing counts the writes to an inference tensor. So it travels as a copy, or at once if memory is limited.
+    unguarded = background and any(piece.is_inference() for piece in pieces)
+    if unguarded and limit is None:
+        pieces = [x.clone() if plan.rounds and x.is_inference() else x for plan, x in zip(plans, pieces, strict=True)]
+    if names is None:
+        arrive = begin(plans, pieces, purpose=options.purpose)
+    else:
+        names = [names[i] for i in numbers]
+        arrive = begin_in_buckets(plans, pieces, names, BUCKET_BYTES if limit is None and not background else limit)
+    if unguarded and limit is not None:
+        arrive = partial(list, arrive())
+    with torch_compat.without_torch_function():
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in moving)
+
+    def wrapped() -> list[DistTensor]:
+        found = []
+        for tensor, plan, old, new in zip(moving, plans, pieces, arrive(), strict=True):
+            if new is old and not copy:
+                found.append(alias(tensor, new, plan.dst, tracked=tracked))
+            else:
+                found.append(wrap(new.clone() if new is old else new, with_layout(tensor._spec, plan.dst)))
+        return found
+
+    def finish() -> list[DistTensor]:
+        moved = _Reshard.apply(wrapped, options, names, *moving) if tracked else wrapped()
+        for i, tensor in zip(numbers, moved, strict=True):
+            results[i] = tensor
+        return results
+
+    return finish
+
+
+def _unless_written(tensors: Sequence[torch.Tensor], finish: Callable[[], T]) -> Callable[[], T]:
+    """Messages are sent straight from the pieces, so a write before `finish` may reach some peers and not others."""
+
+    def writes() -> list[tuple[int, int]]:
+        return [(x._memory.writes, torch_compat.version(x._piece)) for x in tensors if isinstance(x, DistTensor)]
+
+    before = writes()
+
+    def checked() -> T:
+        result = finish()
+        if writes() != before:
+            raise UnsupportedError("A tensor was written to while it was being resharded. Call wait() first.")
+        return result
+
+    return checked
+
+
+class _Reshard(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, wrapped: Callable[[], list[DistTensor]], options: Options, names: Any, *tensors: DistTensor
+    ) -> tuple[DistTensor, ...]:
+        ctx.layouts, ctx.options, ctx.names = [x._spec.layout.with_pending() for x in tensors], options, names
+        ctx.set_materialize_grads(False)
+        moved = wrapped()
+        ctx.mark_non_differentiable(*(x for x, needs in zip(moved, ctx.needs_input_grad[3:], strict=True) if not needs))
+        return tuple(moved)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
+        used = {i: grad for i, grad in enumerate(grads) if grad is not None}
+        layouts, names = [ctx.layouts[i] for i in used], ctx.names and [ctx.names[i] for i in used]
+        finish = _begin(list(used.values()), layouts, ctx.options._replace(copy=True), names)
+        moved = dict(zip(used, finish(), strict=True))
+        return None, None, None, *map(moved.get, range(len(grads)))
