@@ -25,7 +25,7 @@ from meshwright.tensor.redistribute import reshard_for
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class AttentionCall:
     """Global tensors, plain or not. A size of 1 in `bias` or `slopes` broadcasts."""
 
     q: Tensor
@@ -72,7 +72,7 @@ def call_for(
     longest_document: int | None = None,
     read_masks: bool = False,
     **masks: Any,
-) -> Call:
+) -> AttentionCall:
     """Takes the arguments of `ring_attention`. The four after `backend` come from flash-attn's functions."""
     arguments.check_shapes(q, k, v, qv)
     (batch, queries, heads, _), (_, keys, kv_heads, value_dim) = q.shape, v.shape
@@ -119,7 +119,7 @@ def call_for(
     if slopes is not None and slopes.ndim < 3:
         slopes = slopes.reshape(len(slopes) if slopes.ndim == 2 else 1, heads, 1)
     scores = bias, slopes, learnable_sink, scale, cap, dropout
-    return Call(q, k, v, qv, mask, device_mask, *scores, strategy, kernel, request, mesh)
+    return AttentionCall(q, k, v, qv, mask, device_mask, *scores, strategy, kernel, request, mesh)
 
 
 def descaled(x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -128,7 +128,7 @@ def descaled(x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
         by_head = factor.repeat_interleave(x.shape[-2] // factor.shape[-1], -1)
         scaled = x.to(accumulation_dtype(dtype)) * by_head.unsqueeze(-1)
         # The product may follow the factor's splits, but the result must be laid out like q.
-        x = reshard_for("attention", scaled, x.layout.with_pending()) if isinstance(x, DistTensor) else scaled
+        x = reshard_for("attention", scaled, x.layout.with_partials()) if isinstance(x, DistTensor) else scaled
     return x.to(dtype)
 
 

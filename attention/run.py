@@ -10,7 +10,7 @@ from torch import Tensor
 from meshwright.attention.backends.block import BlockMask, Scores, accumulation_dtype, block_mask
 from meshwright.attention.backends.dropout import Dropout
 from meshwright.attention.backends.terms import shift_for
-from meshwright.attention.call import Call
+from meshwright.attention.call import AttentionCall
 from meshwright.attention.context_parallel.layouts import Arrangement, Sizes, nearest
 from meshwright.attention.context_parallel.ring import Pieces, Ring, attend
 from meshwright.attention.context_parallel.schedule import Schedule, schedule_for
@@ -31,7 +31,7 @@ from meshwright.tensor.redistribute import reshard, reshard_all, reshard_for
 _ALONE = Layout.of(Mesh({"alone": 1}))
 
 
-def run(call: Call, *, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
+def run(call: AttentionCall, *, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """The result, laid out like q, and on request the lse."""
     out, lse = finished(*on_one_device(call)) if call.mesh is None else _on_mesh(call, call.mesh, with_lse)
     return out, lse if with_lse else None
@@ -48,17 +48,17 @@ class _Work(NamedTuple):
     padded_keys: Tensor | None
 
 
-def on_one_device(call: Call) -> tuple[Ring, Pieces, Tensor | None]:
+def on_one_device(call: AttentionCall) -> tuple[Ring, Pieces, Tensor | None]:
     work = _work(call.mask, Arrangement(_ALONE, _ALONE), _sizes(call), 0, False, call.q.device)
     inputs = [call.q, call.k, call.v, call.qv, call.bias, call.slopes, call.sink]
     return _prepared(call, work, inputs, int(next_key(None)) if call.dropout else 0)
 
 
-def _sizes(call: Call) -> Sizes:
+def _sizes(call: AttentionCall) -> Sizes:
     return Sizes(call.q.shape[0], call.q.shape[1], call.k.shape[1], call.q.shape[2], call.k.shape[2])
 
 
-def _on_mesh(call: Call, mesh: Mesh, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     q, k, v, here = call.q, call.k, call.v, communicator()
     sizes = _sizes(call)
     widths = Widths(q.shape[3] + v.shape[3] * (1 if call.qv is None else 2), k.shape[3] + v.shape[3], q.itemsize)
@@ -89,7 +89,7 @@ def _on_mesh(call: Call, mesh: Mesh, with_lse: bool) -> tuple[Tensor, Tensor | N
     out, lse = finished(*_prepared(call, work, inputs, seed))
     result = reshard(from_local(out, chosen.q, (*q.shape[:3], v.shape[3])), start.q)
     if isinstance(q, DistTensor):
-        like_q = q.layout.with_pending()
+        like_q = q.layout.with_partials()
         result = reshard_for("attention", result, like_q if v.shape[3] == q.shape[3] else like_q.with_partition(3))
     if not with_lse:
         return result, None
@@ -107,7 +107,7 @@ def piece_beside(x: Tensor | None, q_layout: Layout, partitions: Sequence[Partit
     layout = Layout.of(q_layout.mesh, [WHOLE if size == 1 else p for p, size in zip(partitions, x.shape, strict=False)])
     # Ranks that share a piece each hold a term of its gradient.
     shared = [(axis, "sum") for axis in q_layout.split_axes if axis not in layout.split_axes]
-    return reshard_for("attention", x, layout).to_local(layout.with_pending(shared))
+    return reshard_for("attention", x, layout).to_local(layout.with_partials(shared))
 
 
 @per_mask
@@ -129,7 +129,7 @@ def _whole_rows(mask: Mask, batch: Span, queries: Span) -> BlockMask:
 
 
 def _prepared(
-    call: Call, work: _Work, inputs: Sequence[Tensor | None], seed: int
+    call: AttentionCall, work: _Work, inputs: Sequence[Tensor | None], seed: int
 ) -> tuple[Ring, Pieces, Tensor | None]:
     """What the loop takes, and the padded queries."""
     q, k, v, qv, bias, slopes, sink = inputs

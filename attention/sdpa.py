@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshwright.attention.arguments import compute_dtype
-from meshwright.attention.call import Call, call_for
+from meshwright.attention.call import AttentionCall, call_for
 from meshwright.attention.context_parallel.layouts import Arrangement, nearest
 from meshwright.attention.run import piece_beside, run
 from meshwright.base.errors import LayoutError
 from meshwright.tensor.convert import from_local
-from meshwright.tensor.dispatch.torch_function import autocasts, composite
+from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
 from meshwright.tensor.redistribute import reshard_for
 
 
-@composite(F.scaled_dot_product_attention)
+@torch_function_override(F.scaled_dot_product_attention)
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -90,7 +90,7 @@ def _four_dims(x: Tensor, leading: Sequence[int], heads: int) -> Tensor:
     return x if x.shape == shape else x.expand(*leading, *shape[1:]).reshape(shape)
 
 
-def _on_pieces(call: Call, layouts: Arrangement) -> Tensor:
+def _on_pieces(call: AttentionCall, layouts: Arrangement) -> Tensor:
     q, k, v = call.q, call.k, call.v
     inputs = [(q, layouts.q), (k, layouts.kv), (v, layouts.kv)]
     pieces = [reshard_for("attention", x, layout).to_local().transpose(1, 2) for x, layout in inputs]

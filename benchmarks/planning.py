@@ -22,12 +22,12 @@ from meshwright.reshard.planner.rank_schedule import routes
 SHAPE = (256, 256, 256, 256)
 
 
-def pairs(count, pending):
+def pairs(count, partials):
     """What each of 4 axes does before and after: a dim that it splits, "R" or "P"."""
     rng, found = random.Random(0), []
     while len(found) < count:
-        src, dst = rng.choices([0, 1, 2, 3, "R", *"P" * pending], k=4), rng.choices([0, 1, 2, 3, "R"], k=4)
-        if src != dst and ("P" in src) == pending:
+        src, dst = rng.choices([0, 1, 2, 3, "R", *"P" * partials], k=4), rng.choices([0, 1, 2, 3, "R"], k=4)
+        if src != dst and ("P" in src) == partials:
             found.append((src, dst))
     return found
 

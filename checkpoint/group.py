@@ -33,7 +33,7 @@ class Team:
         ranks = tuple(dict.fromkeys(member for mesh in meshes for member in mesh.ranks)) or (rank,)
         if rank not in ranks:
             raise CheckpointError(f"{function} was called on rank {rank}, but the model is on ranks {list(ranks)}.")
-        return Team(function, ranks, ranks.index(rank), any(x._spec.guarded for x in shards))
+        return Team(function, ranks, ranks.index(rank), any(x._spec.own_batches for x in shards))
 
     @property
     def leads(self) -> bool:
@@ -48,7 +48,7 @@ class Team:
         except Exception as error:
             failure, known = error, isinstance(error, CheckpointError)
             message = str(error) if known else f"{self.function} failed while {stage}: {type(error).__name__}: {error}"
-        failed = [pair for pair in distinct_values(message, self.ranks, self._purpose(stage)) if pair[0] is not None]
+        failed = [pair for pair in distinct_values(message, self.ranks, self._tag(stage)) if pair[0] is not None]
         if failed:
             text, ranks = failed[0]
             raise CheckpointError(
@@ -57,9 +57,9 @@ class Team:
 
     def require_same(self, value: Any, subject: str) -> None:
         """`value` must be made of what JSON can hold."""
-        purpose = self._purpose(f"comparing {subject}")
-        if len(distinct_values(digest([json.dumps(value, sort_keys=True)]), self.ranks, purpose)) > 1:
-            values = all_values(value, self.ranks, purpose).values()
+        tag = self._tag(f"comparing {subject}")
+        if len(distinct_values(digest([json.dumps(value, sort_keys=True)]), self.ranks, tag)) > 1:
+            values = all_values(value, self.ranks, tag).values()
             first = next(iter(values))
             raise CheckpointError(
                 f"{self.function}: the ranks disagree on {subject}: "
@@ -69,13 +69,13 @@ class Team:
 
     def gather(self, value: Any, stage: str) -> list[Any]:
         """Each rank's JSON value, on the first rank. The others get an empty list."""
-        return gather_values(value, self.ranks, self._purpose(stage))
+        return gather_values(value, self.ranks, self._tag(stage))
 
     def broadcast(self, value: Any, stage: str) -> Any:
         """The first rank's JSON value."""
-        return all_values(value if self.leads else None, self.ranks, self._purpose(stage))[self.ranks[0]]
+        return all_values(value if self.leads else None, self.ranks, self._tag(stage))[self.ranks[0]]
 
-    def _purpose(self, stage: str) -> str:
+    def _tag(self, stage: str) -> str:
         return f"{self.function}, {stage}"
 
 

@@ -14,8 +14,8 @@ from meshwright.checkpoint.values import check_target
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.region import volume
-from meshwright.reshard.slices import Window
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.reshard.slices import LocalSlice
+from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap
 from meshwright.tensor.spec import spec_for
 
 
@@ -54,7 +54,7 @@ class Reads:
         stored = tensors[key]
         if not isinstance(like, Tensor) or like.shape != stored.shape:
             return self.empty(stored, key, stored.dtype, None, None)
-        layout = like.layout.with_pending() if isinstance(like, DistTensor) else None
+        layout = like.layout.with_partials() if isinstance(like, DistTensor) else None
         return self.empty(stored, key, stored.dtype, layout, like)
 
     def empty(
@@ -62,13 +62,13 @@ class Reads:
     ) -> Tensor:
         """Plan a new tensor on the device of `near`."""
         shape = source.shape if layout is None else layout.local_shape(source.shape, communicator().rank)
-        if near is not None and piece_of(near).shape == shape:
-            tensor = torch.empty_like(piece_of(near), dtype=dtype)  # Fused optimizers need the parameter's strides.
+        if near is not None and local_of(near).shape == shape:
+            tensor = torch.empty_like(local_of(near), dtype=dtype)  # Fused optimizers need the parameter's strides.
         else:
             tensor = torch.empty(shape, dtype=dtype, device="cpu" if near is None else near.device)
         if layout is not None:
             tensor = wrap(
-                tensor, spec_for(source.shape, None, layout, isinstance(near, DistTensor) and near._spec.guarded)
+                tensor, spec_for(source.shape, None, layout, isinstance(near, DistTensor) and near._spec.own_batches)
             )
         check_target(tensor, name)
         self._new.append((source, tensor))
@@ -77,23 +77,23 @@ class Reads:
     @property
     def work(self) -> int:
         """This rank's bytes. Checking them counts as one half of the work, and copying them as the other."""
-        return sum(piece_of(target).nbytes for _, target in self._all())
+        return sum(local_of(target).nbytes for _, target in self._all())
 
     def check(self, advance: Callable[[int], None]) -> None:
         """Verify what this rank needs, and fill the new tensors."""
         for source, target in self._all():
             self._verify(source, target)
-            advance(piece_of(target).nbytes // 2)
+            advance(local_of(target).nbytes // 2)
         for source, target, name in self._in_place.values():
             if source.dtype != target.dtype and not any(_kind(source.dtype)):
-                exact = self._read(source, target, torch.zeros_like(piece_of(target), dtype=source.dtype))
+                exact = self._read(source, target, torch.zeros_like(local_of(target), dtype=source.dtype))
                 cast = exact.to(target.dtype)
                 if not (torch.equal(cast.to(source.dtype), exact) and torch.equal(cast.double(), exact.double())):
                     raise CheckpointError(f'"{name}" is stored as {source.dtype}, and does not fit in {target.dtype}.')
         for source, name, target_id in self._ties:
             first, target, first_name = self._in_place[target_id]
             self._verify(source, target)
-            one, other = (self._read(x, target, torch.empty_like(piece_of(target))) for x in (first, source))
+            one, other = (self._read(x, target, torch.empty_like(local_of(target))) for x in (first, source))
             if not torch.allclose(one, other, rtol=0, atol=0, equal_nan=True):
                 raise CheckpointError(
                     f'"{first_name}" and "{name}" are tied in the model, but stored with other values.'
@@ -106,7 +106,7 @@ class Reads:
             self._fill(source, target, advance)
             # Also on a rank whose piece is empty, so that all agree on whether the tensor has values.
             if isinstance(target, DistTensor):
-                target._memory.after_write()
+                target._aliases.after_write()
             if not target.is_inference():
                 torch.autograd.graph.increment_version(target)
 
@@ -118,7 +118,7 @@ class Reads:
             self._reader.verify(source, region)
 
     def _fill(self, source: Source, target: Tensor, advance: Callable[[int], None]) -> None:
-        piece = self._read(source, target, piece_of(target))
+        piece = self._read(source, target, local_of(target))
         advance(piece.nbytes - piece.nbytes // 2)
 
     def _read(self, source: Source, target: Tensor, piece: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ class Reads:
                     self._reader.read(source, region, piece.detach())
                 else:
                     whole = source.make()
-                    piece.detach().copy_(Window(own_region(whole) or (), region).get(whole))
+                    piece.detach().copy_(LocalSlice(own_region(whole) or (), region).get(whole))
         return piece
 
 

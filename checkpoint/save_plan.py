@@ -8,7 +8,7 @@ from torch import Tensor
 from meshwright.checkpoint.group import Team
 from meshwright.checkpoint.stored_tensor import Cell, Stored
 from meshwright.placement.region import Region, volume
-from meshwright.tensor.dist_tensor import DistTensor, piece_of
+from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 FILE_BYTES = 256 * 2**20
 """A rank starts another file after this much. It bounds the host memory that a save from an accelerator takes."""
@@ -44,5 +44,5 @@ class Shares:
         file = f"rank-{writer}-{self._loads[writer] // FILE_BYTES}.safetensors"
         self._loads[writer] += count * tensor.itemsize
         if writer == self._team.position:
-            self.files[file][key] = piece_of(tensor)
+            self.files[file][key] = local_of(tensor)
         return Cell(file, key)

@@ -16,7 +16,7 @@ from torch import Tensor
 from meshwright.checkpoint.errors import CheckpointError
 from meshwright.checkpoint.stored_tensor import Cell, Stored
 from meshwright.placement.region import Region, extent, locate
-from meshwright.reshard.slices import Window
+from meshwright.reshard.slices import LocalSlice
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -137,7 +137,7 @@ class Reader:
         """Fill the plain tensor that holds `region`."""
         for cell, frame, part in stored.overlaps(region):
             source = self._tensor(cell).view(extent(frame))
-            Window(region, part).write(into, Window(frame, part).get(source))
+            LocalSlice(region, part).write(into, LocalSlice(frame, part).get(source))
 
     def sample(self, cell: Cell) -> Tensor:
         """A few elements from the middle of a cell. The file is mapped, so only their page is read."""

@@ -16,7 +16,7 @@ from meshwright.base.printable import excerpt
 from meshwright.checkpoint.errors import CheckpointError
 from meshwright.checkpoint.storage import DTYPES
 from meshwright.checkpoint.stored_tensor import Stored
-from meshwright.parallel.meta_init import is_blank
+from meshwright.parallel.meta_init import is_uninitialized
 from meshwright.tensor.dist_tensor import DistTensor
 
 Place = Callable[[str, Any], Tensor]
@@ -156,7 +156,7 @@ def tensor_keys(value: Any) -> Iterator[str]:
 def check_target(tensor: Tensor, name: str) -> None:
     """Refuse a tensor that is not simply values in memory."""
     if isinstance(tensor, DistTensor):
-        if tensor.layout.pending:
+        if tensor.layout.partials:
             raise CheckpointError(f'"{name}" has a pending reduction ("{tensor.layout}"). Reshard it first.')
     elif nn.parameter.is_lazy(tensor):
         raise CheckpointError(f'"{name}" is lazy, and has no shape yet. Call the model once first.')
@@ -173,5 +173,5 @@ def check_source(tensor: Tensor, name: str) -> None:
     check_target(tensor, name)
     if tensor.dtype not in DTYPES.values():
         raise CheckpointError(f'"{name}" has the dtype {tensor.dtype}, which cannot be stored.')
-    if is_blank(tensor):
+    if is_uninitialized(tensor):
         raise CheckpointError(f'"{name}" came from meta and got no values, so there is nothing to store.')

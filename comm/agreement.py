@@ -23,9 +23,7 @@ from meshwright.comm.world import communicator
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def distinct_values(
-    value: Any, ranks: Iterable[int], purpose: str, *, agreed: bool = False
-) -> list[tuple[Any, list[int]]]:
+def distinct_values(value: Any, ranks: Iterable[int], tag: str, *, agreed: bool = False) -> list[tuple[Any, list[int]]]:
     """Tell all of `ranks` a JSON value. Each gets the distinct values, with the ranks that gave them.
 
     It takes log4(ranks) rounds of three messages each, and equal values travel once. `agreed` says that it follows
@@ -34,30 +32,30 @@ def distinct_values(
     here, ranks = communicator(), sorted(ranks)
     if messages := sum(map(len, sharing_rounds(len(ranks)))):
         if not agreed:
-            agree_on_call(Group(tuple(ranks), CPU), purpose, "values")
+            agree_on_call(Group(tuple(ranks), CPU), tag, "values")
         for watcher in here.watchers:
-            watcher.messages(purpose, messages * RECORD_BYTES)
+            watcher.messages(tag, messages * RECORD_BYTES)
         here.count(messages * RECORD_BYTES, messages * RECORD_BYTES, messages, messages)
     text = json.dumps(value, separators=(",", ":"))
-    found = here.share_text(text, ranks, (purpose,)) if messages else {text: ranks}
+    found = here.share_text(text, ranks, (tag,)) if messages else {text: ranks}
     return [(json.loads(text), holders) for text, holders in sorted(found.items(), key=lambda pair: pair[1])]
 
 
-def all_values(value: Any, ranks: Sequence[int], purpose: str) -> dict[int, Any]:
+def all_values(value: Any, ranks: Sequence[int], tag: str) -> dict[int, Any]:
     """Each rank's JSON value, on all of `ranks`, in their order."""
-    found = {rank: other for other, holders in distinct_values(value, ranks, purpose) for rank in holders}
+    found = {rank: other for other, holders in distinct_values(value, ranks, tag) for rank in holders}
     return {rank: found[rank] for rank in ranks}
 
 
-def gather_values(value: Any, ranks: Sequence[int], purpose: str) -> list[Any]:
+def gather_values(value: Any, ranks: Sequence[int], tag: str) -> list[Any]:
     """Each rank's JSON value, which may be long, on the first of `ranks` alone. The others get an empty list."""
     text = json.dumps(value).encode()
-    sizes, group = all_values(len(text), ranks, purpose), Group.of(ranks, CPU)
+    sizes, group = all_values(len(text), ranks, tag), Group.of(ranks, CPU)
     if communicator().rank != ranks[0]:
-        post([(ranks[0], torch.frombuffer(bytearray(text), dtype=torch.uint8))], [], (purpose,), group)()
+        post([(ranks[0], torch.frombuffer(bytearray(text), dtype=torch.uint8))], [], (tag,), group)()
         return []
     rooms = {peer: bytearray(sizes[peer]) for peer in ranks[1:]}
-    post([], [(peer, torch.frombuffer(x, dtype=torch.uint8)) for peer, x in rooms.items()], (purpose,), group)()
+    post([], [(peer, torch.frombuffer(x, dtype=torch.uint8)) for peer, x in rooms.items()], (tag,), group)()
     return [value, *map(json.loads, rooms.values())]
 
 

@@ -13,7 +13,7 @@ from meshwright.comm.recorded_order import RecordedOrder
 from meshwright.placement.topology import Topology
 
 if TYPE_CHECKING:
-    from meshwright.reshard.executor import Job
+    from meshwright.reshard.executor import Rounds
     from meshwright.reshard.planner.plan import Plan
 
 Message = tuple[int, torch.Tensor]
@@ -97,10 +97,10 @@ class Counters:
 class Watcher:
     """Is told of a rank's communication before it starts, and may refuse it."""
 
-    def reshards(self, purpose: str, plans: Sequence["Plan"]) -> None:
+    def reshards(self, tag: str, plans: Sequence["Plan"]) -> None:
         """Plans that need messages, though maybe none of this rank."""
 
-    def messages(self, purpose: str, bytes_received: int) -> None:
+    def messages(self, tag: str, bytes_received: int) -> None:
         """A call that belongs to no plan."""
 
     def attends(self, strategy: str) -> None:
@@ -110,7 +110,7 @@ class Watcher:
 class Understudy(Protocol):
     """Stands in for the work that grows with the mesh, while `advise` rehearses a step on tensors without values."""
 
-    def job(self, plan: "Plan", piece: torch.Tensor, into: torch.Tensor | None) -> tuple[torch.Tensor, "Job"]: ...
+    def job(self, plan: "Plan", piece: torch.Tensor, into: torch.Tensor | None) -> tuple[torch.Tensor, "Rounds"]: ...
 
     def share(self, own: torch.Tensor, ranks: Sequence[int]) -> torch.Tensor: ...
 

@@ -5,10 +5,10 @@ import json
 from meshwright.base.errors import CommunicationError
 from meshwright.comm.communicator import ACTIVATIONS, Group
 from meshwright.comm.error_texts import different_events
-from meshwright.comm.recorded_order import Event, RecordedOrder
+from meshwright.comm.recorded_order import OrderEvent, RecordedOrder
 from meshwright.comm.world import communicator
 
-_FINISHED = Event("finished")
+_FINISHED = OrderEvent("finished")
 
 
 def recorded_order(ranks: frozenset[int]) -> RecordedOrder:
@@ -25,7 +25,7 @@ def add_model(ranks: frozenset[int]) -> int:
     return order.models - 1
 
 
-def agree_on_event(order: RecordedOrder, event: Event | None, *, always: bool = False) -> Event | None:
+def agree_on_event(order: RecordedOrder, event: OrderEvent | None, *, always: bool = False) -> OrderEvent | None:
     """Record the next event of some ranks, and raise if they differ on it.
 
     A predicted event needs no message, unless `always` is set. A rank with any other event tells the others before it
@@ -46,7 +46,7 @@ def agree_on_event(order: RecordedOrder, event: Event | None, *, always: bool = 
         finally:
             order.comparing = None
         found = [(*json.loads(text), ranks) for text, ranks in sorted(texts.items(), key=lambda pair: pair[1])]
-        events = [Event(*other) for _, other, _ in found if other]
+        events = [OrderEvent(*other) for _, other, _ in found if other]
         joining = len(events) == 1 and events[0].joinable and len({position for position, _, _ in found}) == 1
         if len(found) > 1 and not joining:
             order.forget()
@@ -56,7 +56,7 @@ def agree_on_event(order: RecordedOrder, event: Event | None, *, always: bool = 
     return event
 
 
-def agree_on_call(group: Group, purpose: object, kind: str) -> None:
+def agree_on_call(group: Group, tag: object, kind: str) -> None:
     """Make a call among a wrapped model's ranks an event of its group, unless the model's own events cover it.
 
     Otherwise a call that one rank makes alone, as for a log, would be paired with the others' next, and so would every
@@ -70,7 +70,7 @@ def agree_on_call(group: Group, purpose: object, kind: str) -> None:
         wrapped = any(order.models and ranks <= others for others, order in here.orders.items())
         here.group_orders[group] = recorded_order(ranks) if wrapped and len(ranks) > 1 else None
     if order := here.group_orders[group]:
-        event = Event(f"communicating for {purpose}", kind)
+        event = OrderEvent(f"communicating for {tag}", kind)
         if here.checks(order.ranks):
             order.append(event)  # The call itself is about to be compared, sizes included.
         else:

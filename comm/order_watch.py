@@ -12,7 +12,7 @@ import time
 import torch.distributed as dist
 
 from meshwright.comm.error_texts import different_events
-from meshwright.comm.recorded_order import Event, RecordedOrder
+from meshwright.comm.recorded_order import OrderEvent, RecordedOrder
 
 READERS = 8
 """How many ranks read what all have written, and tell the rest. If all did, they would overload the store."""
@@ -44,8 +44,8 @@ class OrderWatch:
         turn, since = self._reported[key]
         complete = store.add(f"{key}/count", 0) == len(order.ranks) or time.monotonic() > since + self._patience
         if complete and turn <= READERS:
-            ranks_by_event: dict[Event, list[int]] = {}
+            ranks_by_event: dict[OrderEvent, list[int]] = {}
             for rank, event in sorted(map(json.loads, store.get(key).decode().splitlines())):
-                ranks_by_event.setdefault(Event(*event), []).append(rank)
+                ranks_by_event.setdefault(OrderEvent(*event), []).append(rank)
             store.compare_set(f"{key}/error", "", different_events(ranks_by_event.items()))
         return store.get(f"{key}/error").decode() if store.check([f"{key}/error"]) else None

@@ -11,7 +11,7 @@ _KEPT = 2**16
 """How many events are remembered at least. A step that has more than this is never predicted in full."""
 
 
-class Event(NamedTuple):
+class OrderEvent(NamedTuple):
     """Something that all ranks must do in one order, such as gathering a unit."""
 
     text: str
@@ -38,45 +38,45 @@ class RecordedOrder:
         """How many events there have been."""
         self.compared = -1
         """The last position at which the ranks told each other their events."""
-        self.foreseen = False
+        self.was_predicted = False
         """Whether the latest event was the predicted one."""
-        self.comparing: Event | None = None
+        self.comparing: OrderEvent | None = None
         """The event that this rank is telling the others now, because it was not predicted."""
         # One character for each event, so that str's search finds the repeats.
         self._history, self._next = "", 0
-        self._characters: dict[Event, str] = {}
-        self._events: list[Event] = []
+        self._characters: dict[OrderEvent, str] = {}
+        self._events: list[OrderEvent] = []
 
     @property
-    def predicted(self) -> Event | None:
+    def predicted(self) -> OrderEvent | None:
         return self._events[ord(self._history[self._next])] if self._next else None
 
-    def upcoming(self) -> Iterator[Event]:
+    def upcoming(self) -> Iterator[OrderEvent]:
         """The predicted events, for one round of the loop."""
         history = self._history
         return (self._events[ord(history[i])] for i in range(self._next or len(history), len(history)))
 
-    def at(self, position: int) -> Event:
+    def at(self, position: int) -> OrderEvent:
         """The event at an earlier position."""
         history, back = self._history, self.position - position
-        return self._events[ord(history[-back])] if back <= len(history) else Event("gone on")
+        return self._events[ord(history[-back])] if back <= len(history) else OrderEvent("gone on")
 
     def forget(self) -> None:
         """Predict nothing from what has been so far."""
         self._history, self._next, self._characters, self._events = "", 0, {}, []
 
-    def append(self, event: Event) -> None:
+    def append(self, event: OrderEvent) -> None:
         if len(self._events) >= _KEPT:
             self.forget()
         if (character := self._characters.get(event)) is None:
             character = self._characters[event] = chr(len(self._events))
             self._events.append(event)
-        self.foreseen = self._next > 0 and self._history[self._next] == character
+        self.was_predicted = self._next > 0 and self._history[self._next] == character
         self._history += character
         self.position += 1
         if full := len(self._history) > 2 * _KEPT:
             self._history = self._history[-_KEPT:]
-        self._next = self._next + 1 if self.foreseen and not full else self._after_longest_repeat()
+        self._next = self._next + 1 if self.was_predicted and not full else self._after_longest_repeat()
 
     def _after_longest_repeat(self) -> int:
         """Where the history went on after its longest ending that it also has earlier; 0 if there is none."""

@@ -71,16 +71,16 @@ def layouts(
         first = draw(st.sampled_from(ops))
         ops = [op for op in ops if op == first or {op, first} == {"sum", "avg"}]
     entries: list[list[str]] = [[] for _ in shape]
-    pending = []
+    partials = []
     for axis in draw(st.permutations(mesh.axes)):
         role = draw(st.sampled_from([*range(len(shape)), "replicate", *(["pending"] if ops else [])]))
         if role == "pending":
-            pending.append(f"{draw(st.sampled_from(ops))}({axis})")
+            partials.append(f"{draw(st.sampled_from(ops))}({axis})")
         # Sizes and sections name a length, which an outer split would make differ by rank.
         elif isinstance(role, int) and (kinds := [k for k in splits if not entries[role] or k in _SPLITS[:3]]):
             entries[role].append(_split(draw, draw(st.sampled_from(kinds)), axis, mesh.count([axis]), shape[role]))
     text = ", ".join("*".join(entry) or "_" for entry in entries)
-    return Layout(mesh, f"{text} | {', '.join(pending)}" if pending else text)
+    return Layout(mesh, f"{text} | {', '.join(partials)}" if partials else text)
 
 
 @st.composite

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from meshwright.base import torch_compat
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 
 
 def own_switch(model: nn.Module) -> Callable[[], Any] | None:
@@ -21,13 +21,13 @@ def own_switch(model: nn.Module) -> Callable[[], Any] | None:
     return partial(switch, {"use_reentrant": False})
 
 
-def recomputed(blocks: Collection[nn.Module]) -> list[tuple[nn.Module, Callable[..., StandIn]]]:
+def recomputed(blocks: Collection[nn.Module]) -> list[tuple[nn.Module, Callable[..., ForwardWrapper]]]:
     """Blocks without parameters, such as an activation in a Sequential, have nothing to save by it."""
     return [(block, _Recomputed) for block in blocks if next(block.parameters(), None) is not None]
 
 
 @dataclass(eq=False)
-class _Recomputed(StandIn):
+class _Recomputed(ForwardWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from meshwright.base.errors import LayoutError, UnsupportedError
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.unit import units_of
 
@@ -39,7 +39,7 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
     A rank that has finished goes on sending its shards, until all have. There can be no backward meanwhile.
     """
     prefetcher, *others = _prefetchers("uneven_calls", model)
-    if others or not prefetcher.per_rank:
+    if others or not prefetcher.own_batches:
         raise UnsupportedError("uneven_calls needs a model that fully_shard has wrapped as a whole, on one mesh.")
     if not (outer := prefetcher.uneven):
         prefetcher.start_uneven()
@@ -52,7 +52,7 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
 
 
 @dataclass(eq=False)
-class UnevenGenerate(StandIn):
+class UnevenGenerate(ForwardWrapper):
     """Stands in for `generate`, where one rank's sequences may end before another's."""
 
     model: nn.Module

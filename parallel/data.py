@@ -18,7 +18,7 @@ from meshwright.comm.order_check import recorded_order
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.parallel.containers import replaced, substituted, tensor_paths
 from meshwright.parallel.first_rank import take_first_ranks_seed
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, Split
@@ -78,7 +78,7 @@ def _batch_axes(mesh: Mesh) -> list[str]:
 
 
 @dataclass(eq=False)
-class SplitInput(StandIn):
+class SplitInput(ForwardWrapper):
     """Stands in for a model's forward, to lay out its main input; operators carry that layout through the rest.
 
     The other inputs stay plain, so shifting labels or building positions needs no messages.
@@ -103,10 +103,10 @@ class SplitInput(StandIn):
                 "Pass the batch as a tensor, or inside a dict, list, tuple or dataclass."
             )
         split = self._split(main)
-        writes = split._memory.writes
+        writes = split._aliases.writes
         with substituted(inputs, path, split) as (args, kwargs):
             output = self.inner(*args, **kwargs)
-        if split._memory.writes != writes and split._memory is not getattr(main, "_memory", None):
+        if split._aliases.writes != writes and split._aliases is not getattr(main, "_aliases", None):
             main.copy_(split)
         if self.decoding and isinstance(getattr(output, "logits", None), DistTensor):
             output.logits = output.logits.full()
@@ -133,7 +133,7 @@ class SplitInput(StandIn):
 
 
 @dataclass(eq=False)
-class PlainGenerate(StandIn):
+class PlainGenerate(ForwardWrapper):
     """Stands in for `generate`. With plain logits and the first rank's random state, all ranks pick the same tokens."""
 
     forward: SplitInput

@@ -15,7 +15,7 @@ def from_first_rank(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """This rank's piece of the first rank's tensor."""
     first = Layout.of(Mesh({"first": 1}, layout.mesh.ranks[:1]))
     plan = plan_for(tuple(tensor.shape), first, layout, tensor.dtype)
-    return execute([plan], [tensor.detach().contiguous()], purpose="sending out the first rank's state")[0]
+    return execute([plan], [tensor.detach().contiguous()], tag="sending out the first rank's state")[0]
 
 
 def take_first_ranks_seed(mesh: Mesh, devices: Iterable[torch.device]) -> list[tuple[Any, torch.Tensor]]:

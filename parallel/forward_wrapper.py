@@ -13,7 +13,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass(eq=False)
-class StandIn:
+class ForwardWrapper:
     """An object and not a closure, so that a copy of the model gets its own."""
 
     inner: Callable[..., Any]
@@ -32,7 +32,7 @@ class StandIn:
         return self.inner(*args, **kwargs)
 
 
-def replace_generate(model: nn.Module, stand_in: Callable[[Callable[..., Any]], StandIn]) -> None:
+def replace_generate(model: nn.Module, stand_in: Callable[[Callable[..., Any]], ForwardWrapper]) -> None:
     """If the model has such a method."""
     if callable(generate := getattr(model, "generate", None)) and not isinstance(generate, nn.Module):
         vars(model)["generate"] = stand_in(generate)

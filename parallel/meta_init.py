@@ -11,7 +11,7 @@ from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError
 from meshwright.comm.world import communicator
 from meshwright.integrations.transformers import compat
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import spec_for
@@ -44,17 +44,22 @@ def initialised(model: nn.Module, layouts: Mapping[Tensor, Layout], device: torc
     return made
 
 
-def is_blank(x: Tensor) -> bool:
+def is_uninitialized(x: Tensor) -> bool:
     """Whether nothing has been written to a tensor since it was made here. All ranks give the same answer."""
     if isinstance(x, DistTensor):
-        return x._memory.blank and not x._memory.writes and not torch_compat.version(x._piece) and bool(x.numel())
+        return (
+            x._aliases.uninitialized
+            and not x._aliases.writes
+            and not torch_compat.version(x._local)
+            and bool(x.numel())
+        )
     # A write to `.data` is not counted.
     unwritten = hasattr(x, _MARK) and not torch_compat.version(x)
     return unwritten and bool(x.numel()) and (not x.is_floating_point() or bool(x.isnan().all()))
 
 
 @dataclass(eq=False)
-class NeedsValues(StandIn):
+class NeedsValues(ForwardWrapper):
     """Stands in for the forward of a model that its own methods left without some values."""
 
     model: nn.Module
@@ -63,7 +68,7 @@ class NeedsValues(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.names:
             tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-            self.names = [name for name in self.names if name in tensors and is_blank(tensors[name])]
+            self.names = [name for name in self.names if name in tensors and is_uninitialized(tensors[name])]
         if self.names:
             raise LayoutError(
                 f"{', '.join(self.names[:5])}{' and more' * (len(self.names) > 5)} came from meta and got no values. "
@@ -83,7 +88,7 @@ def _blank(x: Tensor, layout: Layout | None, device: torch.device) -> Tensor:
         setattr(piece, _MARK, True)
         return piece
     blank = wrap(piece, spec_for(tuple(x.shape), None, layout, False))
-    blank._memory.blank = True
+    blank._aliases.uninitialized = True
     return blank
 
 
@@ -95,7 +100,7 @@ def _initialise(module: nn.Module, rule: Callable[[nn.Module], Any] | None) -> N
     if rule:
         rule(module)
     reset = torch_compat.reset_method(module)
-    if reset and (not rule or any(is_blank(x) for _, x in _own_tensors(module))):
+    if reset and (not rule or any(is_uninitialized(x) for _, x in _own_tensors(module))):
         reset()
         if rule:
             rule(module)

@@ -16,11 +16,11 @@ from meshwright.comm.process_group import rank_device
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.integrations.transformers.save_pretrained import guard_save_pretrained
 from meshwright.parallel.first_rank import from_first_rank, take_first_ranks_seed
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 from meshwright.parallel.fsdp.param import Sharded
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.unit import attach_units, is_callable, repeated_blocks
-from meshwright.parallel.meta_init import NeedsValues, initialised, is_blank
+from meshwright.parallel.meta_init import NeedsValues, initialised, is_uninitialized
 from meshwright.parallel.patterns import matching
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
@@ -44,7 +44,7 @@ class Sharding:
     releases: bool
     device: torch.device
     """For what is on meta."""
-    per_rank: bool
+    own_batches: bool
     plain: dict[Tensor, Sharded]
     """The parameters that are still to be sharded."""
 
@@ -68,15 +68,15 @@ def sharding_for(
     home = torch.device(device) if device is not None else real[0] if real else rank_device()
     if home.type == "meta" or (device is not None and any(found.type != home.type for found in real)):
         raise LayoutError(f"device={device!r} is where meta tensors get memory. Move the others there with model.to().")
-    per_rank = function == "fully_shard"
-    plain = _plain_parameters(model, mesh, dtype, nested=per_rank)
-    return Sharding(model, mesh, _blocks(model, units), dtype, releases, home, per_rank, plain)
+    own_batches = function == "fully_shard"
+    plain = _plain_parameters(model, mesh, dtype, nested=own_batches)
+    return Sharding(model, mesh, _blocks(model, units), dtype, releases, home, own_batches, plain)
 
 
 def shard_model(
     sharding: Sharding,
     axes: Callable[[Layout], Sequence[str]],
-    stand_ins: Sequence[tuple[nn.Module, Callable[..., StandIn]]] = (),
+    stand_ins: Sequence[tuple[nn.Module, Callable[..., ForwardWrapper]]] = (),
 ) -> None:
     """Shard the first rank's parameters, and give all ranks its buffers and its random state.
 
@@ -95,21 +95,21 @@ def shard_model(
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             torch_compat.set_tensor(module, name, made.get(buffer, buffer))
-    blank = {id(x) for x, value in made.items() if is_blank(value)}
+    blank = {id(x) for x, value in made.items() if is_uninitialized(value)}
     names = [name for name, x in model.named_parameters() if id(x) in blank]
-    names += [name for name, x in model.named_buffers() if is_blank(x)]
+    names += [name for name, x in model.named_buffers() if is_uninitialized(x)]
     sharded, gathers = {}, False
     for parameter, record in plain.items():
         value, layout = made.pop(parameter, None), layouts[parameter]
-        piece = value._piece if isinstance(value, DistTensor) else from_first_rank(parameter, layout)
+        piece = value._local if isinstance(value, DistTensor) else from_first_rank(parameter, layout)
         if record.compute_dtype and parameter.requires_grad:
             piece = piece.to(torch.promote_types(piece.dtype, torch.float32))
         gathers |= layout != record.layout
-        shard = wrap(piece, spec_for(tuple(parameter.shape), None, layout, sharding.per_rank))
+        shard = wrap(piece, spec_for(tuple(parameter.shape), None, layout, sharding.own_batches))
         sharded[_replace(parameter, shard, record, blank=id(parameter) in blank)] = record
     for module, stand_in in stand_ins:
         module.forward = stand_in(module.forward)
-    prefetcher = Prefetcher(type(model).__name__, mesh, sharding.per_rank, sharding.per_rank or gathers)
+    prefetcher = Prefetcher(type(model).__name__, mesh, sharding.own_batches, sharding.own_batches or gathers)
     options: dict[str, Any] = {"releases": sharding.releases, "input_dtype": sharding.compute_dtype}
     attach_units(model, sharded, sharding.blocks, prefetcher, **options)
     guard_save_pretrained(model)
@@ -147,7 +147,7 @@ def _plain_parameters(
             if not isinstance(parameter, DistTensor):
                 record = Sharded(name, [], Layout.of(mesh), dtype if casts and parameter.is_floating_point() else None)
                 found.setdefault(parameter, record).slots.append((module, attribute))
-            elif not (nested and parameter._spec.guarded):
+            elif not (nested and parameter._spec.own_batches):
                 raise LayoutError(f'The parameter "{name}" is sharded already; wrap a model once.')
     return found
 
@@ -176,7 +176,7 @@ def _replace(parameter: Tensor, shard: DistTensor, record: Sharded, *, blank: bo
     """Make `parameter` itself the shard, so that an optimizer that already holds it goes on working."""
     layout, grad = shard.layout, None if parameter.is_meta else parameter.grad
     new: Any = nn.Parameter(shard, parameter.requires_grad)
-    new._memory.blank = blank
+    new._aliases.uninitialized = blank
     new.__dict__.update({name: value for name, value in parameter.__dict__.items() if name not in new.__dict__})
     try:
         torch.utils.swap_tensors(parameter, new)

@@ -17,7 +17,7 @@ from meshwright.placement.placements import Compound, Partial, Placement, Replic
 from meshwright.placement.region import Region, extent
 
 Shape = tuple[int, ...]
-Pending = tuple[tuple[str, str], ...]
+Partials = tuple[tuple[str, str], ...]
 """The (axis, reduction) pairs that are still to be applied, in mesh order."""
 
 
@@ -36,33 +36,36 @@ class Layout:
 
     mesh: Mesh
     dims: tuple[tuple[int, Partition], ...]
-    pending: Pending
+    partials: Partials
 
     def __init__(self, mesh: Mesh, placements: str | Sequence[Placement]) -> None:
         if not isinstance(mesh, Mesh):
             raise LayoutError(f"A layout's first argument is a Mesh, not {mesh!r}.")
-        dims, pending = parse_layout(placements) if isinstance(placements, str) else _by_dim(mesh, placements)
+        dims, partials = parse_layout(placements) if isinstance(placements, str) else _by_dim(mesh, placements)
         _check(
-            mesh, dims, pending, f'"{excerpt(placements)}"' if isinstance(placements, str) else excerpt(str(placements))
+            mesh,
+            dims,
+            partials,
+            f'"{excerpt(placements)}"' if isinstance(placements, str) else excerpt(str(placements)),
         )
-        self._store(mesh, dims, pending)
+        self._store(mesh, dims, partials)
 
     @classmethod
-    def of(cls, mesh: Mesh, partitions: Iterable[Partition] = (), pending: Iterable[tuple[str, str]] = ()) -> "Layout":
+    def of(cls, mesh: Mesh, partitions: Iterable[Partition] = (), partials: Iterable[tuple[str, str]] = ()) -> "Layout":
         """A layout from parts that are known to be valid; with none, the replicated one."""
-        return _assembled(mesh, dict(enumerate(partitions)), pending)
+        return _assembled(mesh, dict(enumerate(partitions)), partials)
 
-    def _store(self, mesh: Mesh, dims: Mapping[int, Partition], pending: Iterable[tuple[str, str]]) -> None:
+    def _store(self, mesh: Mesh, dims: Mapping[int, Partition], partials: Iterable[tuple[str, str]]) -> None:
         self.__dict__.update(
             mesh=mesh,
             dims=tuple((dim, dims[dim]) for dim in sorted(dims) if dims[dim]),
-            pending=tuple(sorted(pending, key=lambda pair: mesh.axes.index(pair[0]))),
+            partials=tuple(sorted(partials, key=lambda pair: mesh.axes.index(pair[0]))),
         )
 
     @property
     def placements(self) -> tuple[Placement, ...]:
         """One placement per mesh axis. `Layout(mesh, layout.placements)` is this layout again."""
-        found: dict[str, Placement] = {axis: Partial(op) for axis, op in self.pending}
+        found: dict[str, Placement] = {axis: Partial(op) for axis, op in self.partials}
         for dim, partition in self.dims:
             splits = partition.factors[0].splits
             in_mesh_order = partition.axes == tuple(axis for axis in self.mesh.axes if axis in partition.axes)
@@ -112,7 +115,7 @@ class Layout:
             if not -ndim <= dim < ndim:
                 raise LayoutError(f'"{excerpt(str(self))}" splits dim {dim}, but the tensor has {ndim} dims.')
             dims[dim % ndim] = dims.get(dim % ndim, WHOLE).refined(partition)
-        return _assembled(self.mesh, dims, self.pending)
+        return _assembled(self.mesh, dims, self.partials)
 
     def bind(self, shape: Sequence[int]) -> "Layout":
         """This layout resolved for `shape`, or an error if it does not fit."""
@@ -129,30 +132,30 @@ class Layout:
 
     @property
     def replicated_axes(self) -> tuple[str, ...]:
-        used = {*self.split_axes, *dict(self.pending)}
+        used = {*self.split_axes, *dict(self.partials)}
         return tuple(axis for axis in self.mesh.axes if axis not in used)
 
-    def with_pending(self, pending: Iterable[tuple[str, str]] = ()) -> "Layout":
+    def with_partials(self, partials: Iterable[tuple[str, str]] = ()) -> "Layout":
         """The same regions with other pending reductions; by default none."""
-        return _assembled(self.mesh, dict(self.dims), pending)
+        return _assembled(self.mesh, dict(self.dims), partials)
 
     def with_partition(self, dim: int, partition: Partition = WHOLE) -> "Layout":
         """The same layout with one dim divided otherwise; by default not at all."""
-        return _assembled(self.mesh, {**dict(self.dims), dim: partition}, self.pending)
+        return _assembled(self.mesh, {**dict(self.dims), dim: partition}, self.partials)
 
     def notation(self, ndim: int = 1) -> str:
-        return format_layout(dict(self.dims), self.pending, ndim)
+        return format_layout(dict(self.dims), self.partials, ndim)
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.mesh, self.dims, self.pending))
+        return hash((self.mesh, self.dims, self.partials))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Not as notation, which for listed ranges can be longer than the parser takes.
-        return _assembled, (self.mesh, dict(self.dims), self.pending)
+        return _assembled, (self.mesh, dict(self.dims), self.partials)
 
     def __str__(self) -> str:
         return self.notation()
@@ -172,9 +175,9 @@ def check_shape(shape: object) -> Shape:
     return sizes
 
 
-def _assembled(mesh: Mesh, dims: Mapping[int, Partition], pending: Iterable[tuple[str, str]]) -> Layout:
+def _assembled(mesh: Mesh, dims: Mapping[int, Partition], partials: Iterable[tuple[str, str]]) -> Layout:
     layout = Layout.__new__(Layout)
-    layout._store(mesh, dims, pending)
+    layout._store(mesh, dims, partials)
     return layout
 
 
@@ -200,7 +203,7 @@ def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Part
     if not isinstance(placements, Sequence) or len(placements) != len(mesh.axes):
         raise LayoutError(f"{mesh} needs a list of {len(mesh.axes)} placements, one per axis, not {placements!r}.")
     dims: dict[int, Partition] = {}
-    pending = []
+    partials = []
     for axis, placement in zip(mesh.axes, placements, strict=True):
         match placement:
             case Shard(dim) | Zigzag(dim) | Striped(dim) | Sections(dim):
@@ -214,16 +217,16 @@ def _by_dim(mesh: Mesh, placements: Sequence[Placement]) -> tuple[dict[int, Part
                 if sharing != set(partition.axes) or dims.setdefault(dim, partition) != partition:
                     raise LayoutError(f"{placement} must stand at each axis that it names, and alone split its dim.")
             case Partial(op):
-                pending.append((axis, op))
+                partials.append((axis, op))
             case Replicate():
                 pass
             case _:
                 raise LayoutError(f'{placement!r}, for axis "{axis}", is not a Shard or other placement of Meshwright.')
-    return dims, pending
+    return dims, partials
 
 
-def _check(mesh: Mesh, dims: Mapping[int, Partition], pending: Sequence[tuple[str, str]], text: str) -> None:
-    used = [axis for partition in dims.values() for axis in partition.axes] + [axis for axis, _ in pending]
+def _check(mesh: Mesh, dims: Mapping[int, Partition], partials: Sequence[tuple[str, str]], text: str) -> None:
+    used = [axis for partition in dims.values() for axis in partition.axes] + [axis for axis, _ in partials]
     for axis in used:
         mesh.check_axis(axis, text)
         if used.count(axis) > 1:
@@ -236,7 +239,7 @@ def _check(mesh: Mesh, dims: Mapping[int, Partition], pending: Sequence[tuple[st
         given, count = len(split.sizes or split.ranges), mesh.count(split.axes)
         if split.kind in ("sizes", "ranges") and given != count:
             raise LayoutError(f'{text} gives {given} {split.kind} for the {count} ranks of "{"*".join(split.axes)}".')
-    ops = {op for _, op in pending}
+    ops = {op for _, op in partials}
     if len(ops) > 1 and ops != {"sum", "avg"}:
         raise LayoutError(f"{text} mixes {' and '.join(sorted(ops))}, whose order would matter; reduce one first.")
 

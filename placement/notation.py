@@ -37,7 +37,7 @@ def parse_layout(text: str) -> tuple[dict[int, Partition], list[tuple[str, str]]
     limits.NOTATION_LENGTH.check(len(text), "The number of characters in a layout")
     reader = _Reader(text)
     entries = [] if reader.token in ("", "|") else reader.separated(",", reader.entry)
-    pending = reader.separated(",", reader.reduction) if reader.accept("|") else []
+    partials = reader.separated(",", reader.reduction) if reader.accept("|") else []
     reader.expect("")
     if entries.count(None) > 1:
         reader.refuse('it has "..." twice.')
@@ -45,16 +45,16 @@ def parse_layout(text: str) -> tuple[dict[int, Partition], list[tuple[str, str]]
     before, after = entries[:gap], entries[gap + 1 :]
     limits.TENSOR_DIMS.check(max(len(before), len(after)), f'The number of dims in "{excerpt(text)}"')
     dims = {dim: entry for dim, entry in (*enumerate(before), *enumerate(after, -len(after))) if entry}
-    return dims, [(axis, op) for axes, op in pending for axis in axes]
+    return dims, [(axis, op) for axes, op in partials for axis in axes]
 
 
-def format_layout(dims: Mapping[int, Partition], pending: Iterable[tuple[str, str]], ndim: int = 1) -> str:
+def format_layout(dims: Mapping[int, Partition], partials: Iterable[tuple[str, str]], ndim: int = 1) -> str:
     """The text that `parse_layout` reads, with at least `ndim` entries."""
     first, last = min(dims, default=0), max(dims, default=-1)
     entries = [format_partition(dims.get(i, WHOLE)) for i in range(last + 1 if first < 0 else max(last + 1, ndim))]
     if first < 0:
         entries += ["...", *(format_partition(dims.get(i, WHOLE)) for i in range(first, 0))]
-    reductions = ", ".join(f"{op}({axis})" for axis, op in pending)
+    reductions = ", ".join(f"{op}({axis})" for axis, op in partials)
     return (", ".join(entries) + (f" | {reductions}" if reductions else "")).strip()
 
 

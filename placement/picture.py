@@ -73,7 +73,7 @@ def picture_of(layout: "Layout", shape: "Shape", regions: Mapping[int, Region], 
         return cells.get(ranks, Cell("...", None))
 
     notes = []
-    if layout.pending:
+    if layout.partials:
         notes.append("+ joins a reduction's terms.")
     if idle := sorted(regions.keys() - holders.keys()):
         notes.append(f"Empty on rank{'s' * (len(idle) > 1)} {_listed(idle, ',')}.")
@@ -126,7 +126,7 @@ def _bands(dims: Sequence[Pieces], holders: frozenset[int]) -> list[Band]:
 
 
 def _holders(ranks: frozenset[int], layout: "Layout") -> str:
-    if not layout.pending:
+    if not layout.partials:
         return _listed(sorted(ranks), ",")
     copies: dict[int, list[int]] = {}
     axes = layout.replicated_axes

@@ -15,7 +15,7 @@ def relabelled(layout: Layout, shape: Shape, mesh: Mesh) -> Layout | None:
     if set(old.ranks) != set(mesh.ranks):
         return None
     roles: dict[str, int | str | None] = dict.fromkeys(old.axes)
-    roles |= dict(layout.pending)
+    roles |= dict(layout.partials)
     roles |= {axis: dim for dim, partition in layout.dims for axis in partition.axes}
     found: dict[int | str | None, list[str]] = {}
     for axis in mesh.axes:
@@ -33,5 +33,5 @@ def relabelled(layout: Layout, shape: Shape, mesh: Mesh) -> Layout | None:
             return None
         spans = [partition.span(shape[dim], old, rank) for rank in holders]
         partitions.append(partition_with(spans, axes, mesh) if axes else WHOLE)
-    pending = [(axis, op) for op, axes in found.items() if isinstance(op, str) for axis in axes]
-    return Layout.of(mesh, partitions, pending)
+    partials = [(axis, op) for op, axes in found.items() if isinstance(op, str) for axis in axes]
+    return Layout.of(mesh, partitions, partials)

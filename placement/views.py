@@ -27,7 +27,7 @@ def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
     if old == new:
         return layout
     if not layout.dims or 0 in old:
-        return Layout.of(layout.mesh, (), layout.pending)
+        return Layout.of(layout.mesh, (), layout.partials)
     queue = _tidy([factor for pair in zip(layout.partitions(len(old)), old, strict=True) for factor in _sized(*pair)])
     partitions = []
     for dim, size in enumerate(new):
@@ -40,7 +40,7 @@ def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
         while queue and queue[0][0] == 1 and new[dim + 1 : dim + 2] != (1,):
             taken.append(queue.pop(0))
         partitions.append(_joined(taken, layout.mesh))
-    return None if queue else Layout.of(layout.mesh, partitions, layout.pending)
+    return None if queue else Layout.of(layout.mesh, partitions, layout.partials)
 
 
 def sliced(partition: Partition, size: int, window: range, mesh: Mesh) -> Partition:

@@ -17,8 +17,8 @@ def begin_in_buckets(
     *earlier, last = _buckets(plans, pieces, limit)
 
     def start(bucket: list[int]) -> Callable[[], list[Tensor]]:
-        purpose = f"reshard_all of [{', '.join(names[i] for i in bucket)}]"
-        return begin([plans[i] for i in bucket], [pieces[i] for i in bucket], purpose=purpose)
+        tag = f"reshard_all of [{', '.join(names[i] for i in bucket)}]"
+        return begin([plans[i] for i in bucket], [pieces[i] for i in bucket], tag=tag)
 
     for bucket in earlier:
         results.update(zip(bucket, start(bucket)(), strict=True))

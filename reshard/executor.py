@@ -20,7 +20,7 @@ from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, rout
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.reduce_ops import combine, combine_rows, pad
-from meshwright.reshard.slices import Window
+from meshwright.reshard.slices import LocalSlice
 
 
 class Round(NamedTuple):
@@ -48,28 +48,28 @@ class _Move(NamedTuple):
         return f"{self.step.kind} of {tensor} {way}{given}"
 
 
-Job = Iterator[Round | None]
+Rounds = Iterator[Round | None]
 """One plan under way. For each round it yields its messages, and then None once it has to wait for them."""
 
 
 def execute(
-    plans: Sequence[Plan], pieces: Sequence[Tensor], into: Sequence[Tensor] | None = None, purpose: str = "reshard"
+    plans: Sequence[Plan], pieces: Sequence[Tensor], into: Sequence[Tensor] | None = None, tag: str = "reshard"
 ) -> list[Tensor]:
     """This rank's new piece of each tensor. The plans advance together, so they share their rounds of messages.
 
     A result is new memory, or its tensor in `into`. Only an empty plan or a relabel returns the piece itself.
     """
-    return begin(plans, pieces, into, purpose)()
+    return begin(plans, pieces, into, tag)()
 
 
 def begin(
-    plans: Sequence[Plan], pieces: Sequence[Tensor], into: Sequence[Tensor] | None = None, purpose: str = "reshard"
+    plans: Sequence[Plan], pieces: Sequence[Tensor], into: Sequence[Tensor] | None = None, tag: str = "reshard"
 ) -> Callable[[], list[Tensor]]:
     """`execute`, up to the start of the last round. The function that it returns does the rest.
 
     That rest sends nothing. So ranks may call it at different times, and do other work with each other before.
     """
-    execution = Execution(plans, pieces, into, purpose)
+    execution = Execution(plans, pieces, into, tag)
     while execution.rounds_left:
         execution.advance()
     return execution.finish
@@ -83,17 +83,17 @@ class Execution:
         plans: Sequence[Plan],
         pieces: Sequence[Tensor],
         into: Sequence[Tensor] | None = None,
-        purpose: str = "reshard",
+        tag: str = "reshard",
         channel: str = ACTIVATIONS,
     ) -> None:
         here = communicator()
         plans = [_for_back_end(plan, piece.device, here) for plan, piece in zip(plans, pieces, strict=True)]
         if here.watchers and (talking := [plan for plan in plans if plan.rounds]):
             for watcher in here.watchers:
-                watcher.reshards(purpose, talking)
-        self._purpose, self._channel, self.rounds_left = purpose, channel, 0
+                watcher.reshards(tag, talking)
+        self._tag, self._channel, self.rounds_left = tag, channel, 0
         self._results: list[Tensor] = []
-        self._jobs: list[tuple[Plan, torch.device, Job]] = []
+        self._jobs: list[tuple[Plan, torch.device, Rounds]] = []
         self._wait: Wait | None = None
         # Few pieces need a gradient, and turning autograd off takes longer than a small step's copies do.
         self._mode = torch.no_grad if any(x.requires_grad for x in (*pieces, *(into or ()))) else nullcontext
@@ -101,7 +101,9 @@ class Execution:
             for i, (plan, piece) in enumerate(zip(plans, pieces, strict=True)):
                 home = into[i] if into else None
                 result, job = (
-                    here.understudy.job(plan, piece, home) if here.understudy else job_for(plan, here.rank, piece, home)
+                    here.understudy.job(plan, piece, home)
+                    if here.understudy
+                    else rounds_for(plan, here.rank, piece, home)
                 )
                 self._results.append(result)
                 if plan.rounds:
@@ -121,7 +123,7 @@ class Execution:
             if self._wait:
                 self._wait()
                 self._wait = None
-            self._wait = _start_round(jobs, self._purpose, self._channel)
+            self._wait = _start_round(jobs, self._tag, self._channel)
 
     def finish(self) -> list[Tensor]:
         while self.rounds_left:
@@ -144,7 +146,7 @@ def _for_back_end(plan: Plan, device: torch.device, here: Communicator) -> Plan:
     )
 
 
-def _start_round(jobs: list[tuple[Plan, torch.device, Job]], purpose: str, channel: str) -> Wait:
+def _start_round(jobs: list[tuple[Plan, torch.device, Rounds]], tag: str, channel: str) -> Wait:
     """The steps that are collectives go in their plans' order, and then the point-to-point ones in one batch."""
     fused: dict[object, tuple[Group, list[_Move], list[CollectiveCall]]] = {}
     direct: dict[torch.device, tuple[list[_Move], list[Message], list[Message]]] = {}
@@ -163,10 +165,10 @@ def _start_round(jobs: list[tuple[Plan, torch.device, Job]], purpose: str, chann
             moves.append(_Move(plan, part.step))
             sends += part.sends
             receives += part.receives
-    waits = [post_collective(calls, (purpose, *moves), group) for group, moves, calls in fused.values()]
+    waits = [post_collective(calls, (tag, *moves), group) for group, moves, calls in fused.values()]
     for device, (moves, sends, receives) in direct.items():
         if covering := _covering(tuple([move.plan.reach for move in moves]), communicator().rank, device, channel):
-            waits.append(post_round(sends, receives, (purpose, *moves), covering, FUSE_BELOW * (len(moves) > 1)))
+            waits.append(post_round(sends, receives, (tag, *moves), covering, FUSE_BELOW * (len(moves) > 1)))
     for *_, job in jobs:
         next(job)
 
@@ -188,7 +190,7 @@ def _covering(reaches: tuple[Reach, ...], rank: int, device: torch.device, chann
     return Group.of(meshes.pop().group(list({axis for _, axes in reaches for axis in axes}), rank), device, channel)
 
 
-def job_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Job]:
+def rounds_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
     """A plan's result, and the job that fills it."""
     if rank not in plan.routes:
         plan.routes[rank] = routes(plan.steps, rank, plan.tiling.first if plan.tiling else None)
@@ -207,7 +209,7 @@ def job_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[
         if route.final:
             _prepare(route, result)
 
-    def run() -> Job:
+    def run() -> Rounds:
         for part in (routes(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [way]:
             source = piece
             for route in part:
@@ -223,12 +225,12 @@ def job_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[
 
 def _prepare(route: Route, target: Tensor) -> Tensor:
     """A deferring step fills only the rank's own part of its term."""
-    return pad(target, route.step.dst.pending[0][1]) if route.step.kind == "defer" else target
+    return pad(target, route.step.dst.partials[0][1]) if route.step.kind == "defer" else target
 
 
-def _take(route: Route, source: Tensor, target: Tensor) -> Job:
+def _take(route: Route, source: Tensor, target: Tensor) -> Rounds:
     """One step. `scratch_bytes` counts what is allocated here and in `_fill`."""
-    outgoing: dict[Window, Tensor] = {}
+    outgoing: dict[LocalSlice, Tensor] = {}
     for _, window in route.sends:
         if window not in outgoing:
             dense = window.dense(source)
@@ -255,7 +257,7 @@ def _take(route: Route, source: Tensor, target: Tensor) -> Job:
         _fill(route, fill, arriving, source, target)
 
 
-def _take_collective(route: Route, exchange: Exchange, source: Tensor, target: Tensor) -> Job:
+def _take_collective(route: Route, exchange: Exchange, source: Tensor, target: Tensor) -> Rounds:
     """One step as a native collective. `scratch_bytes` counts what is allocated here."""
     kind, ranks, sent, received, unreduced = exchange
     home = None if unreduced else received.dense(target)
@@ -280,7 +282,7 @@ def _take_collective(route: Route, exchange: Exchange, source: Tensor, target: T
 def _fill(route: Route, fill: Fill, arrived: dict[int, Tensor], source: Tensor, target: Tensor) -> None:
     window, home = fill.window, fill.window.view(target)
     only_copies = len(fill.terms) == 1 and route.divisor == 1
-    if only_copies and home is not None and isinstance(fill.terms[0], Window):
+    if only_copies and home is not None and isinstance(fill.terms[0], LocalSlice):
         fill.terms[0].read(source, into=home)
         return
     terms = [arrived[term] if isinstance(term, int) else term.get(source) for term in fill.terms]

@@ -21,7 +21,7 @@ class _Runs(NamedTuple):
     steps: tuple[int, int] = (0, 0)
 
 
-class Window:
+class LocalSlice:
     """Reads and writes the non-empty region `part` in a tensor that holds the region `frame`.
 
     A part with gaps is copied as a few strided views, so it needs neither index tensors nor hidden memory.
@@ -77,14 +77,14 @@ class Window:
             yield from ((_strided(local, box, 0), _strided(part, box, 1)) for box in product(*self._runs))
 
 
-class Windows:
+class LocalSlices:
     """Windows of one shape, as a collective sends or receives them: one after another in a flat buffer.
 
     `sizes` are those of the mesh axes that number the windows. Where a step along an axis always moves a window by the
     same distance, all of them are one strided view, and one kernel copies them however many there are.
     """
 
-    def __init__(self, windows: Sequence[Window], sizes: Sequence[int]) -> None:
+    def __init__(self, windows: Sequence[LocalSlice], sizes: Sequence[int]) -> None:
         self._windows, self._sizes, first = windows, sizes, windows[0]
         self.shape, self.size = (len(windows), *first.shape), len(windows) * first.size
         corners = np.array([window.corner for window in windows], np.int64).reshape(len(windows), len(first.shape))

@@ -15,14 +15,14 @@ from meshwright.tensor.spec import Spec
 
 
 @dataclass(slots=True)
-class Mirror:
+class CopiedView:
     """`copy` holds, in `layout`, what a base tensor held after `seen` writes to it."""
 
     copy: torch.Tensor
     layout: Layout
     base: torch.Tensor
     base_spec: Spec
-    base_memory: "Memory"
+    base_memory: "AliasSet"
     seen: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -33,17 +33,17 @@ class Mirror:
         return self.base_memory.writes + torch_compat.version(self.base)
 
 
-class Memory:
+class AliasSet:
     """Shared by a DistTensor and its true views."""
 
-    __slots__ = ("_lent", "blank", "mirror", "origin", "watched", "writes")
+    __slots__ = ("_lent", "mirror", "origin", "uninitialized", "watched", "writes")
 
-    def __init__(self, mirror: Mirror | None = None) -> None:
+    def __init__(self, mirror: CopiedView | None = None) -> None:
         self.mirror = mirror
         self.watched = mirror is not None
         """Whether `before_read` has anything to do."""
         self.writes = 0
-        self.blank = False
+        self.uninitialized = False
         """It was made without values, for a parameter on meta."""
         self.origin: torch.Tensor | None = None
         """The piece that `from_local` lent, which must last for as long as any view can be written to."""
@@ -84,7 +84,7 @@ class Memory:
             mirror.seen = mirror.writes()
 
 
-class Borrowed(Memory):
+class Borrowed(AliasSet):
     """The memory of a plain tensor that stands in as a DistTensor. Autograd cannot see writes to the original."""
 
     __slots__ = ("original", "version")

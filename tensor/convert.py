@@ -10,15 +10,15 @@ from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.base.integers import integer
 from meshwright.comm.agreement import all_values
 from meshwright.comm.world import check_mesh, communicator
-from meshwright.placement.layout import Layout, Pending, Shape, check_layout, check_shape
+from meshwright.placement.layout import Layout, Partials, Shape, check_layout, check_shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, partition_of_sizes
 from meshwright.placement.region import length
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor import redistribute
-from meshwright.tensor.aliasing import Borrowed, Memory
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, with_layout, wrap
+from meshwright.tensor.aliasing import AliasSet, Borrowed
+from meshwright.tensor.dist_tensor import DistTensor, local_of, with_layout, wrap
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -59,7 +59,7 @@ def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None 
 def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
     """A plain tensor as a replicated DistTensor, without a copy."""
     lifted = _FromLocal.apply(tensor, spec_for(tuple(tensor.shape), None, replicated, False))
-    lifted._memory = Borrowed(lifted._piece)
+    lifted._aliases = Borrowed(lifted._local)
     return lifted
 
 
@@ -68,11 +68,11 @@ def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool
     if grad_layout is not None:
         check_layout(grad_layout, "grad_layout")
         grad_layout = grad_layout.bind(tensor._spec.shape)
-        if grad_layout.with_pending() != tensor.layout.with_pending():
+        if grad_layout.with_partials() != tensor.layout.with_partials():
             raise LayoutError(f"grad_layout is {grad_layout!r}, but must split the dims as {tensor.layout!r} does.")
-    elif tensor._spec.guarded and not tensor.layout.pending:
+    elif tensor._spec.own_batches and not tensor.layout.partials:
         # Under fully_shard, what each rank does with a plain tensor is its own, and gradients are averaged.
-        grad_layout = tensor.layout.with_pending((axis, "avg") for axis in tensor.layout.replicated_axes)
+        grad_layout = tensor.layout.with_partials((axis, "avg") for axis in tensor.layout.replicated_axes)
     return _ToLocal.apply(tensor, grad_layout, own)
 
 
@@ -104,7 +104,7 @@ class _FromLocal(torch.autograd.Function):
         shape = spec.local_shape(communicator().rank)
         if _extreme(spec.layout):
             ctx.save_for_backward(local)
-        memory = Memory()
+        memory = AliasSet()
         memory.origin = local.detach().resolve_conj().resolve_neg() if local.shape == shape else local.new_empty(shape)
         memory.lend(memory.origin)
         return wrap(memory.origin, spec, memory)
@@ -112,8 +112,8 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         # Every term gets this gradient and goes its own way with it, so in a second derivative the ways add up.
-        summed = ctx.layout.with_pending((axis, "sum") for axis, _ in ctx.layout.pending)
-        local = to_local(redistribute.copy_in(grad, ctx.layout.with_pending()), summed, own=True)
+        summed = ctx.layout.with_partials((axis, "sum") for axis, _ in ctx.layout.partials)
+        local = to_local(redistribute.copy_in(grad, ctx.layout.with_partials()), summed, own=True)
         if communicator().rank not in ctx.layout.mesh:
             return local.new_zeros(ctx.shape), None
         if _extreme(ctx.layout):
@@ -126,8 +126,8 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DistTensor, grad_layout: Layout | None, own: bool) -> torch.Tensor:
         ctx.spec, ctx.grad_layout = tensor._spec, grad_layout
-        piece = piece_of(tensor)
-        tensor._memory.lend(piece)
+        piece = local_of(tensor)
+        tensor._aliases.lend(piece)
         # Autograd refuses writes to a view made here, which would change `tensor` behind its back.
         return piece.detach() if own else piece.view_as(piece)
 
@@ -136,19 +136,19 @@ class _ToLocal(torch.autograd.Function):
         spec, layout = ctx.spec, ctx.grad_layout
         grad = full(grad) if isinstance(grad, DistTensor) else grad.clone()  # For the reason in `copy_in`.
         if layout is None:
-            layout = spec.layout.with_pending()
+            layout = spec.layout.with_partials()
             terms = averaged_terms(spec.layout)
             grad = grad if terms == 1 else grad * terms
         # The terms' gradients are equal and count once. For a second derivative, that is their average.
-        equal = [axis for axis, _ in spec.layout.pending if axis in layout.replicated_axes]
+        equal = [axis for axis, _ in spec.layout.partials if axis in layout.replicated_axes]
         whole = _FromLocal.apply(grad, spec_for(spec.shape, None, averaged(layout, equal), False))
-        return known_equal(whole, layout.pending), None, None
+        return known_equal(whole, layout.partials), None, None
 
 
 class _KnownEqual(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: DistTensor, left: Pending) -> DistTensor:
-        return wrap(piece_of(tensor), with_layout(tensor._spec, tensor.layout.with_pending(left)))
+    def forward(ctx: Any, tensor: DistTensor, left: Partials) -> DistTensor:
+        return wrap(local_of(tensor), with_layout(tensor._spec, tensor.layout.with_partials(left)))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
@@ -156,28 +156,28 @@ class _KnownEqual(torch.autograd.Function):
 
 
 def averaged(layout: Layout, axes: Sequence[str]) -> Layout:
-    return layout.with_pending([*layout.pending, *((axis, "avg") for axis in axes)])
+    return layout.with_partials([*layout.partials, *((axis, "avg") for axis in axes)])
 
 
-def known_equal(tensor: DistTensor, left: Pending) -> DistTensor:
+def known_equal(tensor: DistTensor, left: Partials) -> DistTensor:
     """Apply pending averages, all but `left`, whose terms are known to be equal. That needs no message."""
-    return tensor if tensor.layout.pending == left else _KnownEqual.apply(tensor, left)
+    return tensor if tensor.layout.partials == left else _KnownEqual.apply(tensor, left)
 
 
 def averaged_terms(layout: Layout) -> int:
     """The gradient of a piece is that of the tensor, divided by this."""
     if _extreme(layout):
         raise UnsupportedError(f'The pieces of "{layout}" give no gradient for the tensor. Reshard it first.')
-    return layout.mesh.count(axis for axis, op in layout.pending if op == "avg")
+    return layout.mesh.count(axis for axis, op in layout.partials if op == "avg")
 
 
 def _extreme(layout: Layout) -> bool:
-    return any(op in ("max", "min") for _, op in layout.pending)
+    return any(op in ("max", "min") for _, op in layout.partials)
 
 
 def _share_of_extreme(term: torch.Tensor, layout: Layout, shape: Shape) -> torch.Tensor:
     """How much of each element's gradient this term gets. As in `torch.amax`, those that tie share it evenly."""
-    settled, summed = layout.with_pending(), layout.with_pending((axis, "sum") for axis, _ in layout.pending)
+    settled, summed = layout.with_partials(), layout.with_partials((axis, "sum") for axis, _ in layout.partials)
     [extreme] = execute([plan_for(shape, layout, settled, term.dtype)], [term])
     wins = (term == extreme).int()
     [winners] = execute([plan_for(shape, summed, settled, wins.dtype)], [wins])

@@ -76,25 +76,25 @@ class Trace:
 class _Recorder(Watcher):
     events: list[Event]
 
-    def reshards(self, purpose: str, plans: Sequence[Plan]) -> None:
-        rank, operator, source = communicator().rank, _named(purpose), _users_line()
+    def reshards(self, tag: str, plans: Sequence[Plan]) -> None:
+        rank, operator, source = communicator().rank, _named(tag), _users_line()
         for plan in plans:
             if (received := plan.bytes_received.get(rank)) is not None:
                 self.events.append(Event(operator, source, received, plan.shape, plan.src, plan.dst))
 
-    def messages(self, purpose: str, bytes_received: int) -> None:
-        self.events.append(Event(_named(purpose), _users_line(), bytes_received))
+    def messages(self, tag: str, bytes_received: int) -> None:
+        self.events.append(Event(_named(tag), _users_line(), bytes_received))
 
 
 @dataclass
 class _Strict(Watcher):
     communication: bool
 
-    def reshards(self, purpose: str, plans: Sequence[Plan]) -> None:
-        if self.communication and isinstance(purpose, Implicit):
+    def reshards(self, tag: str, plans: Sequence[Plan]) -> None:
+        if self.communication and isinstance(tag, Implicit):
             plan, ndim = plans[0], len(plans[0].shape)
             raise UnsupportedError(
-                f'{_named(purpose)} would reshard a tensor of shape {plan.shape} from "{plan.src.notation(ndim)}" to '
+                f'{_named(tag)} would reshard a tensor of shape {plan.shape} from "{plan.src.notation(ndim)}" to '
                 f'"{plan.dst.notation(ndim)}", and strict mode forbids implicit communication. Reshard it yourself.'
             )
 
@@ -154,7 +154,7 @@ def report_fallback(op: Operator) -> None:
         warned.add(op)
 
 
-def _named(purpose: str) -> str:
+def _named(tag: str) -> str:
     """The operator that the user called, which a handler may have rewritten into the one that communicates."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "dispatch"]
     outer = [
@@ -162,7 +162,7 @@ def _named(purpose: str) -> str:
         for frame in frames
         if frame.f_globals["__name__"] == "meshwright.tensor.dispatch.torch_dispatch"
     ]
-    name, node = str(outer[-1]) if outer else purpose, torch_compat.backward_node()
+    name, node = str(outer[-1]) if outer else tag, torch_compat.backward_node()
     return f"{name} in {node}" if node else name
 
 

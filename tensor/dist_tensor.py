@@ -10,7 +10,7 @@ import torch
 from meshwright.base import torch_compat
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.topology import Topology
-from meshwright.tensor.aliasing import Memory, Mirror
+from meshwright.tensor.aliasing import AliasSet, CopiedView
 from meshwright.tensor.spec import Facts, Spec, spec_for
 
 
@@ -20,9 +20,9 @@ class DistTensor(torch.Tensor):
     All ranks of its mesh run the same operators on it. A plain tensor beside it counts as replicated.
     """
 
-    _piece: torch.Tensor
+    _local: torch.Tensor
     _spec: Spec
-    _memory: Memory
+    _aliases: AliasSet
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "DistTensor":
         raise TypeError("Make a DistTensor with mw.distribute(tensor, layout) or mw.from_local(piece, layout).")
@@ -37,7 +37,7 @@ class DistTensor(torch.Tensor):
     # torch's own would go through `__torch_function__`, and models read these many times per layer.
     shape = property(lambda self: torch.Size(self._spec.shape))
     ndim = property(lambda self: len(self._spec.shape))
-    dtype = property(lambda self: self._piece.dtype)
+    dtype = property(lambda self: self._local.dtype)
 
     @overload
     def reshard(
@@ -112,11 +112,13 @@ class DistTensor(torch.Tensor):
         spec = self._spec
         layout = spec.layout.notation(len(spec.shape))
         layout = layout if len(layout) < 200 else f"{layout[:150]} ... {layout[-40:]}"
-        return f'DistTensor(shape={spec.shape}, layout="{layout}", mesh={spec.layout.mesh}, local={self._piece!r})'
+        return f'DistTensor(shape={spec.shape}, layout="{layout}", mesh={spec.layout.mesh}, local={self._local!r})'
 
     def __format__(self, format_spec: str) -> str:
         # As in torch, a scalar gives its number. Without a spec, only if this rank can tell that by itself.
-        number = not self.ndim and (format_spec or not (self._piece.ndim or self._piece.is_meta or self.layout.pending))
+        number = not self.ndim and (
+            format_spec or not (self._local.ndim or self._local.is_meta or self.layout.partials)
+        )
         return format(self.item() if number else str(self), format_spec)
 
     def tolist(self) -> Any:
@@ -130,7 +132,7 @@ class DistTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistTensor":
         if not self.is_leaf:
             raise RuntimeError("Only tensors that are leaves of the autograd graph can be deep-copied.")
-        twin = wrap(piece_of(self).clone(), self._spec)
+        twin = wrap(local_of(self).clone(), self._spec)
         twin.requires_grad_(self.requires_grad)
         memo[id(self)] = twin
         twin.grad = None if isinstance(self, torch.nn.Parameter) else copy.deepcopy(self.grad, memo)
@@ -154,13 +156,13 @@ class DistTensor(torch.Tensor):
 USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the piece."
 
 
-def wrap(piece: torch.Tensor, spec: Spec, memory: Memory | None = None) -> DistTensor:
+def wrap(piece: torch.Tensor, spec: Spec, memory: AliasSet | None = None) -> DistTensor:
     """A DistTensor around a piece that needs no gradient, outside autograd."""
     dtype = piece.dtype
     tensor: DistTensor = torch_compat.make_wrapper(
         DistTensor, spec.shape, spec.stride, dtype=dtype, device=piece.device
     )
-    tensor._piece, tensor._spec, tensor._memory = piece, spec, memory or Memory()
+    tensor._local, tensor._spec, tensor._aliases = piece, spec, memory or AliasSet()
     if piece.is_neg() or (dtype.is_complex and piece.is_conj()):
         torch_compat.copy_sign_bits(tensor, piece)
     return tensor
@@ -177,52 +179,52 @@ def alias(
     old = tensor._spec
     view: DistTensor = torch.ops.aten.alias.default(tensor) if tracked else torch.ops.aten.detach.default(tensor)
     if shape is None:
-        view._spec = spec_for(old.shape, old.stride, layout, old.guarded)
+        view._spec = spec_for(old.shape, old.stride, layout, old.own_batches)
     else:
-        view._spec = spec_for(shape, None, layout, old.guarded)
+        view._spec = spec_for(shape, None, layout, old.own_batches)
         with torch_compat.not_a_write(view):
             torch_compat.restride(view, shape, view._spec.stride)
-    view._piece, view._memory = piece, memory_of_view(tensor, tensor._piece, old.layout, piece)
+    view._local, view._aliases = piece, memory_of_view(tensor, tensor._local, old.layout, piece)
     return view
 
 
-def memory_of_view(base: DistTensor, viewed: torch.Tensor, layout: Layout, piece: torch.Tensor) -> Memory:
+def memory_of_view(base: DistTensor, viewed: torch.Tensor, layout: Layout, piece: torch.Tensor) -> AliasSet:
     """For `piece`, taken from `viewed`, which holds `base` in `layout`: its own piece, or a resharded copy."""
     if not torch_compat.shares_memory(piece, viewed):
         viewed = piece.view(viewed.shape)  # The local strides made a reshape copy.
-    if viewed is base._piece:
-        return base._memory
-    return Memory(Mirror(viewed, layout, base._piece, base._spec, base._memory))
+    if viewed is base._local:
+        return base._aliases
+    return AliasSet(CopiedView(viewed, layout, base._local, base._spec, base._aliases))
 
 
 def rebind(tensor: DistTensor, source: DistTensor) -> None:
     """Give `tensor` the shape and the memory of `source`, in place and outside autograd."""
     torch_compat.restride(tensor, source._spec.shape, source._spec.stride)
-    tensor._piece, tensor._spec, tensor._memory = source._piece, source._spec, source._memory
+    tensor._local, tensor._spec, tensor._aliases = source._local, source._spec, source._aliases
 
 
-def piece_of(tensor: torch.Tensor) -> torch.Tensor:
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank holds of a DistTensor, or all of a plain tensor, outside autograd."""
     if not isinstance(tensor, DistTensor):
         return tensor
-    tensor._memory.before_read()
-    return tensor._piece
+    tensor._aliases.before_read()
+    return tensor._local
 
 
 def facts_of(tensor: DistTensor) -> Facts:
-    return Facts(tensor._spec.shape, tensor._piece.dtype, tensor._spec.layout)
+    return Facts(tensor._spec.shape, tensor._local.dtype, tensor._spec.layout)
 
 
 def record_write(tensor: DistTensor, op: torch_compat.Operator) -> None:
     """Tell a tensor's views of a write, and autograd too if the operator is of the kind that it overlooks."""
-    tensor._memory.after_write()
+    tensor._aliases.after_write()
     if torch_compat.returns_nothing(op):
         torch.autograd.graph.increment_version(tensor)
 
 
 def with_layout(spec: Spec, layout: Layout) -> Spec:
     """The spec of a contiguous copy in another layout."""
-    return spec_for(spec.shape, None, layout, spec.guarded)
+    return spec_for(spec.shape, None, layout, spec.own_batches)
 
 
 torch_compat.allow_foreach(DistTensor)

@@ -75,9 +75,9 @@ def _made(
     check_layout(layout, "layout")
     check_mesh(layout.mesh)
     shape = check_shape(given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given)
-    spec = spec_for(shape, None, layout.with_pending(), False)
+    spec = spec_for(shape, None, layout.with_partials(), False)
     tensor = wrap(torch.empty(spec.local_shape(communicator().rank), dtype=dtype, device=device), spec)
     set_values(tensor)
     tensor = tensor.reshard(layout)
     # A relabel would be a view, which cannot be a leaf.
-    return wrap(tensor._piece, tensor._spec).requires_grad_(requires_grad)  # type: ignore[return-value]
+    return wrap(tensor._local, tensor._spec).requires_grad_(requires_grad)  # type: ignore[return-value]

@@ -54,10 +54,10 @@ def local_map(
             return value
         layout = layout or Layout.of(mesh)
         shared = [(axis, "sum") for axis in layout.replicated_axes if axis in working]
-        moved = reshard(value, layout, Options(purpose=f"local_map of {name}"))
+        moved = reshard(value, layout, Options(tag=f"local_map of {name}"))
         if grad or not shared:
             return moved.to_local(grad)
-        return _scaled_gradient(moved.to_local(layout.with_pending(shared)), averaged_terms(layout))
+        return _scaled_gradient(moved.to_local(layout.with_partials(shared)), averaged_terms(layout))
 
     def result(value: Any, layout: Layout | None, number: int) -> Any:
         if isinstance(value, torch.Tensor) != (layout is not None):
@@ -68,7 +68,7 @@ def local_map(
             return value
         # The inputs' gradients are summed over such an axis, so each replica must pass back only its share.
         repeated = [axis for axis in layout.replicated_axes if axis in working and value.requires_grad]
-        return known_equal(from_local(value, averaged(layout, repeated)), layout.pending)
+        return known_equal(from_local(value, averaged(layout, repeated)), layout.partials)
 
     @functools.wraps(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from meshwright.placement.layout import Layout, Shape, check_layout
 from meshwright.reshard.planner.shard_table import grouped, holding
 from meshwright.reshard.planner.step import same_terms
 from meshwright.tensor.convert import averaged_terms, from_local, to_local
-from meshwright.tensor.dist_tensor import DistTensor, alias, piece_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, wrap
 from meshwright.tensor.redistribute import copy_in
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -36,7 +36,7 @@ def _fitted(old: Spec, shape: Shape, layout: Layout) -> tuple[Spec, bool]:
         if shape.count(-1) > 1 or not known or held % known:
             raise LayoutError(f'local_reshape: the ranks hold {held} elements, and {shape} under "{layout}" cannot.')
         shape = tuple(held // known if size == -1 else size for size in shape)
-    spec = spec_for(shape, None, layout, old.guarded)
+    spec = spec_for(shape, None, layout, old.own_batches)
     after = holding(shape, spec.layout)
     has, needs = (dict(zip(h.mesh.ranks, h.volumes.tolist(), strict=True)) for h in (before, after))
     for rank in sorted({*has, *needs}):
@@ -67,7 +67,7 @@ def _first_replicas(layout: Layout) -> dict[int, int]:
 class _LocalReshape(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DistTensor, spec: Spec, same_replicas: bool, tracked: bool) -> DistTensor:
-        old, piece = tensor._spec, piece_of(tensor)
+        old, piece = tensor._spec, local_of(tensor)
         ctx.old, ctx.new, ctx.same_replicas = old, spec, same_replicas
         shape = spec.local_shape(communicator().rank)
         # A write through the result must reach all old replicas alike, or else none.
@@ -78,13 +78,13 @@ class _LocalReshape(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         old, new, rank = ctx.old.layout, ctx.new.layout, communicator().rank
-        local = to_local(copy_in(grad, new.with_pending()), own=True).reshape(ctx.old.local_shape(rank))
-        if old.mesh.count(dict(old.pending)) > 1:
-            return from_local(local, old.with_pending(), ctx.old.shape), None, None, None
+        local = to_local(copy_in(grad, new.with_partials()), own=True).reshape(ctx.old.local_shape(rank))
+        if old.mesh.count(dict(old.partials)) > 1:
+            return from_local(local, old.with_partials(), ctx.old.shape), None, None, None
         # Replicas that went on to play different parts have different gradients, which add up.
-        layout, scale = old.with_pending(), 1 / averaged_terms(new)
+        layout, scale = old.with_partials(), 1 / averaged_terms(new)
         if not ctx.same_replicas:
-            layout = old.with_pending((axis, "sum") for axis in old.replicated_axes)
+            layout = old.with_partials((axis, "sum") for axis in old.replicated_axes)
             counts = rank in new.mesh and new.mesh.index(new.replicated_axes, rank) == 0
             local = local.masked_fill(torch.tensor(not counts, device=local.device), 0)
         return from_local(local if scale == 1 else local * scale, layout, ctx.old.shape), None, None, None

@@ -8,16 +8,16 @@ from meshwright.base.errors import LayoutError
 from meshwright.comm.world import rank
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, piece_of, wrap
+from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, local_of, wrap
 from meshwright.tensor.spec import spec_for
 
 
 def reduced(tensor: DistTensor) -> tuple[Any, ...]:
     """Plain values only, so that `torch.load` needs to trust nothing but `restore`."""
     spec, mesh = tensor._spec, tensor._spec.layout.mesh
-    state = {name: value for name, value in vars(tensor).items() if name not in ("_piece", "_spec", "_memory")}
+    state = {name: value for name, value in vars(tensor).items() if name not in ("_local", "_spec", "_aliases")}
     where = dict(zip(mesh.axes, mesh.shape, strict=True)), mesh.ranks, spec.layout.notation(), rank()
-    return restore, (piece_of(tensor), spec.shape, *where, spec.guarded, tensor.requires_grad, state)
+    return restore, (local_of(tensor), spec.shape, *where, spec.own_batches, tensor.requires_grad, state)
 
 
 def restore(
@@ -27,12 +27,12 @@ def restore(
     ranks: tuple[int, ...],
     notation: str,
     owner: int,
-    guarded: bool,
+    own_batches: bool,
     requires_grad: bool,
     state: dict[str, Any],
 ) -> DistTensor:
     """Stored pickles name this function and pass these arguments, so neither may change."""
-    spec = spec_for(tuple(shape), None, Layout(Mesh(axes, ranks), notation), guarded)
+    spec = spec_for(tuple(shape), None, Layout(Mesh(axes, ranks), notation), own_batches)
     layout, here = spec.layout, rank()
     replicas = layout.mesh.group(layout.replicated_axes, owner) if owner in layout.mesh else None
     if here not in replicas if replicas else here in layout.mesh:

@@ -19,7 +19,7 @@ from meshwright.reshard.executor import begin
 from meshwright.reshard.planner.search import check_options, plan_for
 from meshwright.tensor import convert
 from meshwright.tensor.debug import Implicit
-from meshwright.tensor.dist_tensor import DistTensor, alias, piece_of, with_layout, wrap
+from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, with_layout, wrap
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Options(NamedTuple):
     topology: Topology | None = None
     memory_limit: int | None = None
     copy: bool = False
-    purpose: str = "reshard"
+    tag: str = "reshard"
 
 
 _PLAIN = Options()
@@ -62,7 +62,7 @@ def reshard(tensor: torch.Tensor, layout: Layout, options: Options = _PLAIN) -> 
 
 def reshard_for(operator: object, tensor: torch.Tensor, layout: Layout) -> DistTensor:
     """A reshard that an operator needs, and the user did not ask for."""
-    return reshard(tensor, layout, Options(purpose=Implicit(operator)))
+    return reshard(tensor, layout, Options(tag=Implicit(operator)))
 
 
 def reshard_async(tensor: DistTensor, layout: Layout, options: Options) -> Handle[DistTensor]:
@@ -168,18 +168,18 @@ def _begin(
         if not isinstance(tensor, DistTensor):
             results[i] = convert.distribute(tensor, layout)
             continue
-        plan = plan_for(tensor._spec.shape, tensor._spec.layout, layout, tensor._piece.dtype, topology, limit)
+        plan = plan_for(tensor._spec.shape, tensor._spec.layout, layout, tensor._local.dtype, topology, limit)
         if plan.steps or copy:
             numbers.append(i)
             moving.append(tensor)
             plans.append(plan)
-            pieces.append(piece_of(tensor))
+            pieces.append(local_of(tensor))
     # Nothing counts the writes to an inference tensor. So it travels as a copy, or at once if memory is limited.
     unguarded = background and any(piece.is_inference() for piece in pieces)
     if unguarded and limit is None:
         pieces = [x.clone() if plan.rounds and x.is_inference() else x for plan, x in zip(plans, pieces, strict=True)]
     if names is None:
-        arrive = begin(plans, pieces, purpose=options.purpose)
+        arrive = begin(plans, pieces, tag=options.tag)
     else:
         names = [names[i] for i in numbers]
         arrive = begin_in_buckets(plans, pieces, names, BUCKET_BYTES if limit is None and not background else limit)
@@ -210,7 +210,7 @@ def _unless_written(tensors: Sequence[torch.Tensor], finish: Callable[[], T]) ->
     """Messages are sent straight from the pieces, so a write before `finish` may reach some peers and not others."""
 
     def writes() -> list[tuple[int, int]]:
-        return [(x._memory.writes, torch_compat.version(x._piece)) for x in tensors if isinstance(x, DistTensor)]
+        return [(x._aliases.writes, torch_compat.version(x._local)) for x in tensors if isinstance(x, DistTensor)]
 
     before = writes()
 
@@ -228,7 +228,7 @@ class _Reshard(torch.autograd.Function):
     def forward(
         ctx: Any, wrapped: Callable[[], list[DistTensor]], options: Options, names: Any, *tensors: DistTensor
     ) -> tuple[DistTensor, ...]:
-        ctx.layouts, ctx.options, ctx.names = [x._spec.layout.with_pending() for x in tensors], options, names
+        ctx.layouts, ctx.options, ctx.names = [x._spec.layout.with_partials() for x in tensors], options, names
         ctx.set_materialize_grads(False)
         moved = wrapped()
         ctx.mark_non_differentiable(*(x for x, needs in zip(moved, ctx.needs_input_grad[3:], strict=True) if not needs))

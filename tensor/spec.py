@@ -18,7 +18,7 @@ class Spec:
     stride: Shape
     """Only metadata: it lets torch decide as on one device what is a view and what is a copy."""
     layout: Layout
-    guarded: bool
+    own_batches: bool
     """It comes from a parameter of `fully_shard`, under which plain tensors differ by rank and must not meet it."""
     split_dims: frozenset[int]
     """Those in which ranks differ, each counted both from the first dim and from the last."""
@@ -44,11 +44,13 @@ class Facts(NamedTuple):
 
 
 @lru_cache(maxsize=16384)
-def spec_for(shape: Shape, stride: Shape | None, layout: Layout, guarded: bool, /) -> Spec:
+def spec_for(shape: Shape, stride: Shape | None, layout: Layout, own_batches: bool, /) -> Spec:
     """The spec of a tensor; with no `stride`, of a contiguous one."""
     dense = tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
     if stride is None:
-        return spec_for(shape, dense, layout, guarded)
+        return spec_for(shape, dense, layout, own_batches)
     layout = layout.bind(shape)
     dims = [dim for dim, partition in layout.dims if layout.mesh.count(partition.axes) > 1]
-    return Spec(shape, stride, layout, guarded, frozenset(dims + [dim - len(shape) for dim in dims]), stride == dense)
+    return Spec(
+        shape, stride, layout, own_batches, frozenset(dims + [dim - len(shape) for dim in dims]), stride == dense
+    )

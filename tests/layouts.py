@@ -15,8 +15,8 @@ class Drawn:
     def __init__(self, layout):
         self.layout, self.ranks = layout, list(layout.mesh.ranks)
         self.sizes = dict(zip(layout.mesh.axes, layout.mesh.shape, strict=True))
-        dims, _, pending = str(layout).partition("|")
-        self.pending = {axis: op for op, axis in re.findall(r"(\w+)\((\w+)\)", pending)}
+        dims, _, partials = str(layout).partition("|")
+        self.partials = {axis: op for op, axis in re.findall(r"(\w+)\((\w+)\)", partials)}
         split = r"(?:(\w+)\()?([a-z]+)(?:, (\d+))?\)?(\[.*?\])?"
         self.splits = [re.findall(split, entry) for entry in re.split(r", (?=[a-z_])", dims)]
 
@@ -48,7 +48,7 @@ class Drawn:
     def term(self, whole, rank):
         """A piece that differs along each pending axis, and reduces exactly to that of `whole`."""
         piece = self.piece(whole, rank)
-        for axis, op in self.pending.items() if rank in self.ranks else ():
+        for axis, op in self.partials.items() if rank in self.ranks else ():
             n, i = self.sizes[axis], int(self.coordinate(rank)[axis])
             noise = 1 - n if i == 0 else 1
             piece = {"sum": piece * (i == 0) + noise, "avg": piece + noise, "max": piece - i, "min": piece + i}[op]
@@ -63,7 +63,7 @@ class Drawn:
     def check(self, tensor, whole, tolerance=0):
         """That `tensor` has this layout and the value `whole`. Only an average taken in stages needs a tolerance."""
         assert tensor.layout == self.layout
-        found = tensor.reshard(self.layout.with_pending()).to_local()
+        found = tensor.reshard(self.layout.with_partials()).to_local()
         if mw.rank() not in self.ranks:
             assert found.numel() == 0
         else:

@@ -80,12 +80,12 @@ def beside_heads(x: Tensor, q: Tensor) -> Tensor:
         return x
     mesh, heads, group = q.layout.mesh, q.layout.partitions(4)[2], q.shape[2] // x.shape[2]
     block = gcd(group, *(part.stop for span in heads.spans(q.shape[2], mesh) for part in span))
-    if block == group or x.layout.pending or x.layout.partitions(4)[2] or {*heads.axes} & {*x.layout.split_axes}:
+    if block == group or x.layout.partials or x.layout.partitions(4)[2] or {*heads.axes} & {*x.layout.split_axes}:
         return x
     layout = x.layout.with_partition(2, coarsened(heads, q.shape[2], block, mesh) or WHOLE)
     shape, piece = (
         (*x.shape[:2], q.shape[2] // block, x.shape[3]),
-        x.to_local(x.layout.with_pending((axis, "sum") for axis in heads.axes)),
+        x.to_local(x.layout.with_partials((axis, "sum") for axis in heads.axes)),
     )
     own = (layout.region(shape, communicator().rank) or ((),) * 4)[2]
     return from_local(piece.index_select(2, indices(own, piece.device) // (group // block)), layout, shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from meshwright.attention.arguments import check_tensor, compute_dtype, described
 from meshwright.attention.backends.ascend import Ascend, default_alignment
-from meshwright.attention.call import Call, call_for, descaled
+from meshwright.attention.call import AttentionCall, call_for, descaled
 from meshwright.attention.flash.probabilities import with_probabilities
 from meshwright.attention.masks.mask_options import Window, integer_array, mask_for, whole_tensor
 from meshwright.attention.run import run
@@ -146,7 +146,7 @@ def _for_vendors(q: Tensor, options: dict[str, Any], deterministic: bool) -> dic
     return {"flash_interface": True, "deterministic": deterministic, "alignment": default if given is None else given}
 
 
-def _results(call: Call, with_lse: bool, with_weights: bool, packing: Any) -> tuple[Any, ...]:
+def _results(call: AttentionCall, with_lse: bool, with_weights: bool, packing: Any) -> tuple[Any, ...]:
     if isinstance(call.backend, Ascend) and call.backend.takes_whole(call.request):
         return call.backend.attend(call.q, call.k, call.v, call.mask, call.scale, call.dropout), None
     if with_weights and call.dropout:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from meshwright.attention.backends.portable import scored
 from meshwright.attention.backends.terms import rows_of
-from meshwright.attention.call import Call
+from meshwright.attention.call import AttentionCall
 from meshwright.attention.context_parallel.ring import block_of
 from meshwright.attention.run import finished, on_one_device
 from meshwright.base.errors import UnsupportedError
@@ -15,7 +15,7 @@ Packing = tuple[np.ndarray, np.ndarray, int, int]
 """The boundaries of packed queries and keys, and the sizes to pad each sequence to."""
 
 
-def with_probabilities(call: Call, packing: Packing | None) -> tuple[Tensor, Tensor, Tensor]:
+def with_probabilities(call: AttentionCall, packing: Packing | None) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the lse, and the weights before dropout, negative where they were dropped."""
     if call.mesh is not None:
         raise UnsupportedError("return_attn_probs with dropout needs plain tensors. For the lse, pass return_lse=True.")

@@ -19,7 +19,7 @@ from meshwright.parallel.apply import spread
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
 from meshwright.tensor.debug import fallbacks
-from meshwright.tensor.dist_tensor import piece_of
+from meshwright.tensor.dist_tensor import local_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def predict(job: Job, mesh: Mesh, recompute: bool) -> Candidate:
         gradients, at_peak = [0], [0]
 
         def arrived(parameter: Tensor) -> None:
-            gradients[0] += piece_of(parameter).nbytes
+            gradients[0] += local_of(parameter).nbytes
 
         for parameter in trained:
             parameter.register_post_accumulate_grad_hook(arrived)
@@ -65,7 +65,7 @@ def predict(job: Job, mesh: Mesh, recompute: bool) -> Candidate:
                 optimizer.zero_grad()
             del loss
         states = [x for state in optimizer.state.values() for x in state.values()] if optimizer else []
-        own, moments = (sum(piece_of(x).nbytes for x in tensors) for tensors in (model.parameters(), states))
+        own, moments = (sum(local_of(x).nbytes for x in tensors) for tensors in (model.parameters(), states))
     held = min(at_peak[0], rehearsal.mode.peak - own - moments)
     memory = Memory(own, held, moments, rehearsal.mode.peak - own - held - moments)
     strategy = "hybrid" if len(rehearsal.strategies) > 1 else min(rehearsal.strategies, default="local")

@@ -18,7 +18,7 @@ from meshwright.comm.hardware import Profile
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.world import this_thread
 from meshwright.placement.topology import Topology
-from meshwright.reshard.executor import Job, Round, job_for
+from meshwright.reshard.executor import Round, Rounds, rounds_for
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.step import Step
 
@@ -138,15 +138,15 @@ class Rehearsal(Communicator, Backend, Watcher):
         self._travel(sizes, sizes)
         return own.expand(len(ranks), *own.shape)
 
-    def job(self, plan: Plan, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Job]:
+    def job(self, plan: Plan, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
         if self.world_size <= _LISTED or not plan.rounds:
-            return job_for(plan, 0, piece, into)
+            return rounds_for(plan, 0, piece, into)
         result = fresh(piece, plan.dst.local_shape(plan.shape, 0)) if into is None else into
         if not is_hollow(result) and not is_hollow(piece) and result.shape == piece.shape:
             result.copy_(piece)
         return result, self._summary([step for step in plan.steps if step.cost.rounds], piece)
 
-    def _summary(self, steps: list[Step], piece: Tensor) -> Job:
+    def _summary(self, steps: list[Step], piece: Tensor) -> Rounds:
         """`piece` lives for as long as it would be sent from."""
         for step in steps:
             assert step.received is not None

@@ -23,7 +23,7 @@ from meshwright.parallel.parallelize import parallelize
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.planning import plan_reshard
-from meshwright.tensor.dist_tensor import DistTensor, piece_of
+from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 TOLERANCE = 1e-4
 
@@ -92,7 +92,7 @@ def _run(job: Job, mesh: Mesh | None, resume: Path | None, folder: Path | None) 
 
 
 def _bytes(tensors: Iterable[torch.Tensor | None]) -> int:
-    return sum(piece_of(x).untyped_storage().nbytes() for x in tensors if x is not None)
+    return sum(local_of(x).untyped_storage().nbytes() for x in tensors if x is not None)
 
 
 def _table(title: str, *columns: str) -> Table:

@@ -115,12 +115,12 @@ def _whole_and_own(
     In a reduction, three ranks contribute a small integer to each element, and they take turns from one element to the
     next. So the sum is exact in any dtype and order, and the work does not grow with the number of ranks.
     """
-    pending = [(axis, x.op) for axis, x in zip(mesh.axes, src, strict=True) if isinstance(x, mw.Partial)]
-    if not pending:
+    partials = [(axis, x.op) for axis, x in zip(mesh.axes, src, strict=True) if isinstance(x, mw.Partial)]
+    if not partials:
         values = setup.randn(*shape, seed=0)
         values = values > 0 if dtype == torch.bool else values if dtype.is_floating_point else values * 5000
         return values.to(dtype), values.to(dtype)
-    [(axis, op)] = pending
+    [(axis, op)] = partials
     count, place = mesh.shape[mesh.axes.index(axis)], _place(mesh, axis)
     top = 2 if dtype == torch.bool else 6
     terms = setup.randint(0, top, 3, *shape, seed=0)

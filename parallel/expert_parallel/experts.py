@@ -9,7 +9,7 @@ from torch import nn
 
 from meshwright.base import torch_compat
 from meshwright.parallel.expert_parallel.routing import dispatch_tokens, expert_of_each_row
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.dist_tensor import DistTensor
@@ -30,7 +30,7 @@ def expert_axes(mesh: Mesh) -> list[str]:
 
 
 @dataclass(eq=False)
-class OwnExperts(StandIn):
+class OwnExperts(ForwardWrapper):
     """Runs the module's own forward as if it had this rank's experts only, and each token one choice of weight 1."""
 
     module: Any

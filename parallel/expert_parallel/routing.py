@@ -22,7 +22,7 @@ from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import Options, reshard
 
-_MOVE = Options(purpose="routing tokens to experts")
+_MOVE = Options(tag="routing tokens to experts")
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class _Way:
     ranks: Sequence[int]
     sent: list[int]
     received: list[int]
-    purpose: str
+    tag: str
 
-    def reversed(self, purpose: str) -> "_Way":
-        return _Way(self.ranks, self.received, self.sent, purpose)
+    def reversed(self, tag: str) -> "_Way":
+        return _Way(self.ranks, self.received, self.sent, tag)
 
     def run(self, rows: Tensor) -> Tensor:
         out, rank = rows.new_empty(sum(self.received), *rows.shape[1:]), communicator().rank
@@ -45,7 +45,7 @@ class _Way:
         wait = post(
             list(sends.items()),
             list(receives.items()),
-            (self.purpose, f"rows of {rows.shape[1]} {rows.dtype}"),
+            (self.tag, f"rows of {rows.shape[1]} {rows.dtype}"),
             Group.of(self.ranks, rows.device),
         )
         home.copy_(own)
@@ -68,7 +68,7 @@ class _Exchange(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise UnsupportedError("Routed tokens have no second derivative; call backward without create_graph.")
         _ = ctx.saved_tensors
-        return None, ctx.way.reversed(f"the gradients of {ctx.way.purpose}").run(grad), *[None] * ctx.ties
+        return None, ctx.way.reversed(f"the gradients of {ctx.way.tag}").run(grad), *[None] * ctx.ties
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ class Routed:
         else:
             home = self._home
             piece = reshard(parameter, home, _MOVE).to_local(
-                home.with_pending((a, "sum") for a in home.replicated_axes)
+                home.with_partials((a, "sum") for a in home.replicated_axes)
             )
         self._ties.append(piece)
         return piece

@@ -15,7 +15,7 @@ from meshwright.parallel.fsdp.collectives import Reduction
 from meshwright.parallel.fsdp.param import ParamGroup, Sharded
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.placement.layout import Layout
-from meshwright.reshard.slices import Window
+from meshwright.reshard.slices import LocalSlice
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -55,9 +55,9 @@ class Gathered:
             )
 
     def whole(self, piece: Tensor, shard: DistTensor, parameter: Sharded) -> Tensor:
-        if self.prefetcher.per_rank:
+        if self.prefetcher.own_batches:
             return piece.detach()
-        if piece is shard._piece and parameter.layout == shard._spec.layout:
+        if piece is shard._local and parameter.layout == shard._spec.layout:
             return shard.detach()  # So autograd sees a write to the shard between forward and backward.
         return wrap(piece, spec_for(shard._spec.shape, None, parameter.layout, False))
 
@@ -71,7 +71,7 @@ class Gathered:
 
 
 def _writes(whole: Tensor) -> int:
-    return whole._memory.writes if isinstance(whole, DistTensor) else torch_compat.version(whole)
+    return whole._aliases.writes if isinstance(whole, DistTensor) else torch_compat.version(whole)
 
 
 def _still_holds(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
@@ -79,7 +79,7 @@ def _still_holds(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
 
     On an accelerator that makes the host wait, so there it is done only if `thorough`.
     """
-    piece = shard._piece
+    piece = shard._local
     if isinstance(whole, DistTensor) or not piece.numel() or not (thorough or piece.is_cpu):
         return True
     part, piece = _own_window(shard._spec, communicator().rank).get(whole.detach()), piece.to(whole.dtype)
@@ -87,10 +87,10 @@ def _still_holds(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _own_window(spec: Spec, rank: int) -> Window:
+def _own_window(spec: Spec, rank: int) -> LocalSlice:
     """Where a rank's shard lies in the whole parameter."""
     whole, own = (layout.region(spec.shape, rank) or () for layout in (Layout.of(spec.layout.mesh), spec.layout))
-    return Window(whole, own)
+    return LocalSlice(whole, own)
 
 
 class _Collect(torch.autograd.Function):
@@ -100,7 +100,7 @@ class _Collect(torch.autograd.Function):
     def forward(ctx: Any, gathered: Gathered, *shards: DistTensor) -> Tensor:
         ctx.gathered = gathered
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=shards[0]._piece.device)
+        return torch.empty(0, device=shards[0]._local.device)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ from meshwright.placement.partition import Partition
 from meshwright.reshard.executor import Execution
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap
 from meshwright.tensor.spec import Spec, spec_for
 
 _MOST_SPREAD = 1024
@@ -40,10 +40,10 @@ class _Packing(NamedTuple):
         )
         return _Packing(buffers, {i: plan_for(x.shape, *way, x.dtype) for i, x, way in ends if i not in packed})
 
-    def start(self, flat: list[Tensor], tensors: Sequence[Tensor], purpose: str, channel: str) -> Execution:
+    def start(self, flat: list[Tensor], tensors: Sequence[Tensor], tag: str, channel: str) -> Execution:
         plans = [*(buffer.plan for buffer in self.buffers), *self.others.values()]
         flat += (tensors[i].to(plan.dtype) for i, plan in self.others.items())
-        execution = Execution(plans, flat, purpose=purpose, channel=channel)
+        execution = Execution(plans, flat, tag=tag, channel=channel)
         execution.advance()
         return execution
 
@@ -54,7 +54,7 @@ class AllGather:
     def __init__(self, group: ParamGroup, channel: str) -> None:
         here, shards = communicator(), [parameter.at_rest() for parameter in group.parameters]
         self.group, self._shards = group, shards
-        pieces = list(map(piece_of, shards))
+        pieces = list(map(local_of, shards))
         self._state = _state(shards)
         facts = tuple(
             (shard._spec, parameter.layout, parameter.compute_dtype or piece.dtype, piece.device)
@@ -79,7 +79,7 @@ class AllGather:
 
 
 def _state(shards: Sequence[DistTensor]) -> list[tuple[int, ...]]:
-    return [(id(x._piece), x._memory.writes, torch_compat.version(x._piece)) for x in shards]
+    return [(id(x._local), x._aliases.writes, torch_compat.version(x._local)) for x in shards]
 
 
 @lru_cache(maxsize=1024)
@@ -104,31 +104,31 @@ class _ReducePacking(NamedTuple):
 class Reduction:
     """A unit's gradients, summed or averaged into the shards' layouts and dtypes. `start` sends them.
 
-    With `per_rank`, gradients are plain tensors, and are averaged over the mesh. Otherwise a gradient's own layout says
+    With `own_batches`, gradients are plain tensors, and are averaged over the mesh. Otherwise a gradient's own layout says
     what is left to reduce. `grads` has an entry for each parameter that trains, by its place in the group.
     """
 
-    def __init__(self, group: ParamGroup, grads: Mapping[int, Tensor | None], per_rank: bool) -> None:
+    def __init__(self, group: ParamGroup, grads: Mapping[int, Tensor | None], own_batches: bool) -> None:
         self.group, self._results = group, dict[int, Tensor]()
-        self._grads = {i: grad for i, grad in grads.items() if per_rank or grad is not None}
+        self._grads = {i: grad for i, grad in grads.items() if own_batches or grad is not None}
         self._shards = [group.parameters[i].at_rest() for i in self._grads]
         self.used = [grad is not None for grad in self._grads.values()]
         """Which of them this rank has a gradient for."""
         self.used_anywhere = self.used if all(self.used) else None
         """Which of them any rank has one for, if that is known without reading the buffer."""
-        self.device = group.parameters[0].at_rest()._piece.device
+        self.device = group.parameters[0].at_rest()._local.device
         facts = tuple(
             (
                 i,
                 shard._spec,
                 grad._spec if isinstance(grad, DistTensor) else None,
-                shard._piece.dtype,
-                shard._piece.device,
+                shard._local.dtype,
+                shard._local.device,
             )
             for (i, grad), shard in zip(self._grads.items(), self._shards, strict=True)
         )
         here = communicator()
-        self._packing = _reduce_packing(facts, per_rank, here.rank, here.is_native(self.device))
+        self._packing = _reduce_packing(facts, own_batches, here.rank, here.is_native(self.device))
 
     @property
     def fingerprint(self) -> str:
@@ -137,11 +137,11 @@ class Reduction:
 
     def start(self, channel: str) -> None:
         packing, specs, spread, flag_rows, _ = self._packing
-        like = next((piece_of(grad) for grad in self._grads.values() if grad is not None), None)
+        like = next((local_of(grad) for grad in self._grads.values() if grad is not None), None)
         pieces = [
-            shard._piece.new_zeros(spec.shape, dtype=None if like is None else like.dtype)
+            shard._local.new_zeros(spec.shape, dtype=None if like is None else like.dtype)
             if grad is None
-            else piece_of(grad)
+            else local_of(grad)
             for grad, shard, spec in zip(self._grads.values(), self._shards, specs, strict=True)
         ]
         for i, (size, place) in spread.items():
@@ -168,7 +168,7 @@ class Reduction:
         for number, (i, shard, spec) in enumerate(zip(self._grads, self._shards, specs, strict=True)):
             if used[number]:
                 piece = found[number].sum() if number in spread else found[number]
-                self._results[i] = wrap(piece.to(shard._piece.dtype), spec)
+                self._results[i] = wrap(piece.to(shard._local.dtype), spec)
         del self.execution
 
     def take(self) -> dict[int, Tensor]:
@@ -179,14 +179,17 @@ class Reduction:
 
 @lru_cache(maxsize=1024)
 def _reduce_packing(
-    facts: tuple[tuple[int, Spec, Spec | None, torch.dtype, torch.device], ...], per_rank: bool, rank: int, native: bool
+    facts: tuple[tuple[int, Spec, Spec | None, torch.dtype, torch.device], ...],
+    own_batches: bool,
+    rank: int,
+    native: bool,
 ) -> _ReducePacking:
     entries = []
     for _, shard, grad, dtype, device in facts:
         mesh = shard.layout.mesh
-        layout = grad.layout if grad else Layout.of(mesh, (), [(axis, "avg") for axis in mesh.axes if per_rank])
+        layout = grad.layout if grad else Layout.of(mesh, (), [(axis, "avg") for axis in mesh.axes if own_batches])
         # A back end would round a 16-bit sum after every term.
-        widened = native and dtype.itemsize < 4 and mesh.count(dict(layout.pending)) > 1
+        widened = native and dtype.itemsize < 4 and mesh.count(dict(layout.partials)) > 1
         entries.append(Entry(shard.shape, layout, shard.layout, torch.float32 if widened else dtype, device))
     specs = [spec_for(entry.shape, None, entry.sharded, False) for entry in entries]
     fingerprint = digest([[fact[0] for fact in facts], [(*entry[:4], entry.device.type) for entry in entries]])
@@ -197,15 +200,15 @@ def _reduce_packing(
     spread = {}
     for i, entry in enumerate(entries):
         for carrier in (x for x in carriers if not entry.shape and x[3:] == entry[3:]):
-            axes, mesh, pending = sharded_axes(carrier) or (), carrier.sharded.mesh, carrier.unsharded.pending
-            alike = (mesh, pending) == (entry.unsharded.mesh, entry.unsharded.pending) and set(axes) <= set(
-                dict(pending)
+            axes, mesh, partials = sharded_axes(carrier) or (), carrier.sharded.mesh, carrier.unsharded.partials
+            alike = (mesh, partials) == (entry.unsharded.mesh, entry.unsharded.partials) and set(axes) <= set(
+                dict(partials)
             )
             if alike and mesh.count(axes) <= _MOST_SPREAD:
                 entries[i], spread[i] = _rider(carrier, mesh.count(axes)), (mesh.count(axes), mesh.index(axes, rank))
                 break
     flag_rows = 0
-    if per_rank and entries and entries[0].sharded.mesh.size > 1:
+    if own_batches and entries and entries[0].sharded.mesh.size > 1:
         entries.append(_rider((carriers or entries)[0], len(facts)))
         flag_rows = entries[-1].shape[0]
     packing = _Packing.of(entries, rank, gathers=False, native=native)
@@ -215,5 +218,5 @@ def _reduce_packing(
 def _rider(carrier: Entry, width: int) -> Entry:
     """An entry for the same buffer as `carrier`, of which each rank gets one row of `width` elements."""
     mesh, axes = carrier.sharded.mesh, sharded_axes(carrier) or ()
-    layouts = Layout.of(mesh, (), carrier.unsharded.pending), Layout.of(mesh, [Partition.chunks(axes)])
+    layouts = Layout.of(mesh, (), carrier.unsharded.partials), Layout.of(mesh, [Partition.chunks(axes)])
     return Entry((mesh.count(axes), width), *layouts, carrier.dtype, carrier.device)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from meshwright.comm.order_check import agree_on_event, recorded_order
-from meshwright.comm.recorded_order import Event
+from meshwright.comm.recorded_order import OrderEvent
 from meshwright.comm.world import communicator
 from meshwright.placement.mesh import Mesh
 
@@ -33,7 +33,7 @@ class FirstStep:
             self._called.add(trains)
             call = f"the first call of {self.name}", f"with gradients {'on' if trains else 'off'}"
             if not communicator().checks(self._ranks):
-                agree_on_event(recorded_order(self._ranks), Event(" ".join(call)))
+                agree_on_event(recorded_order(self._ranks), OrderEvent(" ".join(call)))
             self._check_for(_MOST_PASSES if trains else 1)
             communicator().compare(self.mesh.ranks, call)
 

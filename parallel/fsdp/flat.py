@@ -88,7 +88,7 @@ class FlatBuffer:
         self._alone = alone and not self._tail
         self._runs = [n for slot in self.slots for n in (prod(slot.shard), slot.width - prod(slot.shard))]
         apart = [axis for axis in mesh.axes if any(axis in x.unsharded.split_axes for x in entries.values())]
-        whole = Layout.of(mesh, [Partition.chunks(apart)], first.unsharded.pending)
+        whole = Layout.of(mesh, [Partition.chunks(apart)], first.unsharded.partials)
         split = Layout.of(mesh, [Partition.chunks(apart), Partition.chunks(axes)])
         way = (split, whole) if gathers else (whole, split)
         self.plan: Plan = plan_for((mesh.count(apart), self.members * self.width), *way, self.dtype)
@@ -161,12 +161,12 @@ def flat_buffers(entries: Sequence[Entry], rank: int, *, gathers: bool, native: 
     """One buffer for the entries of each dtype and group of ranks. Those that send nothing or fit none are left out."""
     found: dict[tuple[object, ...], dict[int, Entry]] = {}
     for number, entry in enumerate(entries):
-        axes, mesh, pending = sharded_axes(entry), entry.sharded.mesh, entry.unsharded.pending
-        if axes is None or mesh.count(axes if gathers else dict(pending)) == 1 or 0 in entry.shape:
+        axes, mesh, partials = sharded_axes(entry), entry.sharded.mesh, entry.unsharded.partials
+        if axes is None or mesh.count(axes if gathers else dict(partials)) == 1 or 0 in entry.shape:
             continue
-        if all(op in ("sum", "avg") for _, op in pending):
+        if all(op in ("sum", "avg") for _, op in partials):
             alone = not native and _largest_shard(entry) * entry.dtype.itemsize >= _ALONE_FROM
-            found.setdefault((alone and number + 1, mesh, axes, pending, *entry[3:]), {})[number] = entry
+            found.setdefault((alone and number + 1, mesh, axes, partials, *entry[3:]), {})[number] = entry
     return [FlatBuffer(members, rank, gathers=gathers, alone=bool(key[0])) for key, members in found.items()]
 
 
@@ -175,7 +175,7 @@ def sharded_axes(entry: Entry) -> tuple[str, ...] | None:
     shape, unsharded, sharded = entry[:3]
     pairs = zip(unsharded.partitions(len(shape)), sharded.partitions(len(shape)), strict=True)
     changed = [(outer, inner) for outer, inner in pairs if outer != inner]
-    if unsharded.mesh != sharded.mesh or sharded.pending or len(changed) > 1:
+    if unsharded.mesh != sharded.mesh or sharded.partials or len(changed) > 1:
         return None
     if not changed:
         return ()

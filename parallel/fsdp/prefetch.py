@@ -20,7 +20,7 @@ from meshwright.base.errors import CommunicationError, UnsupportedError
 from meshwright.comm.agreement import digest, distinct_values
 from meshwright.comm.buffers import Buffers
 from meshwright.comm.order_check import add_model, agree_on_event, recorded_order
-from meshwright.comm.recorded_order import Event
+from meshwright.comm.recorded_order import OrderEvent
 from meshwright.parallel.fsdp.collectives import AllGather, Reduction
 from meshwright.parallel.fsdp.first_step import FirstStep
 from meshwright.parallel.fsdp.param import ParamGroup, Sharded
@@ -42,7 +42,7 @@ class Prefetcher:
 
     name: str
     mesh: Mesh
-    per_rank: bool
+    own_batches: bool
     gathers: bool
     """Whether a unit's call gets other tensors than the shards."""
     uneven: bool = False
@@ -147,7 +147,7 @@ class Prefetcher:
             with self._doing("deferring", group):
                 _accumulate(self.deferred.setdefault(group, {}), grads)
             return None
-        reduction = Reduction(group, grads, self.per_rank)
+        reduction = Reduction(group, grads, self.own_batches)
         with self._doing("reducing the gradients of", group, reduction.fingerprint):
             self._share_use(reduction)
             # Earlier ones have had this unit's backward for their last round.
@@ -216,7 +216,7 @@ class Prefetcher:
             joinable = self.uneven and not self._in_backward and action in ("gathering", "ending a pass of")
             self._agreed(_event(action, group, self._in_backward, detail, joinable))
 
-    def _agreed(self, event: Event | None) -> Event | None:
+    def _agreed(self, event: OrderEvent | None) -> OrderEvent | None:
         if self._fault:
             raise CommunicationError(self._fault)
         try:
@@ -231,12 +231,12 @@ class Prefetcher:
         So a group's first reduction on an accelerator has the hosts tell each other. They go on doing that only if some
         rank had a parameter without a gradient.
         """
-        if not self.per_rank or reduction.device.type == "cpu" or self.mesh.size == 1:
+        if not self.own_batches or reduction.device.type == "cpu" or self.mesh.size == 1:
             return
         order, group = recorded_order(self._ranks), reduction.group
-        if not order.foreseen or group in self._partly_used:
-            purpose = f"comparing the used parameters of {group.name}"
-            found = distinct_values(reduction.used, order.ranks, purpose, agreed=True)
+        if not order.was_predicted or group in self._partly_used:
+            tag = f"comparing the used parameters of {group.name}"
+            found = distinct_values(reduction.used, order.ranks, tag, agreed=True)
             reduction.used_anywhere = list(map(any, zip(*(used for used, _ in found), strict=True)))
             if not all(all(used) for used, _ in found):
                 self._partly_used.add(group)
@@ -289,8 +289,8 @@ class Prefetcher:
         self._buffers.clear()
 
 
-def _event(action: _Action, group: ParamGroup, backward: bool, detail: str = "", joinable: bool = False) -> Event:
-    return Event(f"{action} {group.name}", f"{group.fingerprint}{' in backward' * backward}{detail}", joinable)
+def _event(action: _Action, group: ParamGroup, backward: bool, detail: str = "", joinable: bool = False) -> OrderEvent:
+    return OrderEvent(f"{action} {group.name}", f"{group.fingerprint}{' in backward' * backward}{detail}", joinable)
 
 
 def _accumulate(sums: dict[int, Tensor | None], grads: Mapping[int, Tensor | None]) -> None:

@@ -32,7 +32,7 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, gathered: Gathered, wholes: Sequence[Tensor]) -> None:
         super().__init__(self._pack, lambda unpack: unpack())
         self._group, self._prefetcher = gathered.group, gathered.prefetcher
-        cells = [_Cell(whole, x, x._memory.writes) for whole, x in zip(wholes, gathered.shards, strict=True)]
+        cells = [_Cell(whole, x, x._aliases.writes) for whole, x in zip(wholes, gathered.shards, strict=True)]
         self._cells = list(map(weakref.ref, cells))
         self._by_memory = {torch_compat.memory_id(whole): cell for whole, cell in zip(wholes, cells, strict=True)}
         self._waiting = self._released = False
@@ -81,14 +81,14 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
                     alive.whole = whole
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        spec, piece = (tensor._spec, tensor._piece) if isinstance(tensor, DistTensor) else (None, tensor)
+        spec, piece = (tensor._spec, tensor._local) if isinstance(tensor, DistTensor) else (None, tensor)
         cell = self._by_memory.get(torch_compat.memory_id(piece))
         if cell is None or cell.whole is None or piece.dtype != cell.whole.dtype or piece.is_conj():
             return _checked(tensor)
         place = piece.shape, piece.stride(), piece.storage_offset()
 
         def unpack() -> Tensor:
-            if cell.shard._memory.writes != cell.writes:
+            if cell.shard._aliases.writes != cell.writes:
                 name = self._group.name
                 raise RuntimeError(f"A parameter of {name} was modified in place between forward and backward.")
             self._refill()
@@ -108,7 +108,7 @@ def _checked(tensor: Tensor) -> Callable[[], Tensor]:
     """Autograd checks for writes to a saved tensor only where no hooks are active."""
     # It must not be kept itself, since its own node may be the one that saves it.
     if isinstance(tensor, DistTensor):
-        piece, spec, memory = tensor._piece, tensor._spec, tensor._memory
+        piece, spec, memory = tensor._local, tensor._spec, tensor._aliases
     else:
         piece, spec, memory = tensor.detach(), None, None
 

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.parallel.containers import substituted, tensor_paths
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 from meshwright.parallel.fsdp.autograd import Gathered
 from meshwright.parallel.fsdp.param import Sharded
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.saved_tensors import SavedParameters
-from meshwright.tensor.dist_tensor import piece_of
+from meshwright.tensor.dist_tensor import local_of
 
 
 @dataclass(eq=False)
-class Unit(StandIn):
+class Unit(ForwardWrapper):
     name: str
     parameters: Sequence[Sharded]
     prefetcher: Prefetcher
@@ -50,7 +50,7 @@ class Unit(StandIn):
             with gathered.installed(thorough=first) as wholes:
                 if not self.prefetcher.gathers or not SavedParameters.can_apply():
                     return self.inner(*args, **kwargs)
-                pieces = [piece_of(x).detach() for x in wholes]
+                pieces = [local_of(x).detach() for x in wholes]
                 with (saved := SavedParameters(gathered, pieces)):
                     output = self.inner(*args, **kwargs)
         # A recomputation is about to use its parameters, and backward starts at the root: neither gains by a release.
@@ -111,7 +111,7 @@ def _adopted(module: nn.Module, name: str, prefetcher: Prefetcher) -> Iterator[U
 def units_of(module: nn.Module) -> Iterator[Unit]:
     for entry in torch_compat.entry_points(module):
         method = vars(module).get(entry)
-        while isinstance(method, StandIn):
+        while isinstance(method, ForwardWrapper):
             if isinstance(method, Unit):
                 yield method
             method = method.inner

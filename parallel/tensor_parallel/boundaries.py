@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.base import torch_compat
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 from meshwright.parallel.tensor_parallel.projections import Projection
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
@@ -21,13 +21,13 @@ from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import Options, reshard
 
 _NOTE = "_whole_over_tp"
-_INPUT = Options(copy=True, purpose="the input of a column-parallel layer")
-_OUTPUT = Options(purpose="the output of a row-parallel layer")
+_INPUT = Options(copy=True, tag="the input of a column-parallel layer")
+_OUTPUT = Options(tag="the output of a row-parallel layer")
 
 
 def boundaries(
     model: nn.Module, layers: Sequence[Projection], plan: Mapping[Tensor, Layout], sequence_parallel: bool
-) -> Iterator[tuple[nn.Module, Callable[..., StandIn]]]:
+) -> Iterator[tuple[nn.Module, Callable[..., ForwardWrapper]]]:
     """The modules whose forward needs a stand-in, each with what makes it."""
 
     def splits(weight: Tensor, dim: int) -> bool:
@@ -47,7 +47,7 @@ def boundaries(
 
 
 @dataclass(eq=False)
-class _Column(StandIn):
+class _Column(ForwardWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.inner(*(_shared_input(x) if type(x) is DistTensor else x for x in args), **kwargs)
 
@@ -57,7 +57,7 @@ def _shared_input(x: DistTensor) -> Tensor:
     whole, tracked = _whole_over_tp(x._spec.layout), torch.is_grad_enabled() and x.requires_grad
     if whole == x._spec.layout and not tracked:
         return x
-    state, (seen, shared) = (x._memory.writes, torch_compat.version(x._piece), tracked), vars(x).get(_NOTE, (None, x))
+    state, (seen, shared) = (x._aliases.writes, torch_compat.version(x._local), tracked), vars(x).get(_NOTE, (None, x))
     if seen != state:
         shared = _Pinned.apply(x) if whole == x._spec.layout else reshard(x, whole, _INPUT)
         # A leaf outlives the step, and so would its note.
@@ -87,11 +87,11 @@ def _whole_over_tp(layout: Layout) -> Layout:
             ]
             rest = Partition(tuple(factors))
             layout = layout.with_partition(dim, rest if rest.axes and "tp" not in rest.axes else WHOLE)
-    return layout.with_pending()
+    return layout.with_partials()
 
 
 @dataclass(eq=False)
-class _Row(StandIn):
+class _Row(ForwardWrapper):
     sequence_parallel: bool
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +101,7 @@ class _Row(StandIn):
     def _reduced(self, x: Any) -> Any:
         if type(x) is not DistTensor:
             return x
-        layout = x.layout.with_pending()
+        layout = x.layout.with_partials()
         if self.sequence_parallel and x.ndim > 1 and "tp" not in layout.split_axes:
             dim = min(1, x.ndim - 2)
             layout = layout.with_partition(dim, layout.partitions(x.ndim)[dim].refined(Partition.chunks(["tp"])))

@@ -51,7 +51,7 @@ def users_plan(model: nn.Module, plan: Mapping[str, str], meshes: Mapping[Tensor
                 layout = Layout(meshes[parameter], notation).bind(parameter.shape)
             except LayoutError as error:
                 raise LayoutError(f'plan, at "{pattern}", for {name}: {error}') from None
-            if layout.pending or not {*layout.split_axes} <= {"tp", "ep"}:
+            if layout.partials or not {*layout.split_axes} <= {"tp", "ep"}:
                 raise LayoutError(
                     f'plan, at "{pattern}": "{layout}" may only split over tp and ep. It is the layout in use; '
                     "at rest, every parameter is sharded over the other axes as well."

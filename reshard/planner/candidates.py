@@ -15,7 +15,7 @@ from typing import Literal
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import length
-from meshwright.reshard.planner.shard_table import Holding, Pool, holding
+from meshwright.reshard.planner.shard_table import Pool, ShardTable, holding
 from meshwright.reshard.planner.transfers import reduced
 
 Breadth = Literal["usual", "staged", "all"]
@@ -30,12 +30,12 @@ MOST_UNEVEN = 256
 
 def layers(
     shape: Shape, start: Layout, goal: Layout, breadth: Breadth, ranks_per_host: int | None
-) -> list[list[Holding]]:
+) -> list[list[ShardTable]]:
     applied = reduced(start, goal)
-    kept = [pair for pair in start.pending if pair not in applied]
-    target = goal.with_pending(kept)
+    kept = [pair for pair in start.partials if pair not in applied]
+    target = goal.with_partials(kept)
 
-    def held(layouts: Iterable[Layout]) -> list[Holding]:
+    def held(layouts: Iterable[Layout]) -> list[ShardTable]:
         return [holding(shape, layout) for layout in dict.fromkeys(layouts)]
 
     found = [held([start])]
@@ -43,7 +43,7 @@ def layers(
         found.append(_pools(shape, start, tuple(axis for axis, _ in applied), ranks_per_host))
         for count in reversed(range(len(applied) if breadth != "usual" else 1)):
             choices = combinations(applied, count) if breadth == "all" else [applied[:count]]
-            stages = [start.with_pending([*kept, *left]) for left in choices]
+            stages = [start.with_partials([*kept, *left]) for left in choices]
             found.append(held(stop for stage in stages for stop in _reduced(shape, start, stage, target, breadth)))
     ready = held(_ready(shape, start, target, goal, breadth) if target != goal else [goal])
     found.append([pool for r in ready for pool in _pools(shape, r.layout, r.layout.replicated_axes, ranks_per_host)])
@@ -65,17 +65,17 @@ def _reduced(shape: Shape, start: Layout, stage: Layout, target: Layout, breadth
     # Cut over the reduction's own axes, each element is reduced once per copy; over all free axes, just once.
     yield stage
     yield from _cuts(shape, stage, [axis for axis in stage.replicated_axes if axis not in start.replicated_axes])
-    bases = [stage, target] if stage.pending == target.pending else [stage]
+    bases = [stage, target] if stage.partials == target.partials else [stage]
     for base in bases:
         yield from _cuts(shape, base, base.replicated_axes)
     for base in bases if breadth == "all" else ():
         yield from _all_cuts(shape, base)
-        yield from _all_cuts(shape, Layout.of(base.mesh, (), base.pending))
+        yield from _all_cuts(shape, Layout.of(base.mesh, (), base.partials))
 
 
 def _ready(shape: Shape, start: Layout, target: Layout, goal: Layout, breadth: Breadth) -> Iterator[Layout]:
     """Where the goal's own reductions may become pending. A rank needs only a piece if it pads the rest."""
-    padded = [axis for axis, op in goal.pending if op != "avg" and (axis, op) not in target.pending]
+    padded = [axis for axis, op in goal.partials if op != "avg" and (axis, op) not in target.partials]
     # Splits that the start has over those axes can stay as they are.
     staying = target
     for dim, partition in start.dims if start.mesh == goal.mesh else ():
@@ -85,21 +85,21 @@ def _ready(shape: Shape, start: Layout, target: Layout, goal: Layout, breadth: B
         yield base
         yield from _cuts(shape, base, [axis for axis in padded if axis not in base.split_axes])
     if breadth == "all":
-        for base in (target, Layout.of(goal.mesh, (), target.pending)):
+        for base in (target, Layout.of(goal.mesh, (), target.partials)):
             yield from _all_cuts(shape, base)
 
 
 def _deferred(shape: Shape, start: Layout, goal: Layout, breadth: Breadth) -> Iterator[Layout]:
     """Padding first can pay: a padded piece may hold all that its rank wants, so that a slice does the rest."""
     if start.mesh == goal.mesh:
-        pending = dict(goal.pending).keys()
-        partitions = (WHOLE if pending & set(p.axes) else p for p in start.partitions(len(shape)))
-        yield Layout.of(goal.mesh, partitions, goal.pending)
+        partials = dict(goal.partials).keys()
+        partitions = (WHOLE if partials & set(p.axes) else p for p in start.partitions(len(shape)))
+        yield Layout.of(goal.mesh, partitions, goal.partials)
     if breadth == "all":
-        yield from _all_cuts(shape, Layout.of(goal.mesh, (), goal.pending))
+        yield from _all_cuts(shape, Layout.of(goal.mesh, (), goal.partials))
 
 
-def _pools(shape: Shape, layout: Layout, axes: tuple[str, ...], ranks_per_host: int | None) -> list[Holding]:
+def _pools(shape: Shape, layout: Layout, axes: tuple[str, ...], ranks_per_host: int | None) -> list[ShardTable]:
     if ranks_per_host is None or not (axes and shape):
         return []
     teams = holding(shape, layout, Pool(axes, 0, ranks_per_host)).teams
@@ -147,4 +147,4 @@ def _cut(layout: Layout, partitions: Sequence[Partition], cuts: Iterable[tuple[s
     refined = dict(enumerate(partitions))
     for axis, dim in cuts:
         refined[dim] = refined[dim].refined(Partition.chunks([axis]))
-    return Layout.of(layout.mesh, refined.values(), layout.pending)
+    return Layout.of(layout.mesh, refined.values(), layout.partials)

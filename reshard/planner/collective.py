@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from meshwright.reshard.planner.cost import Demand, kept
-from meshwright.reshard.planner.shard_table import Holding, grouped, indices
+from meshwright.reshard.planner.shard_table import ShardTable, grouped, indices
 from meshwright.reshard.planner.transfers import reduced
 
 CollectiveKind = Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all"]
@@ -19,7 +19,7 @@ class Collective(NamedTuple):
     axes: tuple[str, ...]
 
 
-def collective_between(src: Holding, dst: Holding, dtype: torch.dtype) -> Collective | None:
+def collective_between(src: ShardTable, dst: ShardTable, dtype: torch.dtype) -> Collective | None:
     """The collective for a step, if the members of each of its groups send each other parts of one shape.
 
     A reduction that back ends would get wrong travels unreduced, and each rank then reduces what it has received. A
@@ -53,7 +53,7 @@ def reduces_natively(dtype: torch.dtype, op: str, terms: int) -> bool:
     return dtype in (torch.int32, torch.int64) or (dtype in (torch.float32, torch.float64) and op in ("sum", "avg"))
 
 
-def native_demand(collective: Collective, direct: Demand, dst: Holding, ranks_per_host: int | None) -> Demand:
+def native_demand(collective: Collective, direct: Demand, dst: ShardTable, ranks_per_host: int | None) -> Demand:
     """What each rank receives in a collective, given what it would if the step were sent point-to-point.
 
     All but an all-to-all are costed as a ring that visits each host once. A call counts as one message.
@@ -74,7 +74,7 @@ def native_demand(collective: Collective, direct: Demand, dst: Holding, ranks_pe
     return Demand(elements, crossing, (elements > 0).astype(np.int64))
 
 
-def _moved_axes(src: Holding, dst: Holding) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+def _moved_axes(src: ShardTable, dst: ShardTable) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
     """The axes that stop splitting a dim, and those that start to. None unless each dim only grows or only shrinks."""
     mesh, ndim = src.mesh, len(src.shape)
     gathered: list[str] = []

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.region import intersect, length, volume
-from meshwright.reshard.planner.shard_table import Cut, Holding, Numbers, grouped, indices
+from meshwright.reshard.planner.shard_table import Cut, Numbers, ShardTable, grouped, indices
 from meshwright.reshard.planner.transfers import reduced, supplying_copies, transfers_between
 
 
@@ -21,7 +21,7 @@ class Demand(NamedTuple):
     messages: Numbers
 
 
-def demand(src: Holding, dst: Holding, ranks_per_host: int | None) -> Demand:
+def demand(src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> Demand:
     own = kept(src, dst)
     nothing = np.zeros_like(own)
     if dst.pools_terms:
@@ -40,12 +40,12 @@ def demand(src: Holding, dst: Holding, ranks_per_host: int | None) -> Demand:
     return Demand(elements, terms * dst.volumes - _on_host(src, dst, ranks_per_host), messages)
 
 
-def kept(src: Holding, dst: Holding) -> Numbers:
+def kept(src: ShardTable, dst: ShardTable) -> Numbers:
     """For each rank of `dst`, the elements of its region that it has in `src` already."""
     return _common(src, dst, 1)[:, 0]
 
 
-def same_regions(src: Holding, dst: Holding) -> bool:
+def same_regions(src: ShardTable, dst: ShardTable) -> bool:
     if not same_ranks(src.mesh, dst.mesh):
         return False
     order = places(src.mesh, dst.mesh)
@@ -65,7 +65,7 @@ def places(src: Mesh, dst: Mesh) -> Numbers:
     return _mates(src, dst, 1)[:, 0]
 
 
-def least_elements(src: Holding, dst: Holding) -> tuple[int, int]:
+def least_elements(src: ShardTable, dst: ShardTable) -> tuple[int, int]:
     """What no plan can beat: the elements that the busiest rank receives, and those that all receive together.
 
     An element with t terms and c copies takes t - 1 messages to be complete anywhere, and c - 1 more to be complete
@@ -92,7 +92,7 @@ def total_of(numbers: Numbers) -> int:
     return sum(numbers.tolist())
 
 
-def _on_host(src: Holding, dst: Holding, ranks_per_host: int) -> Numbers:
+def _on_host(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Numbers:
     """The elements that each rank gets from its own host, itself included. It mirrors the choices of `Transfers`."""
     mesh, layout = src.mesh, src.layout
     mates, terms = _mates(mesh, dst.mesh, ranks_per_host), [axis for axis, _ in reduced(layout, dst.layout)]
@@ -101,16 +101,16 @@ def _on_host(src: Holding, dst: Holding, ranks_per_host: int) -> Numbers:
         supplies = indices(mesh, across)[mates] == supplying_copies(mesh, across, dst.mesh, ranks_per_host)[:, None]
     else:
         # Any holder will do if it has the right pending term, but each piece counts once.
-        pending = tuple(axis for axis, _ in dst.layout.pending)
-        content = indices(mesh, (*layout.split_axes, *pending))
+        partials = tuple(axis for axis, _ in dst.layout.partials)
+        content = indices(mesh, (*layout.split_axes, *partials))
         hosts = np.array(mesh.ranks) // ranks_per_host
         first = np.zeros(mesh.size, np.bool_)
         first[np.unique(hosts * mesh.size + content, return_index=True)[1]] = True
-        supplies = first[mates] & (indices(mesh, pending)[mates] == indices(dst.mesh, pending)[:, None])
+        supplies = first[mates] & (indices(mesh, partials)[mates] == indices(dst.mesh, partials)[:, None])
     return (_common(src, dst, ranks_per_host) * supplies).sum(1)
 
 
-def _listed(src: Holding, dst: Holding, ranks_per_host: int) -> Demand:
+def _listed(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Demand:
     """Where hosts cut groups unevenly there is no formula."""
     transfers, counts = transfers_between(src, dst, ranks_per_host), np.zeros((3, dst.mesh.size), np.int64)
     for place, rank in enumerate(dst.mesh.ranks):
@@ -121,7 +121,7 @@ def _listed(src: Holding, dst: Holding, ranks_per_host: int) -> Demand:
     return Demand(*counts)
 
 
-def _common(src: Holding, dst: Holding, ranks_per_host: int) -> Numbers:
+def _common(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Numbers:
     """A row for each rank of `dst`: how many of its elements each rank of its host has in `src`."""
     present = (_mates(src.mesh, dst.mesh, ranks_per_host) >= 0).astype(np.int64)
     return prod((_shared(a, b, ranks_per_host) for a, b in zip(src.cuts, dst.cuts, strict=True)), start=present)

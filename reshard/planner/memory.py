@@ -10,11 +10,11 @@ import torch
 from meshwright.base.errors import UnsupportedError
 from meshwright.placement.region import Region, intersect, length
 from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, routes
-from meshwright.reshard.planner.shard_table import Holding
+from meshwright.reshard.planner.shard_table import ShardTable
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.planner.tiling import Tiling, bundles_of
 from meshwright.reshard.reduce_ops import accumulator, reduces_at_once
-from meshwright.reshard.slices import Window
+from meshwright.reshard.slices import LocalSlice
 
 
 def peak_bytes(steps: Sequence[Step], dtype: torch.dtype, tiling: Tiling | None) -> int:
@@ -84,7 +84,7 @@ def most_bytes(steps: Sequence[Step], dtype: torch.dtype, tile: Region | None = 
     return most
 
 
-def largest(held: Holding, tile: Region | None = None) -> int:
+def largest(held: ShardTable, tile: Region | None = None) -> int:
     """The most elements that a rank holds, or holds of a tile."""
     if tile is None:
         return int(held.volumes.max())
@@ -112,5 +112,5 @@ def _passing(fill: Fill, divisor: int, dtype: torch.dtype) -> int:
     """The bytes that are taken only while a window is filled."""
     wide = accumulator(dtype, len(fill.terms), divisor)
     direct = len(fill.terms) == 1 and not wide and fill.window.is_box
-    packs_own = not direct and any(isinstance(term, Window) and not term.is_box for term in fill.terms)
+    packs_own = not direct and any(isinstance(term, LocalSlice) and not term.is_box for term in fill.terms)
     return fill.window.size * (packs_own * dtype.itemsize + (2 * wide.itemsize if wide else 0))

@@ -7,17 +7,17 @@ from typing import NamedTuple
 from meshwright.placement.layout import Shape
 from meshwright.placement.region import Region, extent, overlap, volume
 from meshwright.reshard.planner.collective import CollectiveKind
-from meshwright.reshard.planner.shard_table import Holding
+from meshwright.reshard.planner.shard_table import ShardTable
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.planner.transfers import reduced, transfers_between
-from meshwright.reshard.slices import Window, Windows
+from meshwright.reshard.slices import LocalSlice, LocalSlices
 
 
 class Fill(NamedTuple):
     """A window of the step's result, and its terms: each a peer that sends one, or the window of the rank's own."""
 
-    window: Window
-    terms: tuple[int | Window, ...]
+    window: LocalSlice
+    terms: tuple[int | LocalSlice, ...]
     lands: int | None
     """The term that is received where it is reduced. It can be one of the first two, since those commute."""
 
@@ -27,8 +27,8 @@ class Exchange(NamedTuple):
 
     kind: CollectiveKind
     ranks: tuple[int, ...]
-    sent: Windows
-    received: Windows
+    sent: LocalSlices
+    received: LocalSlices
     unreduced: bool
     """Whether a term arrives from every member, for this rank to reduce."""
 
@@ -38,7 +38,7 @@ class Route:
     """One step, on one rank."""
 
     step: Step
-    sends: tuple[tuple[int, Window], ...]
+    sends: tuple[tuple[int, LocalSlice], ...]
     fills: tuple[Fill, ...]
     op: str
     divisor: int
@@ -74,7 +74,7 @@ def routes(steps: Sequence[Step], rank: int, tile: Region | None = None) -> list
 
 def _moves(
     step: Step, rank: int, tile: Region | None, source: Region, target: Region
-) -> tuple[tuple[tuple[int, Window], ...], tuple[Fill, ...]]:
+) -> tuple[tuple[tuple[int, LocalSlice], ...], tuple[Fill, ...]]:
     """`source` and `target` are the regions of the tensors that the step reads and writes."""
     src, dst, staged = step.src, step.dst, tile is not None
     outgoing: Iterable[tuple[int, Region]] = ()
@@ -84,14 +84,14 @@ def _moves(
         outgoing, incoming = transfers.outgoing(rank), transfers.incoming(rank)
     elif (held := step.before.region(rank)) is not None:
         # Of the replicas that become terms of a sum, the first keeps the value. That is exact; dividing is not.
-        sums = [axis for axis, op in dst.pending if op == "sum" and axis in src.replicated_axes]
+        sums = [axis for axis, op in dst.partials if op == "sum" and axis in src.replicated_axes]
         incoming = [(held, [rank])] if src.mesh.index(sums, rank) == 0 else []
 
-    windows: dict[Region, Window] = {}
+    windows: dict[Region, LocalSlice] = {}
 
-    def own(part: Region) -> Window:
+    def own(part: Region) -> LocalSlice:
         """Peers that get the same part share a window, which is packed once."""
-        return windows.get(part) or windows.setdefault(part, Window(source, part, staged))
+        return windows.get(part) or windows.setdefault(part, LocalSlice(source, part, staged))
 
     sends = [(peer, own(part)) for peer, region in outgoing if volume(part := _clipped(region, tile))]
     fills = []
@@ -99,7 +99,7 @@ def _moves(
         if volume(part := _clipped(region, tile)):
             terms = tuple(own(part) if peer == rank else peer for peer in peers)
             lands = next((number for number, term in enumerate(terms[:2]) if isinstance(term, int)), None)
-            fills.append(Fill(Window(target, part, staged), terms, lands))
+            fills.append(Fill(LocalSlice(target, part, staged), terms, lands))
     return tuple(sends), tuple(fills)
 
 
@@ -112,10 +112,10 @@ def _exchange(step: Step, rank: int, source: Region, target: Region) -> Exchange
     ranks, sizes = mesh.group(axes, rank), [mesh.count([axis]) for axis in axes]
     reduces = step.before.terms > step.after.terms
 
-    def windows(frame: Region, region: Region, others: Holding | None) -> Windows:
+    def windows(frame: Region, region: Region, others: ShardTable | None) -> LocalSlices:
         if others is None:
-            return Windows([Window(frame, own)], [])
-        return Windows([Window(frame, overlap(region, others.region(peer) or ())) for peer in ranks], sizes)
+            return LocalSlices([LocalSlice(frame, own)], [])
+        return LocalSlices([LocalSlice(frame, overlap(region, others.region(peer) or ())) for peer in ranks], sizes)
 
     sent = windows(source, held, step.after if kind in ("reduce-scatter", "all-to-all") else None)
     received = windows(target, wanted, None if reduces else step.before)
@@ -126,13 +126,13 @@ def _reduction(step: Step) -> tuple[str, int]:
     """What combines a window's terms, and what divides the result."""
     applied = reduced(step.src, step.dst)
     if step.after.pool and step.after.pools_terms:
-        applied = tuple(pair for pair in step.src.pending if pair[0] in step.after.pool.axes)
+        applied = tuple(pair for pair in step.src.partials if pair[0] in step.after.pool.axes)
     # An average is divided when it is pooled, so that a low-precision sum cannot overflow on its way.
     divisor = 1 if step.before.pool else step.src.mesh.count(axis for axis, op in applied if op == "avg")
     return applied[0][1] if applied else "sum", divisor
 
 
-def _within(held: Holding, rank: int, tile: Region | None) -> Region | None:
+def _within(held: ShardTable, rank: int, tile: Region | None) -> Region | None:
     region = held.region(rank)
     return None if region is None else _clipped(region, tile)
 

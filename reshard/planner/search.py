@@ -18,7 +18,7 @@ from meshwright.reshard.planner.candidates import Breadth, few_layouts, layers
 from meshwright.reshard.planner.cost import least_elements
 from meshwright.reshard.planner.memory import tiling_within
 from meshwright.reshard.planner.plan import Plan
-from meshwright.reshard.planner.shard_table import Holding, holding
+from meshwright.reshard.planner.shard_table import ShardTable, holding
 from meshwright.reshard.planner.step import Cost, Step, step_between, weight
 from meshwright.reshard.planner.transfers import reduced
 from meshwright.reshard.reduce_ops import check_reduction
@@ -54,7 +54,7 @@ def plan_for(
     if topology:
         limits.HOST_RANKS.check(min(topology.ranks_per_host, src.mesh.size), "The number of a mesh's ranks on one host")
     src, dst = src.bind(shape), dst.bind(shape)
-    for axis, op in src.pending + dst.pending:
+    for axis, op in src.partials + dst.partials:
         check_reduction(dtype, axis, op)
     steps = () if src == dst else _Search(shape, src, dst, dtype, topology, native and memory_limit is None).best()
     tiling = None if memory_limit is None else tiling_within(memory_limit, steps, dtype)
@@ -71,9 +71,9 @@ class _Search:
         # A reduction can stay pending across meshes if one layout can be said in the other's axes.
         self.ends = [(src, dst)]
         if src.mesh != dst.mesh:
-            if src.pending and (start := relabelled(src, shape, dst.mesh)):
+            if src.partials and (start := relabelled(src, shape, dst.mesh)):
                 self.ends.append((start, dst))
-            if dst.pending and (goal := relabelled(dst, shape, src.mesh)):
+            if dst.partials and (goal := relabelled(dst, shape, src.mesh)):
                 self.ends.append((src, goal))
 
     def best(self) -> Steps:
@@ -96,7 +96,7 @@ class _Search:
         steps = self._shortest("staged" if self.native else "usual", lambda step: weight(*step.cost), self._least)
         cost = Cost(*map(sum, zip(*(step.cost for step in steps), strict=True)))
         busiest, total = (elements * self.itemsize for elements in least_elements(self.src, self.dst))
-        if (cost.busiest, cost.total) == (busiest, total) and not (cost.rounds > 1 and self.dst.layout.pending):
+        if (cost.busiest, cost.total) == (busiest, total) and not (cost.rounds > 1 and self.dst.layout.partials):
             return steps
         few = few_layouts(len(self.shape), self.src.layout, self.dst.layout)
         if few or cost.busiest > 2 * busiest:
@@ -113,7 +113,7 @@ class _Search:
         return fastest if sum(step.seconds for step in fastest) < sum(step.latency for step in sparing) else sparing
 
     def _shortest(
-        self, breadth: Breadth, price: Callable[[Step], int], least: Callable[[Holding], int] = lambda _: 0
+        self, breadth: Breadth, price: Callable[[Step], int], least: Callable[[ShardTable], int] = lambda _: 0
     ) -> Steps:
         numbers = {self.src: 0, self.dst: 1}
         graph: nx.DiGraph[int] = nx.DiGraph()
@@ -133,10 +133,10 @@ class _Search:
         path = nx.astar_path(graph, 0, 1, lambda node, _: least(nodes[node]), edge)
         return tuple(step for a, b in pairwise(path) if (step := self._step(nodes[a], nodes[b])))
 
-    def _step(self, src: Holding, dst: Holding) -> Step | None:
+    def _step(self, src: ShardTable, dst: ShardTable) -> Step | None:
         return step_between(src, dst, self.dtype, self.topology, self.native)
 
-    def _least(self, stop: Holding) -> int:
+    def _least(self, stop: ShardTable) -> int:
         return weight(*Cost(*(elements * self.itemsize for elements in least_elements(stop, self.dst))))
 
 

@@ -97,7 +97,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Holding:
+class ShardTable:
     """A tensor in a bound layout, which may be pooled inside hosts. Get one from `holding`, which reuses them."""
 
     shape: Shape
@@ -122,7 +122,7 @@ class Holding:
 
     @cached_property
     def terms(self) -> int:
-        return self.mesh.count(axis for axis, _ in self.layout.pending)
+        return self.mesh.count(axis for axis, _ in self.layout.partials)
 
     @cached_property
     def copies(self) -> int:
@@ -135,7 +135,7 @@ class Holding:
 
     @property
     def pools_terms(self) -> bool:
-        return self.pool is not None and self.pool.axes[0] in dict(self.layout.pending)
+        return self.pool is not None and self.pool.axes[0] in dict(self.layout.partials)
 
     def region(self, rank: int) -> Region | None:
         if rank not in self.mesh:
@@ -161,8 +161,8 @@ class Holding:
 
 
 @lru_cache(maxsize=2048)
-def holding(shape: Shape, layout: Layout, pool: Pool | None = None) -> Holding:
-    return Holding(shape, layout, pool)
+def holding(shape: Shape, layout: Layout, pool: Pool | None = None) -> ShardTable:
+    return ShardTable(shape, layout, pool)
 
 
 class Teams:

@@ -11,7 +11,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.topology import Topology, nominal
 from meshwright.reshard.planner.collective import Collective, collective_between, native_demand
 from meshwright.reshard.planner.cost import Demand, demand, kept, places, same_ranks, same_regions, total_of
-from meshwright.reshard.planner.shard_table import Holding, Numbers, grouped
+from meshwright.reshard.planner.shard_table import Numbers, ShardTable, grouped
 from meshwright.reshard.planner.transfers import reduced
 
 Kind = Literal[
@@ -51,8 +51,8 @@ class Step:
     """
 
     kind: Kind
-    before: Holding = field(repr=False)
-    after: Holding = field(repr=False)
+    before: ShardTable = field(repr=False)
+    after: ShardTable = field(repr=False)
     ranks_per_host: int | None = field(default=None, repr=False)
     cost: Cost = field(default=Cost(steps=1), compare=False, repr=False)
     received: Numbers | None = field(default=None, compare=False, repr=False)
@@ -91,7 +91,7 @@ class Step:
 
 @lru_cache(maxsize=4096)
 def step_between(
-    src: Holding, dst: Holding, dtype: torch.dtype, topology: Topology | None, native: bool
+    src: ShardTable, dst: ShardTable, dtype: torch.dtype, topology: Topology | None, native: bool
 ) -> Step | None:
     """The single step from one holding to another, if there is one."""
     if not _pools_allow(src, dst):
@@ -114,7 +114,7 @@ def step_between(
     return Step(kind, src, dst, ranks_per_host, cost, needed.elements * itemsize, crossing, *times, collective)
 
 
-def _pools_allow(src: Holding, dst: Holding) -> bool:
+def _pools_allow(src: ShardTable, dst: ShardTable) -> bool:
     """Terms enter a pool from their own layout, and replicas leave one for their own layout."""
     if dst.pools_terms or (src.pool and not src.pools_terms):
         return src.layout == dst.layout and not (src.pool and dst.pool)
@@ -125,28 +125,28 @@ def _pools_allow(src: Holding, dst: Holding) -> bool:
     return alike and tuple(axis for axis, _ in reduced(src.layout, dst.layout)) == src.pool.axes
 
 
-def same_terms(src: Holding, dst: Holding) -> bool:
+def same_terms(src: ShardTable, dst: ShardTable) -> bool:
     return src.terms == dst.terms == 1 or _terms(src) == _terms(dst)
 
 
-def _terms(held: Holding) -> tuple[object, ...]:
+def _terms(held: ShardTable) -> tuple[object, ...]:
     """A pending reduction without its axis names: what it does, over which ranks, and which ranks are replicas."""
-    mesh, pending = held.mesh, held.layout.pending
-    ops = {"sum" if op == "avg" else op for _, op in pending}
-    groups = (grouped(mesh, axes).tolist() for axes in ([axis for axis, _ in pending], held.layout.replicated_axes))
-    return ops, mesh.count(axis for axis, op in pending if op == "avg"), *(set(map(frozenset, g)) for g in groups)
+    mesh, partials = held.mesh, held.layout.partials
+    ops = {"sum" if op == "avg" else op for _, op in partials}
+    groups = (grouped(mesh, axes).tolist() for axes in ([axis for axis, _ in partials], held.layout.replicated_axes))
+    return ops, mesh.count(axis for axis, op in partials if op == "avg"), *(set(map(frozenset, g)) for g in groups)
 
 
-def _can_defer(src: Holding, dst: Holding) -> bool:
+def _can_defer(src: ShardTable, dst: ShardTable) -> bool:
     if src.pool or dst.pool or reduced(src.layout, dst.layout) or src.mesh != dst.mesh:
         return False
     # A piece becomes a term when it is padded with the reduction's neutral value. An average has none.
-    padded = {axis for axis, op in dst.layout.pending if op != "avg"}
+    padded = {axis for axis, op in dst.layout.partials if op != "avg"}
     same_axes = set(src.layout.split_axes) - padded == set(dst.layout.split_axes)
     return same_axes and np.array_equal(kept(src, dst), src.volumes)
 
 
-def _kind(src: Holding, dst: Holding) -> Kind:
+def _kind(src: ShardTable, dst: ShardTable) -> Kind:
     own, same = kept(src, dst), same_ranks(src.mesh, dst.mesh)
     keeps_all = same and np.array_equal(own, src.volumes[places(src.mesh, dst.mesh)])
     if src.terms > dst.terms or dst.pools_terms:

@@ -10,18 +10,18 @@ from itertools import product
 
 import numpy as np
 
-from meshwright.placement.layout import Layout, Pending
+from meshwright.placement.layout import Layout, Partials
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.region import Region, Span, intersect, overlap, volume
-from meshwright.reshard.planner.shard_table import Holding, Numbers, Team, grouped, holding, indices
+from meshwright.reshard.planner.shard_table import Numbers, ShardTable, Team, grouped, holding, indices
 
 Cell = tuple[Region, dict[int, None]]
 """A region, and the ordered set of ranks that have its terms. The order is the same wherever it is reduced."""
 
 
-def reduced(src: Layout, dst: Layout) -> Pending:
+def reduced(src: Layout, dst: Layout) -> Partials:
     """The pending reductions that a move from `src` to `dst` has to apply."""
-    return tuple(pair for pair in src.pending if src.mesh != dst.mesh or pair not in dst.pending)
+    return tuple(pair for pair in src.partials if src.mesh != dst.mesh or pair not in dst.partials)
 
 
 @lru_cache(maxsize=256)
@@ -45,7 +45,7 @@ def supplying_copies(src: Mesh, across: tuple[str, ...], dst: Mesh, ranks_per_ho
 class Transfers:
     """The transfers of one step. Listing one rank's takes time in proportion to the mesh."""
 
-    def __init__(self, src: Holding, dst: Holding, ranks_per_host: int | None) -> None:
+    def __init__(self, src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> None:
         self.src, self.dst, self.ranks_per_host = src, dst, ranks_per_host
         self._unpooled = holding(src.shape, src.layout)
         layout, mesh = src.layout, src.mesh
@@ -101,8 +101,8 @@ class Transfers:
         near = holders // per_host == target // per_host
         if near[copy]:
             return copy
-        if self.dst.layout.pending:
-            mesh, kept = self.dst.mesh, tuple(axis for axis, _ in self.dst.layout.pending)
+        if self.dst.layout.partials:
+            mesh, kept = self.dst.mesh, tuple(axis for axis, _ in self.dst.layout.partials)
             near &= indices(mesh, kept)[list(map(mesh.place, holders))] == mesh.index(kept, target)
         [copies] = near.nonzero()
         return int(copies[target % len(copies)]) if len(copies) else copy

@@ -18,7 +18,7 @@ Kernel = Callable[[list[Any], dict[str, Any], int], Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Strategy:
+class OpStrategy:
     """With its operands in the `inputs` layouts, each rank can compute its piece of results in `outputs`."""
 
     inputs: Sequence[Layout]
@@ -45,7 +45,7 @@ class Operand:
         return self.layout.partitions(len(self.shape))
 
 
-class Call:
+class OpCall:
     def __init__(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self._args, self._kwargs = op, args, kwargs
         names = [argument.name for argument in arguments(op)]
@@ -53,10 +53,10 @@ class Call:
         tensors = [(name, tensor) for name, value in given for tensor in tensors_in(value)]
         distributed = [tensor for _, tensor in tensors if isinstance(tensor, DistTensor)]
         self.mesh = next((x for x in distributed if x._spec.shape), distributed[0]).layout.mesh
-        self.guarded = any(tensor._spec.guarded for tensor in distributed)
+        self.own_batches = any(tensor._spec.own_batches for tensor in distributed)
         for x in distributed:
             # A scalar is the same on any mesh of its ranks. Gradient clipping joins those of experts and dense layers.
-            other, scalar = x.layout.mesh, not x._spec.shape and not x.layout.pending
+            other, scalar = x.layout.mesh, not x._spec.shape and not x.layout.partials
             if other != self.mesh and not (scalar and {*other.ranks} == {*self.mesh.ranks}):
                 raise LayoutError(f"{op} got tensors on {self.mesh} and on {other}. Reshard one to the other's mesh.")
         self.meta_operands = [

@@ -9,7 +9,7 @@ from meshwright.comm.communicator import Tag
 from meshwright.placement.layout import Layout
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.dispatch.call import Call, Kernel, Strategy
+from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy
 from meshwright.tensor.dispatch.propagate import propagate
 from meshwright.tensor.dispatch.registry import find_rule
 from meshwright.tensor.dispatch.signature import Signature
@@ -29,7 +29,7 @@ class Decision:
     reduce_now: dict[int, Plan]
     """For the results whose pending reductions are applied at once."""
     replicated: Layout
-    guarded: bool
+    own_batches: bool
     is_view: bool
     gathers: bool = False
     """It is a fallback that needs messages, which users want to hear of."""
@@ -39,7 +39,7 @@ class Decision:
     """Set if it reduces over a split dim. Its result no longer shows whether the ranks agreed on that dim's size."""
 
 
-def decide(call: Call) -> Decision | None:
+def decide(call: OpCall) -> Decision | None:
     """How to run a call; None if it should be decomposed into other operators."""
     op, rule = call.op, find_rule(call.op)
     answer = rule(call) if rule else None
@@ -52,7 +52,7 @@ def decide(call: Call) -> Decision | None:
             moves[i] = plan_for(operand.shape, operand.layout, layout, operand.dtype)
         if operand.written:
             written[i] = plan_for(operand.shape, layout, operand.layout, operand.dtype) if i in moves else None
-    common = call.replicated, call.guarded, op.is_view
+    common = call.replicated, call.own_batches, op.is_view
     if answer is None:
         # `item` and `equal` need the whole tensor by nature.
         gathers = any(plan.rounds for plan in moves.values()) and returns_only_tensors(op)
@@ -62,11 +62,11 @@ def decide(call: Call) -> Decision | None:
     for i, (out, layout) in enumerate(zip(call.outputs, strategy.outputs, strict=True)):
         # A scalar must be ready to read: `if rank == 0: print(loss.item())` cannot wait for other ranks.
         # And no operator passes a pending max or min on, so each use would apply it again.
-        urgent = out is not None and any(out.ndim == 0 or kind in ("max", "min") for _, kind in layout.pending)
+        urgent = out is not None and any(out.ndim == 0 or kind in ("max", "min") for _, kind in layout.partials)
         if out is not None and urgent and not written and not op.is_view:
-            reduce_now[i] = plan_for(tuple(out.shape), layout, layout.with_pending(), out.dtype)
-            layout = layout.with_pending()
-        outputs.append(None if out is None else spec_for(tuple(out.shape), out.stride(), layout, call.guarded))
+            reduce_now[i] = plan_for(tuple(out.shape), layout, layout.with_partials(), out.dtype)
+            layout = layout.with_partials()
+        outputs.append(None if out is None else spec_for(tuple(out.shape), out.stride(), layout, call.own_batches))
     plain = isinstance(call.meta_result, torch.Tensor) and not (moves or written or reduce_now)
     simple = outputs[0] if plain and not strategy.kernel else None
     return Decision(
@@ -74,11 +74,11 @@ def decide(call: Call) -> Decision | None:
     )
 
 
-def _compared(call: Call, strategy: Strategy) -> Tag:
-    before, after = ({axis for x in side for axis, _ in x.pending} for side in (strategy.inputs, strategy.outputs))
+def _compared(call: OpCall, strategy: OpStrategy) -> Tag:
+    before, after = ({axis for x in side for axis, _ in x.partials} for side in (strategy.inputs, strategy.outputs))
     return (str(call.op), *(Facts(x.shape, x.dtype, x.layout) for x in call.operands)) if after - before else ()
 
 
-def _fallback(call: Call) -> Strategy:
+def _fallback(call: OpCall) -> OpStrategy:
     kernel = seeded_kernel(call.op, call.replicated) if torch.Tag.nondeterministic_seeded in call.op.tags else None
-    return Strategy([call.replicated] * len(call.operands), (), kernel)
+    return OpStrategy([call.replicated] * len(call.operands), (), kernel)

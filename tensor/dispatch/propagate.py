@@ -10,14 +10,14 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.reduce_ops import pad
-from meshwright.tensor.dispatch.call import Call, Kernel, Operand, Strategy, tensors_in
+from meshwright.tensor.dispatch.call import Kernel, OpCall, Operand, OpStrategy, tensors_in
 from meshwright.tensor.dispatch.signature import Labels, Signature
 from meshwright.tensor.spec import spec_for
 
 _Splits = dict[str | int, Partition]
 
 
-def propagate(call: Call, signature: Signature) -> Strategy:
+def propagate(call: OpCall, signature: Signature) -> OpStrategy:
     """Let each operand in turn lead, with the others following its splits, and take what costs least to reach."""
     signature = _without_broadcasts(call, signature)
     current = [operand.layout for operand in call.operands]
@@ -27,10 +27,10 @@ def propagate(call: Call, signature: Signature) -> Strategy:
     return replace(best, kernel=_unless_idle(call, best, kernel, signature.reduction))
 
 
-def sized(position: int) -> Callable[[Call, Strategy], Kernel]:
+def sized(position: int) -> Callable[[OpCall, OpStrategy], Kernel]:
     """The kernel of an operator that is told its result's shape, at `position`: it is told the local one."""
 
-    def kernel_for(call: Call, strategy: Strategy) -> Kernel:
+    def kernel_for(call: OpCall, strategy: OpStrategy) -> Kernel:
         op, spec = call.op, spec_for(call.shape, None, strategy.outputs[0], False)
 
         def kernel(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
@@ -42,7 +42,7 @@ def sized(position: int) -> Callable[[Call, Strategy], Kernel]:
     return kernel_for
 
 
-def _unless_idle(call: Call, strategy: Strategy, kernel: Kernel | None, reduction: str) -> Kernel | None:
+def _unless_idle(call: OpCall, strategy: OpStrategy, kernel: Kernel | None, reduction: str) -> Kernel | None:
     """Many operators refuse empty tensors. A rank that has none of some split dim has no work, only neutral terms."""
     if call.op.is_view or any(operand.written for operand in call.operands):
         return kernel
@@ -56,7 +56,7 @@ def _unless_idle(call: Call, strategy: Strategy, kernel: Kernel | None, reductio
     op, meta, device = call.op, call.meta_result, call["device"]
     outputs = list(zip(call.outputs, strategy.outputs, strict=True))
 
-    def guarded(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
+    def own_batches(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
         if rank not in idle:
             return kernel(args, kwargs, rank) if kernel else op(*args, **kwargs)
         results, beside = [], max(tensors_in(args), key=torch.Tensor.dim)  # A 0-d operand may be on the CPU.
@@ -66,10 +66,10 @@ def _unless_idle(call: Call, strategy: Strategy, kernel: Kernel | None, reductio
             results.append(pad(out, reduction) if out is not None and out.numel() else out)
         return type(meta)(results) if isinstance(meta, list | tuple) else results[0]
 
-    return guarded
+    return own_batches
 
 
-def _without_broadcasts(call: Call, signature: Signature) -> Signature:
+def _without_broadcasts(call: OpCall, signature: Signature) -> Signature:
     """Take the label off each dim of size 1 that is broadcast: every rank needs its one element."""
     shapes = [*(operand.shape for operand in call.operands), *(getattr(out, "shape", ()) for out in call.outputs)]
     dims = zip(shapes, [*signature.inputs, *signature.outputs], strict=True)
@@ -81,7 +81,7 @@ def _without_broadcasts(call: Call, signature: Signature) -> Signature:
     return replace(signature, inputs=inputs)
 
 
-def _candidates(call: Call, signature: Signature) -> Iterator[Strategy]:
+def _candidates(call: OpCall, signature: Signature) -> Iterator[OpStrategy]:
     labelled = list(zip(call.operands, signature.inputs, strict=True))
     written = [pair for pair in labelled if pair[0].written]
     # An operand that is written to keeps its layout, so it alone decides.
@@ -90,9 +90,9 @@ def _candidates(call: Call, signature: Signature) -> Iterator[Strategy]:
         taken = {axis for partition in splits.values() for axis in partition.axes}
         for group in _linear_groups(call, signature):
             owners = [operand for operand in group if operand.written or not written]
-            pending = {a: op for o in owners for a, op in o.layout.pending if op in ("sum", "avg") and a not in taken}
-            if pending:
-                yield _strategy(call, signature, splits, {operand.slot for operand in group}, pending)
+            partials = {a: op for o in owners for a, op in o.layout.partials if op in ("sum", "avg") and a not in taken}
+            if partials:
+                yield _strategy(call, signature, splits, {operand.slot for operand in group}, partials)
         yield _strategy(call, signature, splits, set(), {})
 
 
@@ -108,7 +108,7 @@ def _merge_splits(order: Sequence[tuple[Operand, Labels]]) -> _Splits:
     return splits
 
 
-def _linear_groups(call: Call, signature: Signature) -> Iterator[list[Operand]]:
+def _linear_groups(call: OpCall, signature: Signature) -> Iterator[list[Operand]]:
     """The sets of operands that can pass a pending sum on to the result."""
     result = call.outputs[0]
     # A 0-d result is reduced at once, which a view could not do to the memory that it shares.
@@ -128,7 +128,9 @@ def _keeps_terms(source: torch.dtype, target: torch.dtype) -> bool:
     return widens or source == target != torch.bool
 
 
-def _strategy(call: Call, signature: Signature, splits: _Splits, slots: set[int], pending: dict[str, str]) -> Strategy:
+def _strategy(
+    call: OpCall, signature: Signature, splits: _Splits, slots: set[int], partials: dict[str, str]
+) -> OpStrategy:
     def layout(labels: Labels, reductions: dict[str, str]) -> Layout:
         partitions = (WHOLE if label is None else splits.get(label, WHOLE) for label in labels)
         return Layout.of(call.mesh, partitions, reductions.items())
@@ -137,16 +139,16 @@ def _strategy(call: Call, signature: Signature, splits: _Splits, slots: set[int]
         return {axis: signature.reduction for label in splits if label not in labels for axis in splits[label].axes}
 
     inputs = zip(call.operands, signature.inputs, strict=True)
-    return Strategy(
-        [layout(labels, pending if operand.slot in slots else {}) for operand, labels in inputs],
-        [layout(labels, pending | reduced(labels)) for labels in signature.outputs],
+    return OpStrategy(
+        [layout(labels, partials if operand.slot in slots else {}) for operand, labels in inputs],
+        [layout(labels, partials | reduced(labels)) for labels in signature.outputs],
     )
 
 
-def _cost(call: Call, strategy: Strategy) -> int:
+def _cost(call: OpCall, strategy: OpStrategy) -> int:
     """The reshards that a strategy needs now, and the reductions that it leaves for later."""
     moves = [(o.shape, o.layout, layout, o.dtype) for o, layout in zip(call.operands, strategy.inputs, strict=True)]
     for out, layout in zip(call.outputs, strategy.outputs, strict=True):
         if out is not None:
-            moves.append((tuple(out.shape), layout, layout.with_pending(), out.dtype))
+            moves.append((tuple(out.shape), layout, layout.with_partials(), out.dtype))
     return sum(plan_for(*move).weight for move in moves)

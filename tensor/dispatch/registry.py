@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError
 from meshwright.base.torch_compat import Operator
-from meshwright.tensor.dispatch.call import Call, Strategy
+from meshwright.tensor.dispatch.call import OpCall, OpStrategy
 from meshwright.tensor.dispatch.signature import Linear, Signature, parse_signature, read_signature
 
-Rule = Callable[[Call], Signature | Strategy | None]
+Rule = Callable[[OpCall], Signature | OpStrategy | None]
 """Sees only shapes and layouts, so its answer is cached. None means that it does not cover this call."""
 
 Handler = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
@@ -50,9 +50,9 @@ class _Table:
 
 
 _rules, _handlers = _Table(), _Table()
-rule_for, handler_for = _rules.register, _handlers.register
+rule_for, decomposition_for = _rules.register, _handlers.register
 find_rule: Callable[[Operator], Rule | None] = _rules.find
-find_handler: Callable[[Operator], Handler | None] = _handlers.find
+find_decomposition: Callable[[Operator], Handler | None] = _handlers.find
 
 
 def overloads_of(*names: str) -> Callable[[Operator], bool]:
@@ -83,7 +83,7 @@ def register_rule(op: Any, notation: str, linear_in: Linear = ()) -> None:
     if any(slot not in range(count) for entry in linear_in for slot in (entry if type(entry) is tuple else [entry])):
         raise LayoutError(f"linear_in is {linear_in}, but the tensor parameters of {overload} are 0 to {count - 1}.")
 
-    def checked(call: Call) -> Signature:
+    def checked(call: OpCall) -> Signature:
         signature = read_signature(notation, call, linear_in)
         shapes = [*(x.shape for x in call.operands), *(() if out is None else out.shape for out in call.outputs)]
         sizes: dict[object, int] = {}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from meshwright.base.errors import LayoutError
-from meshwright.tensor.dispatch.call import Call, Kernel, Strategy
+from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy
 
 Labels = Sequence[str | int | None]
 """One label per dim; None where the dim must be whole."""
@@ -27,7 +27,7 @@ class Signature:
     outputs: Sequence[Labels]
     linear_in: Linear = ()
     reduction: str = "sum"
-    kernel: Callable[[Call, Strategy], Kernel | None] | None = None
+    kernel: Callable[[OpCall, OpStrategy], Kernel | None] | None = None
     """For an operator whose other arguments speak of global sizes or indices: what to run in the chosen layouts."""
 
 
@@ -45,7 +45,7 @@ def parse_signature(notation: str) -> tuple[list[list[str]], list[list[str]]]:
     return sides[0], sides[1]
 
 
-def read_signature(notation: str, call: Call, linear_in: Linear = ()) -> Signature:
+def read_signature(notation: str, call: OpCall, linear_in: Linear = ()) -> Signature:
     inputs, outputs = parse_signature(notation)
     if len(outputs) != len(call.outputs):
         raise LayoutError(f'{call.op} has {len(call.outputs)} results, but its rule is "{notation}".')

@@ -12,9 +12,9 @@ from meshwright.comm.world import communicator, known_rank
 from meshwright.reshard.executor import execute
 from meshwright.tensor.debug import Implicit, report_fallback
 from meshwright.tensor.dispatch import registry
-from meshwright.tensor.dispatch.call import Call, as_list
+from meshwright.tensor.dispatch.call import OpCall, as_list
 from meshwright.tensor.dispatch.decide import Decision, decide
-from meshwright.tensor.dist_tensor import DistTensor, memory_of_view, piece_of, rebind, record_write, wrap
+from meshwright.tensor.dist_tensor import DistTensor, local_of, memory_of_view, rebind, record_write, wrap
 from meshwright.tensor.random import draw_key
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -41,9 +41,9 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     key = tuple(parts)
     decision = _decisions.get(key)
     if decision is None and key not in _decisions:
-        if (handler := registry.find_handler(op)) and (result := handler(op, args, kwargs)) is not NotImplemented:
+        if (handler := registry.find_decomposition(op)) and (result := handler(op, args, kwargs)) is not NotImplemented:
             return result
-        call = Call(op, args, kwargs)
+        call = OpCall(op, args, kwargs)
         decision = decide(call)
         if len(_decisions) >= _CACHE_SIZE:
             del _decisions[next(iter(_decisions))]
@@ -53,7 +53,7 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if decision is None:
         return torch_compat.decompose(op, args, kwargs)
     if rank not in decision.replicated.mesh:
-        return _outside_mesh(Call(op, args, kwargs), decision, operands, rank)
+        return _outside_mesh(OpCall(op, args, kwargs), decision, operands, rank)
     if decision.compared:
         communicator().compare(decision.replicated.mesh.ranks, decision.compared)
     if decision.simple:
@@ -67,11 +67,11 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _run(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], decision: Decision, operands: list[Any], rank: int
 ) -> Any:
-    pieces = list(map(piece_of, operands))
+    pieces = list(map(local_of, operands))
     if decision.moves:
         if decision.gathers:
             report_fallback(op)
-        moved = execute(list(decision.moves.values()), [pieces[i] for i in decision.moves], purpose=Implicit(op))
+        moved = execute(list(decision.moves.values()), [pieces[i] for i in decision.moves], tag=Implicit(op))
         for i, piece in zip(decision.moves, moved, strict=True):
             pieces[i] = piece
     supply = iter(pieces)
@@ -84,7 +84,7 @@ def _run(
     results = as_list(result)
     if decision.reduce_now:
         terms = [results[i] for i in decision.reduce_now]
-        reduced = execute(list(decision.reduce_now.values()), terms, purpose=Implicit(op))
+        reduced = execute(list(decision.reduce_now.values()), terms, tag=Implicit(op))
         for i, piece in zip(decision.reduce_now, reduced, strict=True):
             results[i] = piece
     for i, piece in enumerate(results):
@@ -106,10 +106,10 @@ def _describe(values: Iterable[Any], key: list[Any], operands: list[Any], exact:
         kind = type(value)
         if kind is DistTensor:
             operands.append(value)
-            if value._memory.watched:
-                value._memory.before_read()
+            if value._aliases.watched:
+                value._aliases.before_read()
             key.append(value._spec)
-            value = value._piece
+            value = value._local
             key.append(value.dtype)
         elif kind is list or kind is tuple:
             key += (list, len(value))
@@ -136,7 +136,7 @@ def _substitute(values: Iterable[Any], pieces: Iterator[torch.Tensor]) -> list[A
 
 def _spec(decision: Decision, number: int, result: torch.Tensor) -> Spec:
     spec = decision.outputs[number] if decision.outputs else None
-    return spec or spec_for(tuple(result.shape), result.stride(), decision.replicated, decision.guarded)
+    return spec or spec_for(tuple(result.shape), result.stride(), decision.replicated, decision.own_batches)
 
 
 def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: list[torch.Tensor]) -> None:
@@ -148,7 +148,7 @@ def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: l
                 raise UnsupportedError(f"{op} would resize a DistTensor of shape {target._spec.shape}, given as `out`.")
             rebind(target, wrap(pieces[i], _spec(decision, i, pieces[i])))
         elif way_back:
-            execute([way_back], [pieces[i]], [target._piece], Implicit(op))
+            execute([way_back], [pieces[i]], [target._local], Implicit(op))
         record_write(target, op)
 
 
@@ -162,14 +162,14 @@ def _view(decision: Decision, base: Any, viewed: torch.Tensor, piece: torch.Tens
     return wrap(piece, spec, memory)
 
 
-def _outside_mesh(call: Call, decision: Decision, operands: list[Any], rank: int) -> Any:
+def _outside_mesh(call: OpCall, decision: Decision, operands: list[Any], rank: int) -> Any:
     """A rank that holds nothing computes nothing, but follows the shapes, and so builds the same graph."""
     targets = [operands[i] for i in decision.written]
     dynamic = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(call.op.tags)
     if dynamic or not all(isinstance(target, DistTensor) for target in targets):
         raise LayoutError(f"{call.op} needs the values of a tensor on {call.mesh}, but rank {rank} is outside it.")
     for target in targets:
-        target._memory.writes += 1
+        target._aliases.writes += 1
     if torch.Tag.nondeterministic_seeded in call.op.tags:
         draw_key(decision.replicated, call["generator"])  # To stay in step with the others' random stream.
     results = []

@@ -45,7 +45,7 @@ _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _WRITERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)}
 
 
-def composite(function: Function) -> Callable[[F], F]:
+def torch_function_override(function: Function) -> Callable[[F], F]:
     """Register what runs in place of a torch function when it meets a DistTensor. It may return NotImplemented."""
 
     def register(replacement: F) -> F:
@@ -75,7 +75,7 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
         return function(*args, **kwargs)
 
 
-@composite(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+@torch_function_override(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """As any write, it keeps the layout, unless the shape changes."""
     if not isinstance(tensor, DistTensor) or not (isinstance(value, DistTensor) or value.shape == tensor.shape):
@@ -85,10 +85,10 @@ def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
     value = value.detach()
     value = reshard_for("x.data = y", value, tensor.layout) if value.shape == tensor.shape else value
     assert isinstance(value, DistTensor)
-    spec = spec_for(value._spec.shape, value._spec.stride, value.layout, tensor._spec.guarded)
+    spec = spec_for(value._spec.shape, value._spec.stride, value.layout, tensor._spec.own_batches)
     with torch_compat.without_torch_function():
         tensor.data = value
-    tensor._piece, tensor._spec, tensor._memory = value._piece, spec, value._memory
+    tensor._local, tensor._spec, tensor._aliases = value._local, spec, value._aliases
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
@@ -97,7 +97,7 @@ def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
 
 # These bypass the dispatcher, and would reach for memory that the wrapper does not have.
 for _name in ("data_ptr", "share_memory_", "apply_", "map_", "map2_", "__dlpack__"):
-    composite(getattr(torch.Tensor, _name))(partial(_refuse, _name))
+    torch_function_override(getattr(torch.Tensor, _name))(partial(_refuse, _name))
 
 
 def _reconcile(
@@ -109,8 +109,8 @@ def _reconcile(
     distributed = _find([*args, *kwargs.values()], True)
     target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
     writes_distributed = bool(_find([target], True))
-    if not writes_distributed and (guarded := [t for t in distributed if t._spec.guarded]):
-        _check_guard(function, guarded, plain)
+    if not writes_distributed and (own_batches := [t for t in distributed if t._spec.own_batches]):
+        _check_guard(function, own_batches, plain)
     if not distributed or not torch.is_grad_enabled() or not any(t.requires_grad for t in (*plain, *distributed)):
         return args, kwargs
     replicated = Layout.of(distributed[0].layout.mesh)
@@ -127,9 +127,9 @@ def _reconcile(
     return settle(tuple(args)), {name: settle(value) for name, value in kwargs.items()}
 
 
-def _check_guard(function: Function, guarded: list[DistTensor], plain: list[torch.Tensor]) -> None:
+def _check_guard(function: Function, own_batches: list[DistTensor], plain: list[torch.Tensor]) -> None:
     # An optimizer's step count and learning rate may be plain 0-d tensors. So is a loss, but that is differentiated.
-    if any(t.ndim for t in plain) or (torch.is_grad_enabled() and any(t.requires_grad for t in guarded)):
+    if any(t.ndim for t in plain) or (torch.is_grad_enabled() and any(t.requires_grad for t in own_batches)):
         raise LayoutError(
             f"{getattr(function, '__name__', function)} got a parameter of fully_shard and a plain tensor, which may "
             "differ by rank. A parameter is whole only in the forward of a module that holds it. Elsewhere, call "

@@ -10,14 +10,14 @@ import torch
 from meshwright.base.errors import UnsupportedError
 from meshwright.comm.world import communicator
 from meshwright.placement.region import Region, locate
-from meshwright.tensor.dist_tensor import DistTensor, piece_of
+from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 
 def write_items(tensor: DistTensor, name: str) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-    properties = TensorProperties.create_from_tensor(piece_of(tensor))
+    properties = TensorProperties.create_from_tensor(local_of(tensor))
     return [
         WriteItem(
             MetadataIndex(name, chunk.offsets),
@@ -30,16 +30,16 @@ def write_items(tensor: DistTensor, name: str) -> list[Any]:
 
 def chunks_to_fill(tensor: DistTensor) -> list[Any]:
     """A load asks for these. It then writes straight to the piece, and not at all on a rank that holds nothing."""
-    if tensor._memory.mirror:
+    if tensor._aliases.mirror:
         raise UnsupportedError("torch.distributed.checkpoint cannot load into a view that had to move data.")
     chunks = _chunks(tensor)
-    tensor._memory.after_write()
+    tensor._aliases.after_write()
     return chunks
 
 
 def box_at(tensor: DistTensor, corner: Sequence[int]) -> torch.Tensor:
     """A view of the box that starts at this global index."""
-    piece, region = piece_of(tensor), _region(tensor)
+    piece, region = local_of(tensor), _region(tensor)
     if region is None or not tensor.numel():
         return piece.new_empty(tensor.shape)
     for dim, (span, start) in enumerate(zip(region, corner, strict=True)):
@@ -49,7 +49,7 @@ def box_at(tensor: DistTensor, corner: Sequence[int]) -> torch.Tensor:
 
 
 def _region(tensor: DistTensor) -> Region | None:
-    if tensor.layout.pending:
+    if tensor.layout.partials:
         raise UnsupportedError(f'torch.distributed.checkpoint cannot take "{tensor.layout}". Reshard the tensor first.')
     return tensor.layout.region(tensor.shape, communicator().rank)
 

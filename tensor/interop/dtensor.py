@@ -12,7 +12,7 @@ from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, Split
 from meshwright.placement.placements import REDUCTIONS, Partial, Placement, Shard
 from meshwright.tensor.convert import from_local
-from meshwright.tensor.dist_tensor import DistTensor, piece_of
+from meshwright.tensor.dist_tensor import DistTensor, local_of
 from meshwright.tensor.redistribute import copy_in
 
 if TYPE_CHECKING:
@@ -89,17 +89,17 @@ def _their_placement(placement: Placement) -> Any:
 def _layout_of(tensor: "DTensor") -> Layout:
     from torch.distributed import tensor as dtensor
 
-    mesh, shape, pending = from_device_mesh(tensor.device_mesh), tuple(tensor.shape), []
+    mesh, shape, partials = from_device_mesh(tensor.device_mesh), tuple(tensor.shape), []
     cuts: list[list[tuple[str, int]]] = [[] for _ in shape]
     for axis, placement in zip(mesh.axes, tensor.placements, strict=True):
         if type(placement) is dtensor.Partial and placement.reduce_op in REDUCTIONS:
-            pending.append((axis, placement.reduce_op))
+            partials.append((axis, placement.reduce_op))
         elif type(placement) is dtensor.Shard or hasattr(placement, "split_factor"):
             cuts[placement.dim].append((axis, getattr(placement, "split_factor", 1)))  # type: ignore[attr-defined]
         elif type(placement) is not dtensor.Replicate:
             raise UnsupportedError(f"from_dtensor has no layout for {placement!r}. Redistribute the DTensor first.")
     partitions = (_partition(along, mesh, shape, dim) for dim, along in enumerate(cuts))
-    return Layout(mesh, Layout.of(mesh, partitions, pending).notation())
+    return Layout(mesh, Layout.of(mesh, partitions, partials).notation())
 
 
 def _partition(cuts: list[tuple[str, int]], mesh: Mesh, shape: Shape, dim: int) -> Partition:
@@ -121,7 +121,7 @@ class _FromDTensor(torch.autograd.Function):
         from torch.distributed.tensor import Replicate
 
         ctx.device_mesh, layout = tensor.device_mesh, _layout_of(tensor)
-        ctx.layout = layout.with_pending()
+        ctx.layout = layout.with_partials()
         ctx.placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
         piece = tensor.to_local()
         piece = piece.wait() if hasattr(piece, "wait") else piece  # The result of a collective that is still running.
@@ -139,10 +139,10 @@ class _ToDTensor(torch.autograd.Function):
         from torch.distributed import tensor as dtensor
 
         layout = tensor.layout
-        ctx.layout = layout.with_pending()
+        ctx.layout = layout.with_partials()
         device_mesh = device_mesh or to_device_mesh(layout.mesh, tensor.device.type)
         placements = placements or list(map(_their_placement, layout.placements))
-        piece, stride = piece_of(tensor), tensor.stride()
+        piece, stride = local_of(tensor), tensor.stride()
         return dtensor.DTensor.from_local(piece, device_mesh, placements, shape=tensor.shape, stride=stride)
 
     @staticmethod

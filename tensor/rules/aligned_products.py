@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshwright.placement.partition import WHOLE
-from meshwright.tensor.dispatch.call import Call, Kernel, Strategy
+from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy
 from meshwright.tensor.dispatch.registry import rule_for
 from meshwright.tensor.dispatch.signature import Signature, read_signature
 from meshwright.tensor.spans import indices
@@ -30,7 +30,7 @@ _GROUPED = {
 
 
 @rule_for(aten._grouped_mm.default)
-def _grouped_mm(call: Call) -> Signature | None:
+def _grouped_mm(call: OpCall) -> Signature | None:
     a, b, offsets = call["self"], call["mat2"], call["offs"]
     if (a.ndim, b.ndim) not in _GROUPED or call["bias"] is not None or a.shape[-1] != b.shape[-2]:
         return None
@@ -43,7 +43,7 @@ def _grouped_mm(call: Call) -> Signature | None:
     return Signature(signature.inputs, signature.outputs, kernel=_own_groups)
 
 
-def _own_groups(call: Call, strategy: Strategy) -> Kernel:
+def _own_groups(call: OpCall, strategy: OpStrategy) -> Kernel:
     op, mesh, (a, b, *_) = call.op, call.mesh, call.operands
     cut = _GROUPED[a.ndim, b.ndim][1]
     partition = WHOLE if cut is None else strategy.inputs[0].partitions(2)[cut]
@@ -78,7 +78,7 @@ def _rounded_up(size: int, multiple: int) -> int:
 
 
 @rule_for(aten._scaled_mm.default)
-def _scaled_mm(call: Call) -> Signature | None:
+def _scaled_mm(call: OpCall) -> Signature | None:
     a, b, bias, dtype = call["self"], call["mat2"], call["bias"], call["out_dtype"] or call["self"].dtype
     if (a.ndim, b.ndim) != (2, 2) or a.shape[1] != b.shape[0] or (bias is not None and bias.numel() != b.shape[1]):
         return None
@@ -95,7 +95,7 @@ def _scaled_mm(call: Call) -> Signature | None:
     return Signature(signature.inputs, signature.outputs, kernel=_padded_to_16)
 
 
-def _with_global_strides(call: Call, _: Strategy) -> Kernel:
+def _with_global_strides(call: OpCall, _: OpStrategy) -> Kernel:
     op, strides = call.op, [x.stride() for x in call.meta_operands]
 
     def restrided(x: Tensor, stride: tuple[int, ...]) -> Tensor:
@@ -108,7 +108,7 @@ def _with_global_strides(call: Call, _: Strategy) -> Kernel:
     return kernel
 
 
-def _padded_to_16(call: Call, _: Strategy) -> Kernel:
+def _padded_to_16(call: OpCall, _: OpStrategy) -> Kernel:
     """cuBLAS takes a row-major matrix and a column-major one, with k and n multiples of 16. Zeros add nothing."""
     op, by_rows = call.op, call["scale_a"].numel() * call["scale_b"].numel() > 1
 

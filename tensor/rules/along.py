@@ -5,7 +5,7 @@ import re
 import torch
 
 from meshwright.base.torch_compat import is_composite
-from meshwright.tensor.dispatch.call import Call
+from meshwright.tensor.dispatch.call import OpCall
 from meshwright.tensor.dispatch.propagate import sized
 from meshwright.tensor.dispatch.registry import rule, rule_for
 from meshwright.tensor.dispatch.signature import Signature, aligned, whole_in
@@ -36,7 +36,7 @@ _LINEAR = (aten.cumsum.default, aten.flip.default, aten.roll.default)
     aten._fft_c2r.default,
     aten._fft_r2c.default,
 )
-def _along_named_dims(call: Call) -> Signature:
+def _along_named_dims(call: OpCall) -> Signature:
     """All operands and results have the same dims. A roll that names none takes the tensor as flat."""
     ndim, named = call.operands[0].ndim, call["dims"] if call["dim"] is None else call["dim"]
     labels = whole_in([named] if isinstance(named, int) else named or range(ndim), ndim)
@@ -44,7 +44,7 @@ def _along_named_dims(call: Call) -> Signature:
 
 
 @rule_for(aten.repeat.default)
-def _repeat(call: Call) -> Signature:
+def _repeat(call: OpCall) -> Signature:
     ndim = call.operands[0].ndim
     labels = [dim if times == 1 else None for dim, times in zip(aligned(len(call.shape)), call["repeats"], strict=True)]
     inner = labels[len(labels) - ndim :]
@@ -61,7 +61,7 @@ _ON_IMAGES = re.compile(
 
 
 @rule_for(lambda op: bool(_ON_IMAGES.fullmatch(op.name())) and not is_composite(op))
-def _on_images(call: Call) -> Signature:
+def _on_images(call: OpCall) -> Signature:
     """Pooling, padding and resizing work on the last dims, for each image and channel alone."""
     match = _ON_IMAGES.fullmatch(call.op.name())
     assert match

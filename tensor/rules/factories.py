@@ -4,7 +4,7 @@ import torch
 
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
-from meshwright.tensor.dispatch.call import Call, Strategy
+from meshwright.tensor.dispatch.call import OpCall, OpStrategy
 from meshwright.tensor.dispatch.propagate import sized
 from meshwright.tensor.dispatch.registry import rule_for
 
@@ -12,9 +12,9 @@ aten = torch.ops.aten
 
 
 @rule_for(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
-def _like(call: Call) -> Strategy:
+def _like(call: OpCall) -> OpStrategy:
     layout = call.operands[0].layout
-    return Strategy([layout], [layout.with_pending()])
+    return OpStrategy([layout], [layout.with_partials()])
 
 
 @rule_for(
@@ -24,14 +24,14 @@ def _like(call: Call) -> Strategy:
     aten.new_full.default,
     aten.new_empty_strided.default,
 )
-def _new(call: Call) -> Strategy:
+def _new(call: OpCall) -> OpStrategy:
     """With as many dims, those that keep their size keep their splits. Autograd makes its zeros this way."""
     [x], shape = call.operands, call.shape
     dims = zip(x.partitions, x.shape, shape, strict=True) if x.ndim == len(shape) else ()
     layout = Layout.of(call.mesh, [partition if old == new else WHOLE for partition, old, new in dims])
     if call.op is not aten.new_empty_strided.default:
-        return Strategy([x.layout], [layout], sized(1)(call, Strategy([x.layout], [layout])))
-    return Strategy(
+        return OpStrategy([x.layout], [layout], sized(1)(call, OpStrategy([x.layout], [layout])))
+    return OpStrategy(
         [x.layout],
         [layout],
         lambda args, kwargs, rank: aten.new_empty(args[0], layout.local_shape(shape, rank), **kwargs),

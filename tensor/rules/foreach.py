@@ -14,8 +14,8 @@ from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.debug import Implicit
 from meshwright.tensor.dispatch.call import tensors_in
-from meshwright.tensor.dispatch.registry import handler_for
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write, with_layout, wrap
+from meshwright.tensor.dispatch.registry import decomposition_for
+from meshwright.tensor.dist_tensor import DistTensor, local_of, record_write, with_layout, wrap
 from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.rules.pointwise import is_pointwise
 
@@ -36,7 +36,7 @@ def _is_elementwise(op: Operator) -> bool:
     return name == "zero" or any(map(is_pointwise, overloads))
 
 
-@handler_for(_is_elementwise)
+@decomposition_for(_is_elementwise)
 def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run on the pieces if each tensor is laid out like its partners in the other lists."""
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
@@ -54,7 +54,7 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def local(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(local, value))
-        piece = piece_of(value)
+        piece = local_of(value)
         if fused and isinstance(value, DistTensor) and not piece.is_contiguous():
             return copies.setdefault(id(value), piece.contiguous())
         return piece
@@ -64,7 +64,7 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for tensor in tensors_in(value) if parameter.written else ():
             if isinstance(tensor, DistTensor):
                 if id(tensor) in copies:
-                    tensor._piece.copy_(copies[id(tensor)])
+                    tensor._local.copy_(copies[id(tensor)])
                 record_write(tensor, op)
     if result is None:
         return None
@@ -72,7 +72,7 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return [wrap(out, with_layout(x._spec, x.layout)) if isinstance(x, DistTensor) else out for x, out in pairs]
 
 
-@handler_for(torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default)
+@decomposition_for(torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default)
 def _unscale(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`GradScaler`'s. Each rank checks its own shards, and then all learn whether any has found an inf or a NaN."""
     grads, found_inf, _ = args
@@ -80,9 +80,9 @@ def _unscale(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     ranks = sorted({rank for mesh in meshes for rank in mesh.ranks})
     if communicator().rank not in ranks or _foreach(op, args, kwargs) is NotImplemented:
         return NotImplemented
-    flag, everywhere = piece_of(found_inf), Layout.of(Mesh({"all": len(ranks)}, ranks))
-    plan = plan_for(tuple(flag.shape), everywhere.with_pending([("all", "max")]), everywhere, flag.dtype)
-    flag.copy_(execute([plan], [flag], purpose=Implicit(op))[0])
+    flag, everywhere = local_of(found_inf), Layout.of(Mesh({"all": len(ranks)}, ranks))
+    plan = plan_for(tuple(flag.shape), everywhere.with_partials([("all", "max")]), everywhere, flag.dtype)
+    flag.copy_(execute([plan], [flag], tag=Implicit(op))[0])
     return None
 
 
@@ -96,7 +96,7 @@ def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists:
 
     # A tensor that is listed twice has one copy, which gets both updates.
     copies: dict[tuple[int, Layout | None], torch.Tensor] = {}
-    layouts = [first.layout.with_pending() if isinstance(first, DistTensor) else None for first in lists[0]]
+    layouts = [first.layout.with_partials() if isinstance(first, DistTensor) else None for first in lists[0]]
 
     def aligned(tensors: list[Any]) -> list[Any]:
         keys = [(id(x), layout) for x, layout in zip(tensors, layouts, strict=True)]
@@ -119,7 +119,7 @@ def _line_up(first: torch.Tensor, *others: torch.Tensor) -> bool:
     if not isinstance(first, DistTensor):
         return not any(isinstance(other, DistTensor) for other in others)
     shape, layout = first._spec.shape, first._spec.layout
-    return not layout.pending and all(
+    return not layout.partials and all(
         (isinstance(other, DistTensor) and (other._spec.shape, other._spec.layout) == (shape, layout))
         or _is_scalar(other)
         for other in others
@@ -129,5 +129,5 @@ def _line_up(first: torch.Tensor, *others: torch.Tensor) -> bool:
 def _is_scalar(x: torch.Tensor) -> bool:
     """Whether this rank holds all of a 0-d tensor."""
     if isinstance(x, DistTensor):
-        return not x._spec.shape and not x.layout.pending and communicator().rank in x.layout.mesh
+        return not x._spec.shape and not x.layout.partials and communicator().rank in x.layout.mesh
     return x.ndim == 0

@@ -20,10 +20,10 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
 from meshwright.placement.region import Span, length, locate
 from meshwright.tensor.convert import from_local
-from meshwright.tensor.dispatch.call import Call, Kernel, Strategy, splits
-from meshwright.tensor.dispatch.registry import handler_for, overloads_of, rule, rule_for
+from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy, splits
+from meshwright.tensor.dispatch.registry import decomposition_for, overloads_of, rule, rule_for
 from meshwright.tensor.dispatch.signature import Labels, Signature, aligned, read_signature, whole_in
-from meshwright.tensor.dispatch.torch_function import composite
+from meshwright.tensor.dispatch.torch_function import torch_function_override
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.spans import indices
@@ -51,29 +51,29 @@ rule(aten.embedding.default, "_ h, ... -> ... h", linear_in=(0,))
 
 
 @rule_for(aten.embedding_dense_backward.default)
-def _embedding_backward(call: Call) -> Signature | None:
+def _embedding_backward(call: OpCall) -> Signature | None:
     # Scaling by frequency needs every rank's indices.
     return None if call["scale_grad_by_freq"] else read_signature("... h, ... -> _ h", call, linear_in=(0,))
 
 
-@composite(F.embedding)
+@torch_function_override(F.embedding)
 def _embedding_by_rows(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None, **options: Any
 ) -> Any:
     """A split vocabulary. Autograd's own backward would build a gradient for all of it on every rank."""
     if options.get("sparse") and weight.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError("A DistTensor has no sparse gradients. Give the embedding sparse=False.")
-    if not isinstance(weight, DistTensor) or weight.ndim != 2 or not splits(weight, 0) or weight._spec.guarded:
+    if not isinstance(weight, DistTensor) or weight.ndim != 2 or not splits(weight, 0) or weight._spec.own_batches:
         return NotImplemented
     mesh, rank, size = weight.layout.mesh, communicator().rank, weight.shape[0]
-    table, ids = weight.layout.with_pending(), input.layout if isinstance(input, DistTensor) else Layout.of(mesh)
+    table, ids = weight.layout.with_partials(), input.layout if isinstance(input, DistTensor) else Layout.of(mesh)
     plain = max_norm is None and not options.get("scale_grad_by_freq")
-    clash = ids.mesh != mesh or ids.pending or set(ids.split_axes) & set(table.split_axes)
+    clash = ids.mesh != mesh or ids.partials or set(ids.split_axes) & set(table.split_axes)
     if not plain or clash or not -size <= (padding_idx or 0) < size:
         return NotImplemented
     rows, columns = table.partitions(2)
     # Ranks that look up different indices each have a term of the gradient.
-    piece = reshard_for("embedding", weight, table).to_local(table.with_pending((a, "sum") for a in ids.split_axes))
+    piece = reshard_for("embedding", weight, table).to_local(table.with_partials((a, "sum") for a in ids.split_axes))
     out = piece.sum(0)  # Without rows there is nothing to look up, but backward must still come this way.
     if rank in mesh:
         span, own = rows.span(size, mesh, rank), input.to_local() if isinstance(input, DistTensor) else input
@@ -85,7 +85,7 @@ def _embedding_by_rows(
     return from_local(out, layout, (*input.shape, weight.shape[1]))
 
 
-def _looking_up(call: Call, strategy: Strategy) -> Kernel | None:
+def _looking_up(call: OpCall, strategy: OpStrategy) -> Kernel | None:
     """The kernel of `gather` and `index_select`."""
     op, dim, mesh, (x, _) = call.op, call.dim(), call.mesh, call.operands
     partition = strategy.inputs[0].partitions(x.ndim)[dim] if x.ndim else WHOLE
@@ -98,12 +98,12 @@ def _looking_up(call: Call, strategy: Strategy) -> Kernel | None:
     return kernel if partition else None
 
 
-def _source_label(call: Call) -> str | None:
+def _source_label(call: OpCall) -> str | None:
     """The indexed dim stays split if reducing the result is cheaper than gathering the source."""
     return "source" if 0 < prod(call.shape) <= prod(call.operands[0].shape) else None
 
 
-def _matched(call: Call) -> list[str | int | None] | None:
+def _matched(call: OpCall) -> list[str | int | None] | None:
     """Labels for the dims, besides the indexed one, in which all operands of a gather or scatter have one size."""
     first, *others = [x.shape for x in call.operands]
     if not first or any(len(shape) != len(first) for shape in others):
@@ -117,7 +117,7 @@ def _with(labels: Labels, dim: int, label: str | None) -> Labels:
 
 
 @rule_for(aten.gather.default)
-def _gather(call: Call) -> Signature | None:
+def _gather(call: OpCall) -> Signature | None:
     if (labels := _matched(call)) is None:
         return None
     source, picked = _with(labels, call.dim(), _source_label(call)), _with(labels, call.dim(), "picked")
@@ -125,7 +125,7 @@ def _gather(call: Call) -> Signature | None:
 
 
 @rule_for(aten.index_select.default)
-def _index_select(call: Call) -> Signature | None:
+def _index_select(call: OpCall) -> Signature | None:
     x, index = call.operands
     if not x.ndim or index.ndim != 1:
         return None
@@ -134,13 +134,13 @@ def _index_select(call: Call) -> Signature | None:
 
 
 @rule_for(overloads_of(*(f"scatter{kind}{end}" for kind in ("", "_add", "_reduce") for end in ("", "_"))))
-def _scatter(call: Call) -> Signature | None:
+def _scatter(call: OpCall) -> Signature | None:
     labels = _matched(call)
     return None if labels is None else Signature([labels] * len(call.operands), [labels])
 
 
 @rule_for(overloads_of(*(f"index_{kind}{end}" for kind in ("add", "copy", "fill", "reduce") for end in ("", "_"))))
-def _write_slices(call: Call) -> Signature | None:
+def _write_slices(call: OpCall) -> Signature | None:
     x, index, *sources = call.operands
     labels = whole_in([call["dim"]], x.ndim)
     if any(source.ndim not in (0, x.ndim) for source in sources):
@@ -148,7 +148,7 @@ def _write_slices(call: Call) -> Signature | None:
     return Signature([labels, [None] * index.ndim, *(labels[: source.ndim] for source in sources)], [labels])
 
 
-def _advanced(call: Call) -> tuple[Labels, list[Labels], Labels] | None:
+def _advanced(call: OpCall) -> tuple[Labels, list[Labels], Labels] | None:
     """The labels of x, of each index and of x[indices]. None for masks, whose results' shapes depend on values."""
     given = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
     if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
@@ -162,7 +162,7 @@ def _advanced(call: Call) -> tuple[Labels, list[Labels], Labels] | None:
 
 
 @rule_for(aten.index.Tensor)
-def _index(call: Call) -> Signature | None:
+def _index(call: OpCall) -> Signature | None:
     if (labels := _advanced(call)) is None:
         return None
     source, index_labels, result = labels
@@ -173,7 +173,7 @@ _PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.
 
 
 @rule_for(*_PUTS)
-def _index_put(call: Call) -> Signature | None:
+def _index_put(call: OpCall) -> Signature | None:
     """Any rank's part of the target may be hit by any index, so the indices are whole."""
     if (labels := _advanced(call)) is None or call.operands[-1].ndim > len(labels[2]):
         return None
@@ -182,7 +182,7 @@ def _index_put(call: Call) -> Signature | None:
     return Signature([target, *([None] * len(labels) for labels in index_labels), values], [target])
 
 
-@handler_for(*_PUTS)
+@decomposition_for(*_PUTS)
 def _put_by_mask(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`x[mask] = number` works element by element."""
     x, (mask, *others), value, *accumulate = args

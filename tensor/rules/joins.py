@@ -7,7 +7,7 @@ import torch
 
 from meshwright.placement.partition import Partition
 from meshwright.placement.views import concatenated, padded
-from meshwright.tensor.dispatch.call import Call, Strategy
+from meshwright.tensor.dispatch.call import OpCall, OpStrategy
 from meshwright.tensor.dispatch.registry import rule_for
 from meshwright.tensor.dispatch.signature import Signature
 from meshwright.tensor.rules.views import with_dim
@@ -16,13 +16,13 @@ aten = torch.ops.aten
 
 
 @rule_for(aten.stack.default)
-def _stack(call: Call) -> Signature:
+def _stack(call: OpCall) -> Signature:
     larger, smaller = with_dim(len(call.shape), call["dim"])
     return Signature([smaller] * len(call.operands), [larger], linear_in=(0,))
 
 
 @rule_for(aten.cat.default)
-def _cat(call: Call) -> Signature | Strategy:
+def _cat(call: OpCall) -> Signature | OpStrategy:
     ndim = len(call.shape)
     dim, (whole, _) = call["dim"] % ndim, with_dim(ndim, call["dim"])
     # torch skips a 1-d empty tensor whatever the others' shape. A key-value cache starts as one.
@@ -31,21 +31,21 @@ def _cat(call: Call) -> Signature | Strategy:
     if not (axes := leader.partitions[dim].axes):
         return Signature([whole if x.ndim == ndim else [None] for x in call.operands], [whole], linear_in=(0,))
     # Along a split dim each rank joins its own parts. Tensors that are split otherwise follow the longest.
-    base = leader.layout.with_pending()
+    base = leader.layout.with_partials()
     partitions = [x.partitions[dim] if x.partitions[dim].axes == axes else Partition.chunks(axes) for x in joined]
     result = concatenated([(p, x.shape[dim]) for p, x in zip(partitions, joined, strict=True)], call.mesh)
     layouts = (base.with_partition(dim, partition) for partition in partitions)
     inputs = [next(layouts) if x.ndim == ndim else call.replicated for x in call.operands]
-    return Strategy(inputs, [base.with_partition(dim, result)])
+    return OpStrategy(inputs, [base.with_partition(dim, result)])
 
 
 @rule_for(aten.constant_pad_nd.default)
-def _pad(call: Call) -> Strategy:
+def _pad(call: OpCall) -> OpStrategy:
     """The ranks that hold a dim's two ends add its padding. Cropping needs the dim whole."""
     [x], op, mesh, shape = call.operands, call.op, call.mesh, call.shape
     amounts: Sequence[int] = call["pad"]
     dims = [(x.ndim - 1 - i, *amounts[2 * i : 2 * i + 2]) for i in range(len(amounts) // 2)]
-    source = target = x.layout.with_pending()
+    source = target = x.layout.with_partials()
     for dim, before, after in dims:
         if min(before, after) < 0 or not x.shape[dim]:
             source, target = source.with_partition(dim), target.with_partition(dim)
@@ -63,4 +63,4 @@ def _pad(call: Call) -> Strategy:
             return args[0].new_full(target.local_shape(shape, rank), args[2] if len(args) > 2 else 0)
         return op(args[0], local, *args[2:], **kwargs)
 
-    return Strategy([source], [target], kernel)
+    return OpStrategy([source], [target], kernel)

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
-from meshwright.tensor.dispatch.torch_function import autocasts, composite
-from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
+from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
+from meshwright.tensor.dist_tensor import DistTensor, facts_of, local_of, wrap
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -24,16 +24,16 @@ class _Specs(NamedTuple):
     grads: tuple[Spec, Spec, Spec]
 
 
-@composite(F.linear)
+@torch_function_override(F.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if type(input) is not DistTensor or type(weight) is not DistTensor or type(bias) not in (DistTensor, type(None)):
         return NotImplemented
-    if not input._piece.is_floating_point() or autocasts(input._piece.device):
+    if not input._local.is_floating_point() or autocasts(input._local.device):
         return NotImplemented
     specs = _specs(input._spec, weight._spec, bias._spec if isinstance(bias, DistTensor) else None)
     if specs is None:
         return NotImplemented
-    if specs.out.layout.pending:
+    if specs.out.layout.partials:
         communicator().compare(specs.grad.mesh.ranks, ("linear", facts_of(input), facts_of(weight)))
     return _Linear.apply(specs, input, weight, bias)
 
@@ -41,7 +41,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 @lru_cache(maxsize=4096)
 def _specs(x: Spec, weight: Spec, bias: Spec | None) -> _Specs | None:
     mesh, given = x.layout.mesh, (x, weight, bias) if bias else (x, weight)
-    if any(spec.guarded or spec.layout.pending or spec.layout.mesh != mesh for spec in given):
+    if any(spec.own_batches or spec.layout.partials or spec.layout.mesh != mesh for spec in given):
         return None
     if len(x.shape) < 2 or weight.shape[1:] != x.shape[-1:] or (bias and bias.shape != weight.shape[:1]):
         return None
@@ -51,7 +51,7 @@ def _specs(x: Spec, weight: Spec, bias: Spec | None) -> _Specs | None:
         return None
 
     def summed(shape: tuple[int, ...], layout: Layout, axes: Any) -> Spec:
-        return spec_for(shape, None, layout.with_pending((axis, "sum") for axis in axes), False)
+        return spec_for(shape, None, layout.with_partials((axis, "sum") for axis in axes), False)
 
     grad = Layout.of(mesh, [*rows, outer])
     grads = (
@@ -67,7 +67,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, specs: _Specs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.specs = specs
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight if ctx.needs_input_grad[1] else None)
-        out = F.linear(piece_of(x), piece_of(weight), None if bias is None else piece_of(bias))
+        out = F.linear(local_of(x), local_of(weight), None if bias is None else local_of(bias))
         return wrap(out.detach(), specs.out)
 
     @staticmethod
@@ -75,7 +75,7 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         fits = type(grad) is DistTensor and grad._spec.layout == ctx.specs.grad and not torch.is_grad_enabled()
         if fits:
-            grad, x, weight = map(piece_of, (grad, x, weight))
+            grad, x, weight = map(local_of, (grad, x, weight))
         rows = grad.flatten(0, -2)
         found = [
             grad @ weight if ctx.needs_input_grad[1] else None,

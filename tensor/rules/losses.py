@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from meshwright.base.torch_compat import Operator, arguments
-from meshwright.tensor.dispatch.call import Call, Kernel, Strategy, argument
-from meshwright.tensor.dispatch.registry import handler_for, rule_for
+from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy, argument
+from meshwright.tensor.dispatch.registry import decomposition_for, rule_for
 from meshwright.tensor.dispatch.signature import Signature, aligned, read_signature
 from meshwright.tensor.rules.indexing import local_positions
 from meshwright.tensor.rules.statistics import widened
@@ -26,7 +26,7 @@ _BY_CLASS = {
 
 
 @rule_for(*_BY_CLASS)
-def _nll_loss(call: Call) -> Signature | None:
+def _nll_loss(call: OpCall) -> Signature | None:
     if call["self"].ndim == 1:
         return None
     scores, targets = _BY_CLASS[call.op]
@@ -36,7 +36,7 @@ def _nll_loss(call: Call) -> Signature | None:
     return replace(read_signature(notation, call), kernel=_own_classes)
 
 
-def _own_classes(call: Call, strategy: Strategy) -> Kernel | None:
+def _own_classes(call: OpCall, strategy: OpStrategy) -> Kernel | None:
     """Over a split vocabulary, a rank ignores the targets whose classes it does not hold."""
     op, mesh, first, shape = call.op, call.mesh, int(call["grad_output"] is not None), call["self"].shape
     classes = strategy.inputs[first].partitions(len(shape))[1]
@@ -53,7 +53,7 @@ def _own_classes(call: Call, strategy: Strategy) -> Kernel | None:
     return kernel if classes else None
 
 
-@handler_for(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+@decomposition_for(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def _mean_nll_loss(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     scores, targets, weight, reduction, ignore_index = args
     if reduction != _MEAN:
@@ -68,13 +68,13 @@ _BY_ELEMENT = [*_BACKWARDS, *(getattr(aten, name).default for name in (*_NAMES, 
 
 
 @rule_for(*_BY_ELEMENT)
-def _unreduced(call: Call) -> Signature | None:
+def _unreduced(call: OpCall) -> Signature | None:
     if call["reduction"] == _MEAN:
         return None
     return Signature([aligned(operand.ndim) for operand in call.operands], [aligned(len(call.shape))])
 
 
-@handler_for(*_BY_ELEMENT)
+@decomposition_for(*_BY_ELEMENT)
 def _mean_of_elements(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     values = {parameter.name: argument(op, args, kwargs, parameter.name) for parameter in arguments(op)}
     if values["reduction"] != _MEAN:

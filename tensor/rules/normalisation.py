@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from meshwright.base.torch_compat import Operator, arguments
-from meshwright.tensor.dispatch.call import Call, Kernel, Strategy, splits
-from meshwright.tensor.dispatch.registry import handler_for, rule_for
+from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy, splits
+from meshwright.tensor.dispatch.registry import decomposition_for, rule_for
 from meshwright.tensor.dispatch.signature import Labels, Signature
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.rules.statistics import settled, variance_and_mean, widened
@@ -22,7 +22,7 @@ aten = torch.ops.aten
     aten._fused_rms_norm.default,
     aten._fused_rms_norm_backward.default,
 )
-def _by_rows(call: Call) -> Signature:
+def _by_rows(call: OpCall) -> Signature:
     """Tensors with leading dims go row by row. The weight and bias have none, so their gradients sum over them."""
     inner = len(call["normalized_shape"])
 
@@ -34,13 +34,13 @@ def _by_rows(call: Call) -> Signature:
 
 
 @rule_for(aten.native_group_norm.default, aten.native_group_norm_backward.default)
-def _by_samples(call: Call) -> Signature:
+def _by_samples(call: OpCall) -> Signature:
     """The same along the batch. Only the weight, the bias and their gradients have one dim."""
 
     def labels(ndim: int) -> Labels:
         return ["n", *[None] * (ndim - 1)] if ndim > 1 else [None] * ndim
 
-    def kernel_for(call: Call, _: Strategy) -> Kernel:
+    def kernel_for(call: OpCall, _: OpStrategy) -> Kernel:
         op, position = call.op, [parameter.name for parameter in arguments(call.op)].index("N")
 
         def kernel(args: list[Any], kwargs: dict[str, Any], _: int) -> Any:
@@ -58,10 +58,10 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _is_spread(args: Sequence[Any]) -> bool:
-    return any(splits(x) or x.layout.pending for x in args if isinstance(x, DistTensor))
+    return any(splits(x) or x.layout.partials for x in args if isinstance(x, DistTensor))
 
 
-@handler_for(aten.native_batch_norm.default)
+@decomposition_for(aten.native_batch_norm.default)
 def _batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The statistics are those of the whole batch, as on one device."""
     x, weight, bias, running_mean, running_var, training, momentum, eps = args
@@ -83,7 +83,7 @@ def _batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return out.to(x.dtype), *saved
 
 
-@handler_for(aten.native_batch_norm_backward.default)
+@decomposition_for(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     grad, x, weight, running_mean, running_var, mean, scale, training, eps, wanted = args
     if not _is_spread(args) or not x.numel():
@@ -101,14 +101,14 @@ def _batch_norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, An
     return tuple(value.to(dtype) if needed else None for value, dtype, needed in found)
 
 
-@handler_for(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+@decomposition_for(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
 def _vendor_batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """These save the mean and the inverse standard deviation too. cuDNN's fourth result is a workspace for backward."""
     results = aten.native_batch_norm.default(*args)
     return (*results, args[0].new_empty(0, dtype=torch.uint8)) if op is aten.cudnn_batch_norm.default else results
 
 
-@handler_for(aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default)
+@decomposition_for(aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default)
 def _vendor_batch_norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Autograd calls these only for a forward in training mode."""
     x, grad, weight, *statistics, eps = args[:8]

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from meshwright.base import torch_compat
-from meshwright.tensor.dispatch.torch_function import composite
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, wrap
+from meshwright.tensor.dispatch.torch_function import torch_function_override
+from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap
 from meshwright.tensor.spec import spec_for
 
 _NUMBERS = (float, int)
@@ -23,23 +23,25 @@ def _on_shards(method: Callable[..., Tensor], in_place: bool, first: Any, *args:
     if type(first) is not DistTensor or not torch_compat.nothing_records():
         return NotImplemented
     spec = first._spec
-    if spec.layout.pending or not spec.is_contiguous or any(type(value) not in _NUMBERS for value in kwargs.values()):
+    if spec.layout.partials or not spec.is_contiguous or any(type(value) not in _NUMBERS for value in kwargs.values()):
         return NotImplemented
-    if in_place and first._piece.is_inference():
+    if in_place and first._local.is_inference():
         return NotImplemented
     local = []
     for value in args:
         if type(value) is DistTensor and (value._spec is spec or _alike(value, first)):
-            local.append(piece_of(value))
+            local.append(local_of(value))
         elif type(value) in _NUMBERS:
             local.append(value)
         else:
             return NotImplemented
-    result = method(piece_of(first), *local, **kwargs)
+    result = method(local_of(first), *local, **kwargs)
     if not in_place:
-        guarded = spec.guarded or any(type(value) is DistTensor and value._spec.guarded for value in args)
-        return wrap(result, spec if guarded == spec.guarded else spec_for(spec.shape, None, spec.layout, guarded))
-    first._memory.after_write()
+        own_batches = spec.own_batches or any(type(value) is DistTensor and value._spec.own_batches for value in args)
+        return wrap(
+            result, spec if own_batches == spec.own_batches else spec_for(spec.shape, None, spec.layout, own_batches)
+        )
+    first._aliases.after_write()
     torch_compat.count_write(first)
     return first
 
@@ -52,4 +54,4 @@ def _alike(one: DistTensor, other: DistTensor) -> bool:
 for _name in ("add", "sub", "mul", "div", "sqrt", "lerp", "addcmul", "addcdiv"):
     for _in_place in (False, True):
         _method = getattr(Tensor, _name + "_" * _in_place)
-        composite(_method)(partial(_on_shards, _method, _in_place))
+        torch_function_override(_method)(partial(_on_shards, _method, _in_place))

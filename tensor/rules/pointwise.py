@@ -3,7 +3,7 @@
 import torch
 
 from meshwright.base.torch_compat import Operator, is_composite, returns_only_tensors
-from meshwright.tensor.dispatch.call import Call
+from meshwright.tensor.dispatch.call import OpCall
 from meshwright.tensor.dispatch.registry import rule_for
 from meshwright.tensor.dispatch.signature import Linear, Signature, aligned
 
@@ -36,7 +36,7 @@ def is_pointwise(op: Operator) -> bool:
 
 
 @rule_for(is_pointwise, *_LINEAR)
-def _pointwise(call: Call) -> Signature | None:
+def _pointwise(call: OpCall) -> Signature | None:
     shapes = [operand.shape for operand in call.operands if not operand.written or operand.slot == 0]
     # A target of another shape is resized or refused, which the fallback leaves to torch.
     if any(operand.written and operand.shape != torch.broadcast_shapes(*shapes) for operand in call.operands):

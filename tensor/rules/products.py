@@ -7,8 +7,8 @@ import torch
 
 from meshwright.base.torch_compat import Operator
 from meshwright.placement.layout import Layout
-from meshwright.tensor.dispatch.call import Call, Strategy, splits
-from meshwright.tensor.dispatch.registry import find_rule, handler_for, rule, rule_for
+from meshwright.tensor.dispatch.call import OpCall, OpStrategy, splits
+from meshwright.tensor.dispatch.registry import decomposition_for, find_rule, rule, rule_for
 from meshwright.tensor.dispatch.signature import Signature, read_signature
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_for
@@ -27,7 +27,7 @@ rule(aten.baddbmm.default, "b m n, b m _, b _ n -> b m n")
 
 
 @rule_for(aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype, aten.baddbmm.dtype)
-def _with_out_dtype(call: Call) -> Signature | Strategy | None:
+def _with_out_dtype(call: OpCall) -> Signature | OpStrategy | None:
     """They split as the usual overloads do. Some of their meta kernels mistake `out_dtype` for another argument."""
     usual = call.op.overloadpacket.default
     call.declare_result(usual(*(x.float() for x in call.meta_operands)).shape, call["out_dtype"])
@@ -39,7 +39,7 @@ _WITHOUT_BIAS = {aten.addmm.default: aten.mm, aten.addmv.default: aten.mv, aten.
 _WITHOUT_BIAS |= {aten.addmm.dtype: aten.mm, aten.baddbmm.dtype: aten.bmm}
 
 
-@handler_for(*_WITHOUT_BIAS)
+@decomposition_for(*_WITHOUT_BIAS)
 def _add_bias_once(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A row-parallel layer: the product stays pending, and the bias joins one of its terms."""
     bias, left, right, *out_dtype = args
@@ -49,16 +49,16 @@ def _add_bias_once(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     own = bias.layout if isinstance(bias, DistTensor) else Layout.of(product.layout.mesh)
     if (
         own.mesh == product.layout.mesh
-        and {*dict(product.layout.pending)} <= {*own.replicated_axes}
-        and not own.pending
+        and {*dict(product.layout.partials)} <= {*own.replicated_axes}
+        and not own.partials
     ):
-        bias = reshard_for(op, bias, own.with_pending(product.layout.pending))
+        bias = reshard_for(op, bias, own.with_partials(product.layout.partials))
     bias = bias.expand(product.shape)
     product = product if alpha == 1 else product * alpha
     return aten.add.Tensor(product, bias, alpha=beta) if beta else product
 
 
-def _channels(call: Call) -> tuple[str, str, str]:
+def _channels(call: OpCall) -> tuple[str, str, str]:
     """The entries of a convolution's input, weight and result. Groups tie the channels together."""
     c, o = ("c", "o") if call["groups"] == 1 else ("_", "_")
     c, image = c if call["bias"] is None else "_", " _" * (call["input"].ndim - 2)
@@ -66,18 +66,18 @@ def _channels(call: Call) -> tuple[str, str, str]:
 
 
 @rule_for(aten.convolution.default)
-def _convolution(call: Call) -> Signature:
+def _convolution(call: OpCall) -> Signature:
     x, weight, out = _channels(call)
     return read_signature(f"{x}, {weight}, {out.split()[1]} -> {out}", call, (0, 1) if call["bias"] is None else ())
 
 
 @rule_for(aten.convolution_backward.default)
-def _convolution_backward(call: Call) -> Signature:
+def _convolution_backward(call: OpCall) -> Signature:
     x, weight, out = _channels(call)
     return read_signature(f"{out}, {x}, {weight} -> {x}, {weight}, _", call)
 
 
-@handler_for(aten.convolution.default)
+@decomposition_for(aten.convolution.default)
 def _convolve_then_add_bias(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     x, weight, bias, *options = args
     if bias is None or not splits(weight, 0 if options[3] else 1):
@@ -85,7 +85,7 @@ def _convolve_then_add_bias(op: Operator, args: Sequence[Any], kwargs: dict[str,
     return op(x, weight, None, *options) + bias.view(-1, *[1] * (x.ndim - 2))
 
 
-@handler_for(aten.convolution_backward.default)
+@decomposition_for(aten.convolution_backward.default)
 def _bias_gradient_apart(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """It is the same on all ranks that split the input's channels, which a signature cannot say."""
     grad, x, weight, _, *options, wanted = args

@@ -10,8 +10,8 @@ from torch import Tensor
 from meshwright.base.torch_compat import Operator, arguments, assert_on_device
 from meshwright.comm.world import communicator
 from meshwright.tensor.dispatch.call import argument
-from meshwright.tensor.dispatch.registry import handler_for, overloads_of
-from meshwright.tensor.dist_tensor import DistTensor, piece_of, record_write
+from meshwright.tensor.dispatch.registry import decomposition_for, overloads_of
+from meshwright.tensor.dist_tensor import DistTensor, local_of, record_write
 from meshwright.tensor.random import draw_key, fill, fill_bernoulli, mixed, uniform
 
 aten = torch.ops.aten
@@ -58,12 +58,12 @@ _DISTRIBUTIONS: dict[Operator, Callable[..., Tensor]] = {
 }
 
 
-@handler_for(*_DISTRIBUTIONS, aten.bernoulli_.float)
+@decomposition_for(*_DISTRIBUTIONS, aten.bernoulli_.float)
 def _draw_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> DistTensor:
     x = args[0]
-    if x.layout.pending:
+    if x.layout.partials:
         return x.copy_(op(torch.empty_like(x), *args[1:], **kwargs))
-    piece, shape = piece_of(x), x._spec.shape
+    piece, shape = local_of(x), x._spec.shape
     parameters = [argument(op, args, kwargs, p.name) for p in arguments(op)[1:] if p.name != "generator"]
     # torch checks the parameters and the dtype, also on ranks whose pieces are empty.
     op(torch.empty(1, dtype=piece.dtype, device="cpu"), *parameters, generator=torch.Generator())
@@ -77,7 +77,7 @@ def _draw_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return x
 
 
-@handler_for(overloads_of("rand_like", "randn_like", "randint_like"))
+@decomposition_for(overloads_of("rand_like", "randn_like", "randint_like"))
 def _draw_like(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     options = dict(kwargs)
     generator, out = options.pop("generator", None), aten.empty_like(args[0], **options)
@@ -91,7 +91,7 @@ def _draw_like(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
 def _require(condition: Tensor | bool, message: str) -> None:
     """On an accelerator it is a device-side assert. A rank outside the mesh has nothing to check."""
     if isinstance(condition, Tensor):
-        assert_on_device(piece_of(condition.all()).all(), message)
+        assert_on_device(local_of(condition.all()).all(), message)
     elif not condition:
         raise RuntimeError(message)
 
@@ -103,7 +103,7 @@ def _noise(like: Tensor, *others: Any) -> Tensor:
     return torch.empty_like(like)
 
 
-@handler_for(overloads_of("normal"))
+@decomposition_for(overloads_of("normal"))
 def _normal_of_tensors(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     mean, std = argument(op, args, kwargs, "mean"), argument(op, args, kwargs, "std")
     _require(std >= 0, "normal expects all elements of std >= 0.0")
@@ -111,7 +111,7 @@ def _normal_of_tensors(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
     return noise.normal_(generator=kwargs.get("generator")).mul_(std).add_(mean)
 
 
-@handler_for(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli_.Tensor)
+@decomposition_for(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli_.Tensor)
 def _bernoulli(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     x, p, generator = args[0], args[-1], kwargs.get("generator")
     if not isinstance(p, Tensor):
@@ -121,7 +121,7 @@ def _bernoulli(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
     return x.copy_(hits) if op is aten.bernoulli_.Tensor else hits.to(x.dtype)
 
 
-@handler_for(aten.native_dropout.default)
+@decomposition_for(aten.native_dropout.default)
 def _dropout(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """Accelerators take this way; on the CPU torch writes it out itself, with the same draw."""
     x, p, training = args

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from meshwright.tensor.dispatch.call import Call
+from meshwright.tensor.dispatch.call import OpCall
 from meshwright.tensor.dispatch.registry import rule_for
 from meshwright.tensor.dispatch.signature import Signature, whole_in
 
@@ -24,7 +24,7 @@ def reduced_dims(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
 
 
 @rule_for(*_BY_TERMS)
-def _by_terms(call: Call) -> Signature:
+def _by_terms(call: OpCall) -> Signature:
     linear_in = (0,) if call.op.overloadpacket is aten.sum else ()
     inputs = [range(call.operands[0].ndim)]
     return replace(_over_whole_dims(call), inputs=inputs, linear_in=linear_in, reduction=_BY_TERMS[call.op])
@@ -50,7 +50,7 @@ def _by_terms(call: Call) -> Signature:
     aten.kthvalue.default,
     aten.mode.default,
 )
-def _over_whole_dims(call: Call) -> Signature:
+def _over_whole_dims(call: OpCall) -> Signature:
     """For most of these, `statistics` has a cheaper way where a reduced dim is split."""
     ndim = call.operands[0].ndim
     kept = whole_in(reduced_dims(call["dim"], ndim), ndim)
@@ -59,6 +59,6 @@ def _over_whole_dims(call: Call) -> Signature:
 
 
 @rule_for(aten.histc.default)
-def _histogram(call: Call) -> Signature | None:
+def _histogram(call: OpCall) -> Signature | None:
     """Without given ends, the bins depend on all the values."""
     return None if call["min"] == call["max"] else Signature([range(call.operands[0].ndim)], [[None]])

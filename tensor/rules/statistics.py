@@ -19,8 +19,8 @@ from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.debug import Implicit
 from meshwright.tensor.dispatch.call import argument, splits
-from meshwright.tensor.dispatch.registry import handler_for
-from meshwright.tensor.dist_tensor import DistTensor, facts_of, piece_of, wrap
+from meshwright.tensor.dispatch.registry import decomposition_for
+from meshwright.tensor.dist_tensor import DistTensor, facts_of, local_of, wrap
 from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.rules.reductions import reduced_dims
 from meshwright.tensor.spans import indices
@@ -36,7 +36,7 @@ def over_split_dims(*ops: Operator, real: bool = True) -> Callable[[Rewrite], Re
     """Register what runs if the first operand is split along `dim` and not empty; with `real`, only for floats."""
 
     def register(rewrite: Rewrite) -> Rewrite:
-        @handler_for(*ops)
+        @decomposition_for(*ops)
         def handler(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             x, get = args[0], partial(argument, op, args, kwargs)
             dims = reduced_dims(get("dim"), x.ndim)
@@ -51,7 +51,7 @@ def over_split_dims(*ops: Operator, real: bool = True) -> Callable[[Rewrite], Re
 
 def settled(x: Tensor) -> Tensor:
     """With its pending reductions applied, once and not by each use."""
-    return reshard_for("a reduction", x, x.layout.with_pending()) if isinstance(x, DistTensor) else x
+    return reshard_for("a reduction", x, x.layout.with_partials()) if isinstance(x, DistTensor) else x
 
 
 def widened(x: Tensor) -> Tensor:
@@ -116,12 +116,12 @@ def _softmax(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
     return (shares.masked_fill_(top.isneginf(), 0) if op is aten._safe_softmax.default else shares).to(dtype)
 
 
-@handler_for(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+@decomposition_for(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
 def _softmax_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     grad, out, dim, dtype = args
     if not splits(out, dim):
         return NotImplemented
-    grad, out = widened(reshard_for(op, grad, out.layout.with_pending())), widened(out)
+    grad, out = widened(reshard_for(op, grad, out.layout.with_partials())), widened(out)
     if op is aten._log_softmax_backward_data.default:
         return (grad - out.exp() * settled(grad.sum(dim, keepdim=True))).to(dtype)
     return (out * (grad - settled((grad * out).sum(dim, keepdim=True)))).to(dtype)
@@ -162,7 +162,7 @@ def _norm(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
     return (total ** (1 / order) if order else total).to(dtype)
 
 
-@handler_for(aten._foreach_norm.Scalar)
+@decomposition_for(aten._foreach_norm.Scalar)
 def _foreach_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     order, dtype = argument(op, args, kwargs, "ord"), argument(op, args, kwargs, "dtype")
     found = _norms(op, args[0], order, dtype)
@@ -173,7 +173,7 @@ def _norms(op: Operator, tensors: Sequence[Any], order: float, dtype: torch.dtyp
     """The norm of each whole tensor, in shared messages and with no copy of a piece. Gradient clipping runs this."""
     rank = communicator().rank
     if order <= 0 or not all(
-        isinstance(x, DistTensor) and x.is_floating_point() and not x.layout.pending and rank in x.layout.mesh
+        isinstance(x, DistTensor) and x.is_floating_point() and not x.layout.partials and rank in x.layout.mesh
         for x in tensors
     ):
         return NotImplemented
@@ -183,16 +183,16 @@ def _norms(op: Operator, tensors: Sequence[Any], order: float, dtype: torch.dtyp
     # Tensors that are reduced alike share one vector, so the kernels and messages do not grow with their number.
     groups: dict[tuple[Layout, torch.dtype, torch.device], list[int]] = defaultdict(list)
     for i, x in enumerate(tensors):
-        pending = Layout.of(x.layout.mesh, (), [(axis, reduction) for axis in x.layout.split_axes])
-        groups[pending, x.dtype, x._piece.device].append(i)
+        partials = Layout.of(x.layout.mesh, (), [(axis, reduction) for axis in x.layout.split_axes])
+        groups[partials, x.dtype, x._local.device].append(i)
     terms, plans = [], []
-    for (pending, own_dtype, _), members in groups.items():
-        wide, pieces = torch.promote_types(dtype or own_dtype, torch.float32), (piece_of(tensors[i]) for i in members)
+    for (partials, own_dtype, _), members in groups.items():
+        wide, pieces = torch.promote_types(dtype or own_dtype, torch.float32), (local_of(tensors[i]) for i in members)
         norms = aten._foreach_norm.Scalar([x if x.numel() else x.new_zeros(1) for x in pieces], order, wide)
         terms.append(torch.stack(norms) ** power)
-        plans.append(plan_for((len(members),), pending, pending.with_pending(), wide))
+        plans.append(plan_for((len(members),), partials, partials.with_partials(), wide))
     results = list(tensors)
-    for members, plan, totals in zip(groups.values(), plans, execute(plans, terms, purpose=Implicit(op)), strict=True):
+    for members, plan, totals in zip(groups.values(), plans, execute(plans, terms, tag=Implicit(op)), strict=True):
         for i, norm in zip(members, (totals ** (1 / power)).to(dtype or tensors[members[0]].dtype), strict=True):
-            results[i] = wrap(norm, spec_for((), None, plan.dst, tensors[i]._spec.guarded))
+            results[i] = wrap(norm, spec_for((), None, plan.dst, tensors[i]._spec.own_batches))
     return results

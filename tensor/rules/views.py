@@ -11,11 +11,11 @@ from meshwright.base.torch_compat import Operator
 from meshwright.placement.layout import Layout
 from meshwright.placement.region import intersect, length, span_of
 from meshwright.placement.views import padded, reshaped, sliced
-from meshwright.tensor.dispatch.call import Call, Strategy, argument, splits
+from meshwright.tensor.dispatch.call import OpCall, OpStrategy, argument, splits
 from meshwright.tensor.dispatch.propagate import sized
-from meshwright.tensor.dispatch.registry import handler_for, rule, rule_for
+from meshwright.tensor.dispatch.registry import decomposition_for, rule, rule_for
 from meshwright.tensor.dispatch.signature import Labels, Signature, aligned, whole_in
-from meshwright.tensor.dispatch.torch_function import composite
+from meshwright.tensor.dispatch.torch_function import torch_function_override
 from meshwright.tensor.dist_tensor import DistTensor, rebind
 from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.spec import spec_for
@@ -24,8 +24,8 @@ aten = torch.ops.aten
 
 
 @rule_for(aten.detach.default, aten.alias.default)
-def _alias(call: Call) -> Strategy:
-    return Strategy([call.operands[0].layout], [call.operands[0].layout])
+def _alias(call: OpCall) -> OpStrategy:
+    return OpStrategy([call.operands[0].layout], [call.operands[0].layout])
 
 
 @rule_for(
@@ -37,21 +37,21 @@ def _alias(call: Call) -> Strategy:
     aten.squeeze.dim,
     aten.squeeze.dims,
 )
-def _reshape(call: Call) -> Strategy:
+def _reshape(call: OpCall) -> OpStrategy:
     [x], shape = call.operands, call.shape
     # Try as it is, then with one dim gathered, inner ones first, then with all.
     options = [x.layout, *(x.layout.with_partition(dim) for dim, _ in reversed(x.layout.dims))]
-    options.append(Layout.of(call.mesh, (), x.layout.pending))
+    options.append(Layout.of(call.mesh, (), x.layout.partials))
     for source in options if shape or not x.shape else [call.replicated]:
         if target := reshaped(source, x.shape, shape):
             break
     assert target is not None
     spec = spec_for(shape, None, target, False)
-    return Strategy([source], [target], lambda args, _, rank: args[0].reshape(spec.local_shape(rank)))
+    return OpStrategy([source], [target], lambda args, _, rank: args[0].reshape(spec.local_shape(rank)))
 
 
 @rule_for(aten.t.default, aten.transpose.int, aten.permute.default)
-def _permute(call: Call) -> Signature:
+def _permute(call: OpCall) -> Signature:
     ndim = len(call.shape)
     order = list(range(ndim))
     if call.op is aten.permute.default:
@@ -63,7 +63,7 @@ def _permute(call: Call) -> Signature:
 
 
 @rule_for(aten.expand.default)
-def _expand(call: Call) -> Signature:
+def _expand(call: OpCall) -> Signature:
     return Signature([aligned(call.operands[0].ndim)], [aligned(len(call.shape))], linear_in=(0,), kernel=sized(1))
 
 
@@ -71,12 +71,12 @@ _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.T
 
 
 @rule_for(*_SPLITS)
-def _split(call: Call) -> Signature:
+def _split(call: OpCall) -> Signature:
     labels = whole_in([call["dim"]], call.operands[0].ndim)
     return Signature([labels], [labels] * len(call.outputs), linear_in=(0,))
 
 
-@handler_for(*_SPLITS)
+@decomposition_for(*_SPLITS)
 def _split_a_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Slices stay where they are. So each section of a fused weight comes out evenly split, with no message."""
     x, dim = args[0], argument(op, args, kwargs, "dim")
@@ -86,8 +86,8 @@ def _split_a_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
     return [aten.slice.Tensor(x, dim, start, stop) for start, stop in pairwise([0, *ends])]
 
 
-@composite(torch.tensor_split)
-@composite(torch.Tensor.tensor_split)
+@torch_function_override(torch.tensor_split)
+@torch_function_override(torch.Tensor.tensor_split)
 def _split_at_given_indices(*args: Any, **kwargs: Any) -> Any:
     """torch reads the indices straight from memory, without the dispatcher."""
     given = args[1] if len(args) > 1 else kwargs.get("tensor_indices_or_sections")
@@ -98,7 +98,7 @@ def _split_at_given_indices(*args: Any, **kwargs: Any) -> Any:
 
 
 @rule_for(aten.slice.Tensor, aten.slice_backward.default)
-def _slice(call: Call) -> Strategy:
+def _slice(call: OpCall) -> OpStrategy:
     """A run of a split dim stays where it is, and so does its gradient. A strided slice needs the dim whole."""
     [x], op, mesh, shape = call.operands, call.op, call.mesh, call.shape
     dim, step, forward = call.dim(), call["step"], call.op is aten.slice.Tensor
@@ -115,7 +115,7 @@ def _slice(call: Call) -> Strategy:
         bounds = [length(intersect(span, span_of([range(bound)]))) for bound in (window.start, window.stop)]
         return op(args[0], *([] if forward else [spec.local_shape(rank)]), dim, *bounds, step)
 
-    return Strategy([source], [target], kernel)
+    return OpStrategy([source], [target], kernel)
 
 
 def with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:
@@ -124,13 +124,13 @@ def with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:
 
 
 @rule_for(aten.select.int, aten.unbind.int)
-def _select(call: Call) -> Signature:
+def _select(call: OpCall) -> Signature:
     outputs = call.outputs
     larger, smaller = with_dim(call.operands[0].ndim, call["dim"])
     return Signature([larger], [smaller] * len(outputs), linear_in=(0,))
 
 
-@handler_for(aten.select.int)
+@decomposition_for(aten.select.int)
 def _select_from_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Slice first, so that only the selected part has to move."""
     x, dim, index = args
@@ -143,13 +143,13 @@ def _select_from_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, 
 
 
 @rule_for(aten.select_backward.default)
-def _select_backward(call: Call) -> Signature:
+def _select_backward(call: OpCall) -> Signature:
     larger, smaller = with_dim(len(call.shape), call["dim"])
     return Signature([smaller], [larger], linear_in=(0,), kernel=sized(1))
 
 
 @rule_for(aten.diagonal.default, aten.diagonal_backward.default)
-def _diagonal(call: Call) -> Signature:
+def _diagonal(call: OpCall) -> Signature:
     forward = call.op is aten.diagonal.default
     matrix = whole_in([call["dim1"], call["dim2"]], call.operands[0].ndim if forward else len(call.shape))
     line = [*(label for label in matrix if label is not None), None]
@@ -157,7 +157,7 @@ def _diagonal(call: Call) -> Signature:
 
 
 @rule_for(aten.unfold.default, aten.unfold_backward.default)
-def _unfold(call: Call) -> Signature | None:
+def _unfold(call: OpCall) -> Signature | None:
     forward = call.op is aten.unfold.default
     ndim = call.operands[0].ndim if forward else len(call.shape)
     line = whole_in([call["dimension" if forward else "dim"]], ndim)
@@ -182,7 +182,7 @@ _IN_PLACE_VIEWS = {
 }
 
 
-@handler_for(*_IN_PLACE_VIEWS)
+@decomposition_for(*_IN_PLACE_VIEWS)
 def _view_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> DistTensor:
     rebind(args[0], _IN_PLACE_VIEWS[op](*args, **kwargs))
     return args[0]
@@ -192,6 +192,6 @@ _BY_ADDRESS = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_
 _BY_ADDRESS |= {aten.resize_, aten.resize_as_, aten.set_}
 
 
-@handler_for(lambda op: op.overloadpacket in _BY_ADDRESS)
+@decomposition_for(lambda op: op.overloadpacket in _BY_ADDRESS)
 def _refuse_addresses(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     raise UnsupportedError(f"{op} addresses a tensor's memory, which a DistTensor has in pieces. Use it on x.full().")

@@ -116,6 +116,6 @@ def test_a_meta_model_counts_as_filled_on_every_rank(tmp_path):
 
 
 def test_a_pending_sum_is_refused(tmp_path):
-    pending = mw.from_local(torch.ones(2), on({"x": 1}, "| sum(x)"))
+    partials = mw.from_local(torch.ones(2), on({"x": 1}, "| sum(x)"))
     with pytest.raises(dcp.CheckpointException, match="Reshard the tensor first"):
-        dcp.save({"x": pending}, checkpoint_id=tmp_path)
+        dcp.save({"x": partials}, checkpoint_id=tmp_path)

@@ -14,12 +14,12 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.comm import recorded_order
-from meshwright.comm.recorded_order import Event, RecordedOrder
+from meshwright.comm.recorded_order import OrderEvent, RecordedOrder
 from tests.comm.calls import calls_made
 from tests.parallel.stacks import PAIR, Ordered, Stack, mlp
 from tests.parallel.training import gradients
 
-events = st.lists(st.sampled_from("abc").map(Event), max_size=30)
+events = st.lists(st.sampled_from("abc").map(OrderEvent), max_size=30)
 
 
 def misses(order, happening):
@@ -46,7 +46,7 @@ def test_from_the_start_two_rounds_are_enough(loop):
 
 def test_the_record_is_bounded_and_goes_on_predicting(monkeypatch):
     monkeypatch.setattr(recorded_order, "_KEPT", 20)
-    order, loop = RecordedOrder([0]), [Event(x) for x in "abacabad"]
+    order, loop = RecordedOrder([0]), [OrderEvent(x) for x in "abacabad"]
     misses(order, loop * 2)
     assert misses(order, loop * 50) == 0 and len(order._history) <= 40
 

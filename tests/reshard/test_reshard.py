@@ -56,9 +56,9 @@ def test_backward_is_the_adjoint(problem):
         local = src.term(whole, rank).clone().requires_grad_()
         y = mw.from_local(local, src.layout, problem.shape).reshard(problem.dst)
         (y * weights).sum().backward()
-        share = 1 / src.layout.mesh.count(axis for axis, op in src.pending.items() if op == "avg")
+        share = 1 / src.layout.mesh.count(axis for axis, op in src.partials.items() if op == "avg")
         # The oracle's first term is the largest, or the smallest.
-        if rank in src.ranks and any(src.coordinate(rank)[a] for a, op in src.pending.items() if op in ("max", "min")):
+        if rank in src.ranks and any(src.coordinate(rank)[a] for a, op in src.partials.items() if op in ("max", "min")):
             share = 0
         torch.testing.assert_close(local.grad, src.piece(weights, rank) * share, rtol=1e-15, atol=0)
 
@@ -132,20 +132,20 @@ def test_any_dtype_and_strides_move_bit_for_bit(dtype):
 @pytest.mark.parametrize("op", ["sum", "avg", "max", "min"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_dtype_is_reduced_or_refused(dtype, op):
-    pending, split = on({"x": 3}, f"| {op}(x)"), on({"x": 3}, "zigzag(x)")
+    partials, split = on({"x": 3}, f"| {op}(x)"), on({"x": 3}, "zigzag(x)")
     inexact = dtype.is_floating_point or dtype.is_complex
     no_zero = "e8m0" in str(dtype) or "float4" in str(dtype)
     if no_zero or (op == "avg" and not inexact) or (op in ("max", "min") and dtype.is_complex):
         with pytest.raises(mw.LayoutError, match="cannot hold"):
-            mw.plan_reshard((6,), pending, split, dtype)
+            mw.plan_reshard((6,), partials, split, dtype)
         return
     terms = torch.tensor([[0.0, 1, 4, 0, 2, 1], [0, 2, 1, 3, 0, 1], [0, 0, 1, 0, 1, 1]])
     terms = terms.bool().float() if dtype == torch.bool else terms
     expected = {"sum": terms.sum(0), "avg": terms.mean(0), "max": terms.amax(0), "min": terms.amin(0)}[op].to(dtype)
 
     def program():
-        x = mw.from_local(terms[mw.rank()].to(dtype), pending, (6,))
-        return x.reshard(split).reshard(pending).full()
+        x = mw.from_local(terms[mw.rank()].to(dtype), partials, (6,))
+        return x.reshard(split).reshard(partials).full()
 
     assert all(torch.equal(x.view(torch.uint8), expected.view(torch.uint8)) for x in mw.simulate(program, 3))
 
@@ -205,7 +205,7 @@ def against_dtensor():
     from torch.distributed import tensor as dtensor
 
     pairs = [(mw.Replicate(), dtensor.Replicate()), *((mw.Shard(d), dtensor.Shard(d)) for d in (0, 1))]
-    pending = [(mw.Partial(op), dtensor.Partial(op)) for op in ("sum", "avg", "max", "min")]
+    partials = [(mw.Partial(op), dtensor.Partial(op)) for op in ("sum", "avg", "max", "min")]
     mesh, device_mesh = mw.Mesh({"x": 2, "y": 2}), dtensor.init_device_mesh("cpu", (2, 2))
     # The larger one is past the size at which pieces stop sharing a message.
     for whole in (numbered((1, 5)), numbered((301, 403))):
@@ -216,7 +216,7 @@ def against_dtensor():
             assert torch.equal(x.to_local(), dtensor.distribute_tensor(whole, device_mesh, theirs).to_local())
         (x.reshard(on({"z": 2}, "_, striped(z)", [3, 1])) * whole).sum().backward()
         assert torch.equal(leaf.grad, whole)
-    for first, second, *target in itertools.product(pending, pairs, [*pairs, None], pairs):
+    for first, second, *target in itertools.product(partials, pairs, [*pairs, None], pairs):
         src, their_src = zip(first, second, strict=True)
         dst, their_dst = zip(target[0] or first, target[1], strict=True)
         x = Drawn(mw.Layout(mesh, src)).tensor(numbered((5, 7)))

@@ -69,9 +69,9 @@ def test_a_view_of_a_strided_piece_stays_in_step(_):
 @on_two_ranks
 def test_writing_in_place_keeps_the_layout(x):
     assert x.add_(x.reshard(on({"x": 2}, "_, x"))).layout == ROWS
-    pending = x.reshard(on({"x": 2}, "| sum(x)"))
-    assert str(pending.add_(1).layout) == "_ | sum(x)"
-    assert torch.equal(pending.full(), 2 * numbered((3, 4)) + 1)
+    partials = x.reshard(on({"x": 2}, "| sum(x)"))
+    assert str(partials.add_(1).layout) == "_ | sum(x)"
+    assert torch.equal(partials.full(), 2 * numbered((3, 4)) + 1)
 
 
 @on_two_ranks

@@ -16,7 +16,7 @@ def by_hand(whole, src, shape, dst):
         coordinate = dst.coordinate(rank)
         if not any(coordinate[axis] for axis in dst.layout.replicated_axes):
             places = dst.piece(numbered(shape, torch.long), rank).flatten()
-            share = 1 / dst.layout.mesh.count(dst.pending) if src.pending or "avg" in dst.pending.values() else 1
+            share = 1 / dst.layout.mesh.count(dst.partials) if src.partials or "avg" in dst.partials.values() else 1
             result = result.index_add(0, places, src.piece(whole, rank).flatten() * share)
     return result.view(shape)
 

@@ -131,7 +131,7 @@ def test_a_dict_moves_as_its_tensors_do_one_by_one(problems, async_op, topology)
         if losses := [(moved[i] * wholes[i]).sum() for i in range(len(problems)) if i != 1]:
             torch.autograd.backward(losses)
         for i in set(range(len(problems))) - {1}:
-            settled = problems[i].src.with_pending()
+            settled = problems[i].src.with_partials()
             Drawn(settled).check(tensors[i].grad.reshard(settled), wholes[i])
 
     mw.simulate(program, 6)

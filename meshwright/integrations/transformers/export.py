@@ -26,7 +26,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.dist_tensor import DistTensor, piece_of
+from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 _STAGING = re.compile(r"\.meshwright-export-[0-9a-f]{16}")
 _NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
@@ -154,11 +154,11 @@ def _batches(groups: list[list[str]], sizes: dict[str, int], limit: float) -> li
 
 def _gathered(tensor: Tensor, dtype: torch.dtype, team: Team) -> Tensor:
     """The whole tensor, in the first rank's host memory."""
-    piece = piece_of(tensor).detach()
+    piece = local_of(tensor).detach()
     if isinstance(tensor, DistTensor):
         first = Layout.of(Mesh({"first": 1}, team.ranks[:1]))
         plan = plan_for(tensor._spec.shape, tensor.layout, first, dtype)
-        [piece] = execute([plan], [piece.to(dtype)], purpose="mw.export")
+        [piece] = execute([plan], [piece.to(dtype)], tag="mw.export")
     return piece.to("cpu", dtype) if team.leads else piece
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from meshwright.base.errors import UnsupportedError
-from meshwright.parallel.forward_wrapper import StandIn
+from meshwright.parallel.forward_wrapper import ForwardWrapper
 from meshwright.tensor.dist_tensor import DistTensor
 
 
@@ -19,7 +19,7 @@ def guard_save_pretrained(model: nn.Module) -> None:
 
 
 @dataclass(eq=False)
-class _NeedsWholeTensors(StandIn):
+class _NeedsWholeTensors(ForwardWrapper):
     """Lets a call through that brings its own, gathered `state_dict`."""
 
     module: nn.Module

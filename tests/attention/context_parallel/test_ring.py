@@ -127,11 +127,11 @@ def test_no_rank_holds_all_keys_and_messages_travel_during_compute(ranks, monkey
     in_flight = [set() for _ in range(ranks)]
     post = ring.post
 
-    def watched_post(sends, receives, purpose, group):
+    def watched_post(sends, receives, tag, group):
         wait, rank, kind = (
-            post(sends, receives, purpose, group),
+            post(sends, receives, tag, group),
             mw.rank(),
-            "gradients" if "grad" in purpose[0] else "keys",
+            "gradients" if "grad" in tag[0] else "keys",
         )
         if not receives:
             return wait

@@ -19,30 +19,30 @@ def every_layout(mesh, ndim, src, dst):
     """All that cut by chunks. A reduction that both ends have stays pending; others of theirs may come and go."""
     texts = set()
     for order in permutations(mesh.axes):
-        ops = [{src.pending.get(axis), dst.pending.get(axis)} for axis in order]
+        ops = [{src.partials.get(axis), dst.partials.get(axis)} for axis in order]
         for roles in product(*(op if len(op) == 1 and None not in op else {*op, None, *range(ndim)} for op in ops)):
             pairs = list(zip(order, roles, strict=True))
             dims = ", ".join("*".join(axis for axis, role in pairs if role == dim) or "_" for dim in range(ndim))
-            pending = sorted(f"{role}({axis})" for axis, role in pairs if isinstance(role, str))
-            texts.add(dims + " | " * bool(pending) + ", ".join(pending))
+            partials = sorted(f"{role}({axis})" for axis, role in pairs if isinstance(role, str))
+            texts.add(dims + " | " * bool(partials) + ", ".join(partials))
     return [Drawn(mw.Layout(mesh, text)) for text in sorted(texts)]
 
 
 class Node:
     def __init__(self, drawn, shape):
-        self.drawn, self.pending = drawn, set(drawn.pending.items())
+        self.drawn, self.partials = drawn, set(drawn.partials.items())
         self.held = {rank: drawn.elements(shape, rank) for rank in drawn.ranks}
 
 
 def edge(a, b):
     """(Elements to the busiest rank, elements in all, rounds), or None."""
     mesh = a.drawn.layout.mesh
-    if b.pending <= a.pending:
-        terms = mesh.count(axis for axis, _ in a.pending - b.pending)
+    if b.partials <= a.partials:
+        terms = mesh.count(axis for axis, _ in a.partials - b.partials)
         received = [terms * len(b.held[rank]) - len(a.held[rank] & b.held[rank]) for rank in mesh.ranks]
         return max(received), sum(received), int(any(received))
-    if a.pending < b.pending:
-        padded = [axis for axis, op in b.pending - a.pending if op != "avg"]
+    if a.partials < b.partials:
+        padded = [axis for axis, op in b.partials - a.partials if op != "avg"]
         if all(frozenset().union(*map(a.held.get, mesh.group(padded, rank))) == b.held[rank] for rank in mesh.ranks):
             return 0, 0, 0
     return None

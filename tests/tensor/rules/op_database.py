@@ -118,24 +118,24 @@ def is_random(op, arguments):
 
 
 def random_layout(rng, x, kinds):
-    dims, pending = [[] for _ in x.shape], []
+    dims, partials = [[] for _ in x.shape], []
     for axis in rng.sample(MESH.axes, 2) if len(kinds) > 1 else MESH.axes:
         role = rng.choice([*range(x.ndim), *range(x.ndim), "replicate", *["pending"] * x.is_floating_point()])
         if role == "pending":
-            pending.append(f"{rng.choice(['sum', 'avg'])}({axis})")
+            partials.append(f"{rng.choice(['sum', 'avg'])}({axis})")
         elif role != "replicate":
             kind, cut = rng.choice(kinds), rng.randint(0, x.shape[role])
             sizes = [cut, x.shape[role] - cut]
             stated = {"sizes": f"{axis}{sizes}", "sections": f"sections({axis}){sizes}"} if not dims[role] else {}
             dims[role].append(f"{kind}({axis})" if kind in ("zigzag", "striped") else stated.get(kind, axis))
     text = ", ".join("*".join(dim) or "_" for dim in dims)
-    return mw.Layout(MESH, text + " | " * bool(pending) + ", ".join(pending))
+    return mw.Layout(MESH, text + " | " * bool(partials) + ", ".join(partials))
 
 
 def exact_term(x, layout, rank):
     """Each element is in one term alone, so that the sum is exact, and an operator with jumps sees the same input."""
     drawn, owners = Drawn(layout), torch.arange(x.numel()).view(x.shape)
-    for shift, (axis, op) in enumerate(drawn.pending.items()):
+    for shift, (axis, op) in enumerate(drawn.partials.items()):
         x = torch.where((owners * 7 // 3 >> shift) % 2 == drawn.coordinate(rank)[axis], x * (1 + (op == "avg")), 0)
     return drawn.piece(x, rank).clone()
 
