@@ -18,7 +18,6 @@ from meshwright.attention.masks.device_mask import DeviceMask, masks_for
 from meshwright.attention.masks.mask import Mask
 from meshwright.attention.masks.mask_options import mask_for
 from meshwright.base.errors import LayoutError, UnsupportedError
-from meshwright.comm.world import communicator
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_for
@@ -107,8 +106,7 @@ def call_for(
     options = frozenset(name for name, on in used.items() if on)
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
     request = Request(q.device, dtype, dim, value_dim, options, whole, deterministic)
-    understudy = communicator().understudy
-    kernel = understudy if isinstance(understudy, Backend) else backend_for(backend, request)
+    kernel = backend_for(backend, request)
     factors = [factor if factor is None else factor[:, None] for factor in descales.values()]
     q, k, v = (descaled(x, factor, dtype) for x, factor in zip((q, k, v), factors, strict=True))
     qv = None if qv is None else descaled(qv, factors[0], dtype)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from meshwright.base.injection import injectable
 from meshwright.comm.communicator import CollectiveCall, Group, Tag, Wait
 from meshwright.comm.order_check import agree_on_call
 from meshwright.comm.p2p import post
@@ -31,14 +32,13 @@ def post_collective(calls: Sequence[CollectiveCall], tag: Tag, group: Group) -> 
     return wait
 
 
+@injectable
 def all_gather(own: torch.Tensor, ranks: Sequence[int], tag: Tag) -> Callable[[], torch.Tensor]:
     """Start telling all of `ranks` a small tensor. The returned function gives theirs, stacked in that order."""
     here, own = communicator(), own.contiguous()
     if len(ranks) == 1:
         return lambda: own.unsqueeze(0)
-    if here.understudy:
-        table, wait = here.understudy.share(own, ranks), lambda: None
-    elif here.is_native(own.device):
+    if here.is_native(own.device):
         table = own.new_empty(len(ranks), *own.shape)
         for watcher in here.watchers:
             watcher.messages(str(tag[0]), table.nbytes - own.nbytes)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 
@@ -13,7 +13,6 @@ from meshwright.comm.recorded_order import RecordedOrder
 from meshwright.placement.topology import Topology
 
 if TYPE_CHECKING:
-    from meshwright.reshard.executor import Rounds
     from meshwright.reshard.planner.plan import Plan
 
 Message = tuple[int, torch.Tensor]
@@ -107,14 +106,6 @@ class Watcher:
         """Attention over a split sequence, by "ring", "ulysses" or "hybrid"."""
 
 
-class Understudy(Protocol):
-    """Stands in for the work that grows with the mesh, while `advise` rehearses a step on tensors without values."""
-
-    def job(self, plan: "Plan", piece: torch.Tensor, into: torch.Tensor | None) -> tuple[torch.Tensor, "Rounds"]: ...
-
-    def share(self, own: torch.Tensor, ranks: Sequence[int]) -> torch.Tensor: ...
-
-
 class Communicator(ABC):
     """One rank's connection to the others.
 
@@ -131,7 +122,6 @@ class Communicator(ABC):
         self.watchers: tuple[Watcher, ...] = ()
         self.topology: Topology | None = None
         """What reshards are planned for, unless they are given one."""
-        self.understudy: Understudy | None = None
         self.checks_all = False
         """Whether ranks compare every call."""
         self.checked: dict[frozenset[int], int] = {}
@@ -142,11 +132,6 @@ class Communicator(ABC):
         """In which of those each group's calls are recorded."""
         self._native: dict[torch.device, bool] = {}
         self._connected: set[object] = set()
-
-    @property
-    def has_values(self) -> bool:
-        """False in a rehearsal, whose tensors may have only shapes."""
-        return self.understudy is None
 
     def is_native(self, device: torch.device) -> bool:
         """Whether regular steps on this device are the back end's collectives, and not sends and receives."""

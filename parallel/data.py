@@ -93,7 +93,7 @@ class SplitInput(ForwardWrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = (args, {name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
-        if torch.is_grad_enabled() not in self.compared and communicator().has_values:
+        if torch.is_grad_enabled() not in self.compared:
             self.compare(inputs)
             self.compared.add(torch.is_grad_enabled())
         path, main = next(((path, x) for path, x in tensor_paths(inputs) if x.ndim), ((), None))

@@ -89,8 +89,7 @@ def shard_model(
     facts += [sharding.compute_dtype, sharding.releases, [m in sharding.blocks for m in model.modules()]]
     subject = "the model's shapes, dtypes or frozen parameters, or the wrapper's options"
     require_same(digest(facts), mesh.ranks, subject, "All must build the same model.")
-    if communicator().has_values:
-        _share_state(sharding)
+    _share_state(sharding)
     made = initialised(model, layouts, sharding.device) if any(x.is_meta for x in tensors) else {}
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshwright.base.errors import UnsupportedError
+from meshwright.base.injection import injectable
 from meshwright.comm.buffers import fresh, is_plain
 from meshwright.comm.collectives import post_collective
 from meshwright.comm.communicator import ACTIVATIONS, CollectiveCall, Communicator, Group, Message, Wait
@@ -100,11 +101,7 @@ class Execution:
         with self._mode():
             for i, (plan, piece) in enumerate(zip(plans, pieces, strict=True)):
                 home = into[i] if into else None
-                result, job = (
-                    here.understudy.job(plan, piece, home)
-                    if here.understudy
-                    else rounds_for(plan, here.rank, piece, home)
-                )
+                result, job = rounds_for(plan, here.rank, piece, home)
                 self._results.append(result)
                 if plan.rounds:
                     self._jobs.append((plan, piece.device, job))
@@ -190,6 +187,7 @@ def _covering(reaches: tuple[Reach, ...], rank: int, device: torch.device, chann
     return Group.of(meshes.pop().group(list({axis for _, axes in reaches for axis in axes}), rank), device, channel)
 
 
+@injectable
 def rounds_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
     """A plan's result, and the job that fills it."""
     if rank not in plan.routes:

@@ -211,6 +211,13 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    """Return a number that grows with every write to this rank's memory of a tensor, plain or not, through any view."""
+    if not isinstance(tensor, DistTensor):
+        return torch_compat.version(tensor)
+    return tensor._aliases.writes + torch_compat.version(tensor._local)
+
+
 def facts_of(tensor: DistTensor) -> Facts:
     return Facts(tensor._spec.shape, tensor._local.dtype, tensor._spec.layout)
 

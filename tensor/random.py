@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from meshwright.base.injection import injectable
 from meshwright.base.torch_compat import Operator, without_dispatch_modes
 from meshwright.comm.communicator import Group
 from meshwright.comm.p2p import post
@@ -47,10 +48,9 @@ def draw_key(layout: Layout, generator: torch.Generator | None) -> int:
     return int(key)
 
 
+@injectable
 def fill(piece: torch.Tensor, region: Region, shape: Shape, key: int, draw: Callable[[torch.Tensor], Any]) -> None:
     """Set each element of a rank's piece to `draw` of its 64 random bits."""
-    if not communicator().has_values:
-        return
     launch = _kernel_for(piece)
     for part, out in _blocks(region, piece, _BLOCK if piece.is_cpu else 256 * _BLOCK):
         first, dims = _states(part, shape, key, piece.device)

@@ -13,6 +13,7 @@ from meshwright.attention.backends.fused import Fused
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.backends.triton.backend import Triton
 from meshwright.base.errors import LayoutError, UnsupportedError
+from meshwright.base.injection import injectable
 
 _backends: dict[str, Backend] = {
     "portable": Portable(),
@@ -34,6 +35,7 @@ def register_backend(name: str, backend: Backend) -> None:
     _backends[name] = backend
 
 
+@injectable
 def backend_for(name: str, request: Request) -> Backend:
     if name == "auto":
         return _automatic(request)

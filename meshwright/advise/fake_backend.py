@@ -1,6 +1,7 @@
 """The first rank of a job, alone: its messages go nowhere, and a clock stands in for the hardware."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -12,15 +13,21 @@ from meshwright.advise.fake_tensors import ShapesOnly, is_hollow
 from meshwright.advise.work import Work, attention_work
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.block import Block, Gradients, Upstream
+from meshwright.attention.backends.registry import backend_for
+from meshwright.base.injection import Replacements, injected
 from meshwright.comm.buffers import fresh
+from meshwright.comm.collectives import all_gather
 from meshwright.comm.communicator import CollectiveCall, Communicator, Group, Message, Tag, Wait, Watcher
 from meshwright.comm.hardware import Profile
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.world import this_thread
+from meshwright.parallel.expert_parallel.routing import count_choices
+from meshwright.placement.partition import even_parts
 from meshwright.placement.topology import Topology
 from meshwright.reshard.executor import Round, Rounds, rounds_for
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.step import Step
+from meshwright.tensor import random
 
 _LISTED = 8
 """Up to this many ranks, every message is made. With more, only each step's bytes are counted."""
@@ -39,7 +46,7 @@ class Rehearsal(Communicator, Backend, Watcher):
 
     def __init__(self, world_size: int, profile: Profile, topology: Topology | None) -> None:
         super().__init__(0, world_size)
-        self.profile, self.topology, self.understudy = profile, topology, self
+        self.profile, self.topology = profile, topology
         self.links = topology or profile.topology
         self.mode = ShapesOnly(self._work, self._wrapper)
         self._round: _Summary | None = None
@@ -59,9 +66,16 @@ class Rehearsal(Communicator, Backend, Watcher):
     @contextmanager
     def running(self) -> Iterator[None]:
         state, before, this_thread.simulated = RankState(devices="none"), this_thread.simulated, self
+        replacements: Replacements = {
+            rounds_for: self._rounds_for,
+            all_gather: self._all_gather,
+            backend_for: lambda name, request: self,
+            random.fill: lambda *arguments: None,
+            count_choices: lambda choices, total: count_evenly(len(choices), total),
+        }
         try:
             on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-            with on_cpu, torch.enable_grad(), self.mode:
+            with on_cpu, torch.enable_grad(), self.mode, injected(replacements):
                 yield
         finally:
             this_thread.simulated = before
@@ -131,16 +145,18 @@ class Rehearsal(Communicator, Backend, Watcher):
 
         return wait
 
-    def share(self, own: Tensor, ranks: Sequence[int]) -> Tensor:
+    def _all_gather(self, own: Tensor, ranks: Sequence[int], tag: Tag) -> Callable[[], Tensor]:
         """All ranks say what this one says."""
+        if len(ranks) == 1:
+            return lambda: own.unsqueeze(0)
         near = int((np.array(ranks) < self.links.ranks_per_host).sum())
         sizes = [(near - 1) * own.nbytes, (len(ranks) - near) * own.nbytes]
         self._travel(sizes, sizes)
-        return own.expand(len(ranks), *own.shape)
+        return lambda: own.expand(len(ranks), *own.shape)
 
-    def job(self, plan: Plan, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
+    def _rounds_for(self, plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
         if self.world_size <= _LISTED or not plan.rounds:
-            return rounds_for(plan, 0, piece, into)
+            return inspect.unwrap(rounds_for)(plan, rank, piece, into)
         result = fresh(piece, plan.dst.local_shape(plan.shape, 0)) if into is None else into
         if not is_hollow(result) and not is_hollow(piece) and result.shape == piece.shape:
             result.copy_(piece)
@@ -184,3 +200,7 @@ class Rehearsal(Communicator, Backend, Watcher):
             parts = [torch.empty(total.shape, dtype=q.dtype) for total in totals]
             for total, part in zip(totals, parts, strict=True):
                 total += part
+
+
+def count_evenly(choices: int, experts: int) -> Tensor:
+    return torch.tensor([*map(len, even_parts(choices, experts)), 0])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.base.errors import LayoutError, UnsupportedError
+from meshwright.base.injection import injectable
 from meshwright.base.integers import integer
 from meshwright.comm.collectives import all_gather
 from meshwright.comm.communicator import Group
@@ -152,8 +153,6 @@ def dispatch_tokens(
         tokens, choices = (reshard(x, layouts[1], _MOVE).to_local() for x in (tokens, choices))
     ranks, dealt = mesh.group(axes, rank), Partition.chunks(axes)
     sizes, place, flat = list(map(length, dealt.spans(total, mesh))), ranks.index(rank), choices.flatten().long()
-    if not communicator().has_values:
-        flat = torch.arange(len(flat)) % total  # A rehearsal has no values, and assumes an even routing.
     counts = _shared_counts(flat, total, ranks)
     own = counts.split(sizes, 1)[place]
     way = _Way(
@@ -201,15 +200,20 @@ def _check(tokens: Tensor, choices: Tensor, mesh: Mesh, axes: Sequence[str]) -> 
         raise LayoutError("The choices are a DistTensor, so the tokens must be one too.")
 
 
+@injectable
+def count_choices(choices: Tensor, total: int) -> Tensor:
+    """Count how often each of `total` experts is chosen. One more entry, the last, counts the choices out of range."""
+    slots = choices.masked_fill((choices < 0) | (choices >= total), total)
+    # `bincount` would make the host wait, to learn the size of its result.
+    return slots.new_zeros(total + 1).index_add_(0, slots, torch.ones_like(slots))
+
+
 def _shared_counts(choices: Tensor, total: int, ranks: Sequence[int]) -> Tensor:
     """(ranks, experts) on the host: how many tokens each rank has for each expert.
 
     This is the one place where routing makes the host wait for the device: the sizes of the messages depend on it.
     """
-    slots = choices.masked_fill((choices < 0) | (choices >= total), total)
-    # `bincount` would wait too, to learn the size of its result.
-    own = slots.new_zeros(total + 1).index_add_(0, slots, torch.ones_like(slots))
-    counts = all_gather(own, ranks, ("counting tokens for experts", total))().cpu()
+    counts = all_gather(count_choices(choices, total), ranks, ("counting tokens for experts", total))().cpu()
     if guilty := [rank for rank, count in zip(ranks, counts[:, total].tolist(), strict=True) if count]:
         raise LayoutError(f"Ranks {guilty} chose experts outside the {total} that there are.")
     return counts[:, :total]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
 from meshwright.base.torch_compat import Operator
 from meshwright.comm.world import communicator
@@ -36,15 +37,15 @@ def local_positions(index: Tensor, span: Span, size: int) -> Tensor:
 
     An index outside the dim fails as it would on one device: at once on the CPU, and by a device-side assert on a GPU.
     """
-    # A rehearsal's table may have no values, and must not be found again.
-    table = _table if communicator().has_values else _table.__wrapped__
-    return table(span, size, index.device).index_select(0, index.flatten()).view(index.shape)
+    return _table(span, size, index.device).index_select(0, index.flatten()).view(index.shape)
 
 
 @lru_cache(maxsize=16)
 def _table(span: Span, size: int, device: torch.device) -> Tensor:
-    table = torch.full((size,), -1, device=device)
-    return table.index_copy_(0, indices(span, device), torch.arange(length(span), device=device))
+    # The table outlives this call, so a dispatch mode that fakes tensors must not see it made.
+    with torch_compat.without_dispatch_modes():
+        table = torch.full((size,), -1, device=device)
+        return table.index_copy_(0, indices(span, device), torch.arange(length(span), device=device))
 
 
 rule(aten.embedding.default, "_ h, ... -> ... h", linear_in=(0,))
