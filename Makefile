@@ -5,7 +5,7 @@ PIN := $(if $(TORCH),'torch==$(TORCH).*')
 VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 BIN := $(VENV)/bin
 
-.PHONY: demo setup test test-long test-gpu lint bench
+.PHONY: demo setup test test-slow test-long test-gpu lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/meshwright demo $(ARGS)
@@ -14,6 +14,9 @@ setup: $(VENV)/.installed-extras
 
 test: setup
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -n 2 --dist worksteal --hypothesis-profile=long $(ARGS)

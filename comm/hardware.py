@@ -8,6 +8,7 @@ from pathlib import Path
 from meshwright.base import limits
 from meshwright.base.errors import LayoutError
 from meshwright.base.text_file import read_json
+from meshwright.placement.cost_model import DeviceRates
 from meshwright.placement.topology import Topology, nominal
 
 _FORMAT = 1
@@ -40,8 +41,9 @@ class Profile:
         if (type(self.name), type(self.accelerator), type(self.topology)) != (str, bool, Topology):
             raise LayoutError("A profile's name is text, its accelerator true or false, and its topology a Topology.")
 
-    def flops(self, itemsize: int) -> float:
-        return self.flops_16 if itemsize <= 2 else self.flops_32 * 4 / itemsize
+    @property
+    def rates(self) -> DeviceRates:
+        return DeviceRates(self.flops_16, self.flops_32, self.attention_share, self.memory_bandwidth)
 
     def to_json(self) -> str:
         return json.dumps({"format": _FORMAT, **asdict(self)}, indent=2) + "\n"

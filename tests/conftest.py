@@ -1,10 +1,12 @@
 import os
 from contextlib import closing
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
 
+from meshwright.attention.backends import registry
 from meshwright.tensor import debug
 from tests.processes import Processes
 
@@ -25,9 +27,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not HYPOTHESIS or settings().max_examples < 1000:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    """`make test` leaves out slow and long tests, `make test-slow` takes only the slow, and `make test-long` all."""
+    if config.getoption("hypothesis_profile", None) == "long":
+        return
+    left_out = {"long"} if config.getoption("markexpr") else {"slow", "long"}
+    dropped = {item: None for item in items if any(mark.name in left_out for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +73,12 @@ def both_ways(request, monkeypatch):
 @pytest.fixture
 def native(monkeypatch):
     monkeypatch.setenv("MESHWRIGHT_COLLECTIVES", "native")
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """An empty folder to work in. Variables and back ends that an example sets do not outlast it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_backends", dict(registry._backends))
+    with mock.patch.dict(os.environ, COLUMNS="120"):
+        yield tmp_path

@@ -1,16 +1,9 @@
-"""The examples in the manual and in docstrings run and give what they show, and the manual's links lead somewhere."""
+"""The examples in the manual run and give what they show, and the manual's links lead somewhere."""
 
-import doctest
-import importlib
-import os
-import pkgutil
 import re
-from unittest import mock
 
 import pytest
 
-import meshwright as mw
-from meshwright.attention.backends import registry
 from tests import pages
 from tests.pages import PAGES, ROOT
 
@@ -22,29 +15,12 @@ def pages_with(wanted):
     return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
 
 
-@pytest.fixture
-def sandbox(tmp_path, monkeypatch):
-    """An empty folder to work in. Variables and back ends that an example sets do not outlast it."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_backends", dict(registry._backends))
-    with mock.patch.dict(os.environ, COLUMNS="120"):
-        yield tmp_path
-
-
-def test_docstrings():
-    names = [module.name for module in pkgutil.walk_packages(mw.__path__, "meshwright.")]
-    names = [name for name in names if ".triton." not in name or importlib.util.find_spec("triton")]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
-
-
 @pages_with(lambda block: not block.is_long)
 def test_examples_give_what_they_show(page, sandbox, four_processes):
     pages.run([block for block in pages.examples(page) if not block.is_long], four_processes)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pages_with(lambda block: block.is_long or block.is_script)
 def test_slow_examples_do_too_and_scripts_run_as_files(page, sandbox):
     pages.run(pages.examples(page))

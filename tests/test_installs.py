@@ -132,7 +132,7 @@ def test_a_clone_without_symlinks_is_refused(tmp_path):
     assert re.search("meshwright/attention.* must be symlinks.*core.symlinks=true", build("wheel", source, 1).stderr)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_the_demo_runs_beside_files_that_are_named_like_the_layers(kind, dependencies, tmp_path):
     programs = installed(git_url(tmp_path) if kind == "git" else built(kind, tmp_path), dependencies, tmp_path)
@@ -149,7 +149,7 @@ def test_the_demo_runs_beside_files_that_are_named_like_the_layers(kind, depende
         assert "losses match" in run(*command, "demo", cwd=work).stdout
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_mypy_sees_the_types_of_the_installed_package(wheel, dependencies, tmp_path):
     programs = installed(wheel, dependencies, tmp_path)
     (tmp_path / "program.py").write_text(TYPED_PROGRAM + "".join(f"reveal_type(mw.{name})\n" for name in mw.__all__))

@@ -31,7 +31,7 @@ def torchrun(ranks, *arguments, nodes=1):
         return "".join(agents.map(agent, range(nodes)))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_weights_reach_the_servers():
     output = torchrun(3, EXAMPLE.with_name("weight_sync.py"), nodes=2)
     served = re.findall(r"rank ([45]) has its part of all 17 weights: ([\d,]+) of ([\d,]+) bytes", output)
@@ -89,7 +89,7 @@ def test_the_example_names_bad_input(content, option, message, tmp_path, monkeyp
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_library_starts_the_process_group_at_first_use(tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch, meshwright as mw\n"

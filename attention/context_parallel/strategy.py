@@ -7,14 +7,12 @@ import numpy as np
 from meshwright.attention.context_parallel.layouts import Arrangement, Sizes, joined, traded
 from meshwright.attention.context_parallel.schedule import demand
 from meshwright.attention.masks.mask import Mask, per_mask
+from meshwright.placement.cost_model import NOMINAL_RATES, attention_work, kernel_seconds, transfer_seconds
 from meshwright.placement.region import length, span_of
 from meshwright.placement.topology import Topology
 from meshwright.tensor.spans import index_array
 
 STRATEGIES = ("auto", "ring", "ulysses", "hybrid", "all-gather")
-
-FLOPS = 400e12
-"""A nominal rate, to go with Topology's nominal links. Only its ratio to them matters."""
 
 
 class Widths(NamedTuple):
@@ -70,15 +68,14 @@ def _seconds(
 
     def transfer(axes: tuple[str, ...], nbytes: float, rounds: int) -> float:
         crosses = len({rank // links.ranks_per_host for rank in mesh.group(axes, mesh.ranks[0])}) > 1
-        if crosses:
-            return nbytes / links.inter_bandwidth + rounds * links.inter_latency
-        return nbytes / links.intra_bandwidth + rounds * links.intra_latency
+        return transfer_seconds(links, 0 if crosses else nbytes, nbytes if crosses else 0, rounds)
 
     rows = max(map(length, start.q.partitions(4)[0].spans(sizes.batch, mesh)))
     kv_heads = _most_heads(option, sizes)
     heads = kv_heads * sizes.heads // sizes.kv_heads // option.repeats
-    # Two operations per number forward, and two and a half times that backward.
-    compute = 7 * pairs * rows / sizes.batch * heads * widths.q / FLOPS
+    # Every dtype counts at the rate of 16 bits, in which attention nearly always runs.
+    passes = (attention_work(pairs * rows / sizes.batch * heads, widths.q, 2, backward=b) for b in (False, True))
+    compute = sum(kernel_seconds(work, NOMINAL_RATES) for work in passes)
     # Keys travel forward and backward, and their gradients return in float32.
     ring_bytes = rows * fetched * kv_heads * widths.kv * (2 * widths.itemsize + max(4, widths.itemsize))
     ring = transfer(option.axes, ring_bytes, 3 * (option.ring_size - 1) if fetched else 0)

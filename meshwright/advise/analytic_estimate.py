@@ -14,6 +14,7 @@ from meshwright.example_step import called, loss_of
 from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.expert_parallel.experts import is_fused_experts
 from meshwright.parallel.fsdp.unit import repeated_blocks
+from meshwright.placement.cost_model import Work, kernel_seconds, transfer_seconds
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
 
@@ -122,9 +123,10 @@ def _guess(
     def moved(nbytes: float, names: tuple[str, ...], rounds: float, *, pooled: bool = True) -> float:
         """A collective along these axes. What the ranks of a host all need crosses to it once."""
         count, local = (prod(sizes.get(name, 1) for name in names) for sizes in (degrees, near))
-        far = nbytes * (1 - local / count) / (local if pooled else 1) / links.inter_bandwidth
-        latency = links.intra_latency * (local > 1) + links.inter_latency * (count > local)
-        return nbytes * (1 - 1 / local) / links.intra_bandwidth + far + rounds * latency
+        inter_node = nbytes * (1 - local / count) / (local if pooled else 1)
+        # The exchange between hosts and the one inside each follow one another.
+        intra_node = nbytes * (1 - 1 / local)
+        return transfer_seconds(links, intra_node, 0, rounds) + transfer_seconds(links, 0, inter_node, rounds)
 
     rows, again, blocks = -(-batch // (dp * fsdp * ep)), 4 / 3 if recompute else 1, totals.blocks
     own, dense = totals.elements / (tp * fsdp * cp * ep), (totals.elements - totals.experts) / tp
@@ -136,7 +138,7 @@ def _guess(
     hidden += moved(wire * totals.experts / (ep * tp), ("fsdp", "cp"), 0)
     hidden += moved(2 * totals.stored * own, ("dp",), 2 * blocks)
     hidden += moved(min(2 * cp, 6) * stream / tp, ("cp",), 3 * blocks * min(cp - 1, 4), pooled=False)
-    step, host = 20 * totals.stored * own / profile.memory_bandwidth, totals.host_seconds * again
+    step, host = kernel_seconds(Work(20 * totals.stored * own), profile.rates), totals.host_seconds * again
     if profile.accelerator:
         seconds = max(max(compute + exposed, hidden) + 0.1 * min(compute, hidden), host) + step + 1e-3 * hidden
     else:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from meshwright.advise.fake_tensors import ShapesOnly, is_hollow
-from meshwright.advise.work import Work, attention_work
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.block import Block, Gradients, Upstream
 from meshwright.attention.backends.registry import backend_for
@@ -22,6 +21,7 @@ from meshwright.comm.hardware import Profile
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.world import this_thread
 from meshwright.parallel.expert_parallel.routing import count_choices
+from meshwright.placement.cost_model import Work, attention_work, kernel_seconds, transfer_seconds
 from meshwright.placement.partition import even_parts
 from meshwright.placement.topology import Topology
 from meshwright.reshard.executor import Round, Rounds, rounds_for
@@ -89,8 +89,7 @@ class Rehearsal(Communicator, Backend, Watcher):
 
     def _work(self, work: Work) -> None:
         profile = self.profile
-        rate = profile.flops(work.itemsize) * (profile.attention_share if work.attention else 1)
-        seconds = max(work.flops / rate, work.nbytes / profile.memory_bandwidth)
+        seconds = kernel_seconds(work, profile.rates)
         self.computing += seconds
         self.device_done = max(self.device_done, self.host) + seconds
         self.host = self.host if profile.accelerator else self.device_done
@@ -126,16 +125,8 @@ class Rehearsal(Communicator, Backend, Watcher):
 
     def _travel(self, sent: Sequence[int], received: Sequence[int]) -> Wait:
         """Each is (inside the host, between hosts). Rounds take turns, and both links work at once."""
-        self.inside, self.between, links = self.inside + received[0], self.between + received[1], self.links
-        rates = (links.intra_bandwidth, links.intra_latency), (links.inter_bandwidth, links.inter_latency)
-        seconds = max(
-            (
-                max(sizes) / rate + latency
-                for *sizes, (rate, latency) in zip(sent, received, rates, strict=True)
-                if any(sizes)
-            ),
-            default=0.0,
-        )
+        self.inside, self.between = self.inside + received[0], self.between + received[1]
+        seconds = transfer_seconds(self.links, max(sent[0], received[0]), max(sent[1], received[1]))
         done = self.links_done = max(self.seconds if self.profile.accelerator else 0, self.host) + seconds
         if not self.profile.accelerator:
             self.host = done

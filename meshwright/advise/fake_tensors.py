@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from meshwright.advise.work import Work, work_of
+from meshwright.advise.work import work_of
 from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
+from meshwright.placement.cost_model import Work
 from meshwright.tensor.dispatch.call import tensors_in
 
 aten = torch.ops.aten

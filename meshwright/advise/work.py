@@ -2,18 +2,11 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-
-class Work(NamedTuple):
-    nbytes: int
-    """Read and written."""
-    flops: int = 0
-    itemsize: int = 4
-    attention: bool = False
-
+from meshwright.placement.cost_model import Work, attention_work
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm"}
 _READ_IN_PART = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
@@ -40,7 +33,3 @@ def work_of(op: Any, args: Sequence[Any], operands: list[Tensor], results: list[
         pairs = prod(q.shape[:3]) * k.shape[2] // (2 if causal else 1)
         return attention_work(pairs, q.shape[3] + v.shape[3], q.itemsize, backward=backward)
     return Work(nbytes)
-
-
-def attention_work(pairs: int, widths: int, itemsize: int, *, backward: bool) -> Work:
-    return Work(0, (5 if backward else 2) * pairs * widths, itemsize, True)

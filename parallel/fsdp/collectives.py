@@ -104,8 +104,8 @@ class _ReducePacking(NamedTuple):
 class Reduction:
     """A unit's gradients, summed or averaged into the shards' layouts and dtypes. `start` sends them.
 
-    With `own_batches`, gradients are plain tensors, and are averaged over the mesh. Otherwise a gradient's own layout says
-    what is left to reduce. `grads` has an entry for each parameter that trains, by its place in the group.
+    With `own_batches`, gradients are plain tensors, and are averaged over the mesh. Otherwise a gradient's own layout
+    says what is left to reduce. `grads` has an entry for each parameter that trains, by its place in the group.
     """
 
     def __init__(self, group: ParamGroup, grads: Mapping[int, Tensor | None], own_batches: bool) -> None:

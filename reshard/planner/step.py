@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
+from meshwright.placement.cost_model import round_latency, transfer_seconds
 from meshwright.placement.layout import Layout
 from meshwright.placement.topology import Topology, nominal
 from meshwright.reshard.planner.collective import Collective, collective_between, native_demand
@@ -160,17 +161,12 @@ def _kind(src: ShardTable, dst: ShardTable) -> Kind:
 
 
 def _time(needed: Demand, senders: int, itemsize: int, topology: Topology) -> tuple[float, float]:
-    """A step's seconds, and the latency in them. Both kinds of link work at once.
+    """A step's seconds, and the latency in them.
 
     A link takes as long as its busiest receiver does, or as the senders do if they share its bytes evenly.
     """
-    links = [
-        (needed.elements - needed.crossing, topology.intra_bandwidth, topology.intra_latency),
-        (needed.crossing, topology.inter_bandwidth, topology.inter_latency),
-    ]
-    used = [
-        (latency + max(busiest, total_of(elements) / senders) * itemsize / bandwidth, latency)
-        for elements, bandwidth, latency in links
-        if (busiest := int(elements.max()))
-    ]
-    return max(seconds for seconds, _ in used), max(latency for _, latency in used)
+    intra_node, inter_node = (
+        max(int(elements.max()), total_of(elements) / senders) * itemsize
+        for elements in (needed.elements - needed.crossing, needed.crossing)
+    )
+    return transfer_seconds(topology, intra_node, inter_node), round_latency(topology, intra_node, inter_node)

@@ -140,7 +140,7 @@ def waits_of_rules(notation):
     return found
 
 
-@pytest.mark.parametrize("notation", ["zigzag(x)", pytest.param("_, zigzag(x)", marks=pytest.mark.long)])
+@pytest.mark.parametrize("notation", ["zigzag(x)", pytest.param("_, zigzag(x)", marks=pytest.mark.slow)])
 def test_no_rule_waits_more_than_plain_torch(on_device, notation):
     plain, split = on_device(waits_of_rules, None), on_device(waits_of_rules, notation)
     assert [name for name in plain if split[name] > plain[name]] == []

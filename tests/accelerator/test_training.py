@@ -107,7 +107,7 @@ def check(on_device, run, expected, **tolerance):
 
 
 def long(run):
-    return pytest.param(run, marks=pytest.mark.long)
+    return pytest.param(run, marks=pytest.mark.slow)
 
 
 def name_of(run):

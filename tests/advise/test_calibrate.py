@@ -9,7 +9,7 @@ import meshwright as mw
 from meshwright.comm.hardware import PRESETS, profile_for
 from tests.test_torchrun import torchrun
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 def test_two_nodes_measure_the_link_between_them(tmp_path):

@@ -18,7 +18,7 @@ sys.exit(pytest.main(["tests/gpu", "--gpu-stand-ins", "--disable-plugin-autoload
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_gpu_tests_pass_without_the_other_tests_packages():
     done = subprocess.run([sys.executable, "-c", BARE], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

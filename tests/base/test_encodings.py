@@ -65,7 +65,7 @@ def test_a_manifest(write, tmp_path):
     assert mw.load(tmp_path, holding()) == {NAME: NAME}
 
 
-@pytest.mark.parametrize("lacking", ["", pytest.param("generation_config.json", marks=pytest.mark.long)])
+@pytest.mark.parametrize("lacking", ["", pytest.param("generation_config.json", marks=pytest.mark.slow)])
 def test_the_demo_builds_a_model_whose_config_is_utf_16(lacking, tiny_model_folder, tmp_path):
     for file in tiny_model_folder.iterdir():
         if file.name not in ("config.json", lacking):

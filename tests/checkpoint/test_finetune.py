@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.test_torchrun import EXAMPLE, torchrun, trained_in_one_process
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_example_resumes_on_other_ranks_and_exports(tiny_model_folder, tmp_path):
     options = [EXAMPLE, "--model", tiny_model_folder, "--seq-len=15", "--lr=0.01", "--checkpoint", tmp_path / "run"]
     output = torchrun(2, *options, "--steps=2", "--save-every=1")

@@ -82,7 +82,7 @@ def test_axes_in_other_scripts(run, tmp_path):
     assert '"世"' in texts((tmp_path / "a.svg").read_bytes())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_demos_folders(run, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "launch", mw.simulate)
     monkeypatch.setattr(report, "track", lambda steps, *_, **__: steps)

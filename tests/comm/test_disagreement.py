@@ -138,7 +138,7 @@ def with_the_variable_on_one_rank():
     made().full()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_variable_must_be_set_on_all_ranks():
     with pytest.raises(mw.CommunicationError, match=r"disagree on MESHWRIGHT_CHECK: ranks \[(\d)\] have '\1'; ranks"):
         mw.launch(with_the_variable_on_one_rank, 2)
@@ -150,7 +150,7 @@ def in_a_circle():
     mw.ones(4, there).reshard(here)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_ranks_that_wait_for_each_other_are_all_listed():
     with pytest.raises(mw.CommunicationError, match="wait for each other") as caught:
         mw.launch(in_a_circle, 3, timeout=10)
@@ -165,7 +165,7 @@ def texts_of_any_length():
     return all_values([mw.rank() % 2, "x" * 300 * (mw.rank() // 3)], range(mw.world_size())[::-1], "test")
 
 
-@pytest.mark.parametrize("ranks", [4, pytest.param(7, marks=pytest.mark.long)])
+@pytest.mark.parametrize("ranks", [4, pytest.param(7, marks=pytest.mark.slow)])
 def test_every_rank_learns_every_value(ranks, four_processes):
     found = four_processes(texts_of_any_length) if ranks == 4 else mw.launch(texts_of_any_length, ranks)
     assert found == [{rank: [rank % 2, "x" * 300 * (rank // 3)] for rank in range(ranks)}] * ranks

@@ -61,14 +61,14 @@ print(mw.launch(work, 2, 3) == [Found(15), Found(15)])
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["-", "-c"])
 def test_code_that_is_in_no_file_as_in_a_notebook(way):
     done = subprocess.run([sys.executable, way, CELL], input=CELL, capture_output=True, text=True, timeout=300)
     assert done.stdout == "True\n", done.stderr
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("indent", ["", "    "])
 def test_a_script_that_ranks_cannot_import_is_told_how_to_change(indent, tmp_path):
     lines = ["def work(): pass", "mw.launch(work, 1)"]

@@ -22,7 +22,7 @@ def test_the_demo_needs_no_extras_and_runs_beside_a_users_attention_py(tmp_path)
         assert part in done.stdout
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_model_folder_and_the_users_text(tiny_model_folder, tmp_path, capsys):
     (tmp_path / "story.txt").write_text("Ein kurzer Text, länger nicht.\n", encoding="utf-16")
     options = ["--text", str(tmp_path / "story.txt"), "--mesh", "cp=2", "--seq-len", "9", "--steps", "2"]

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.test_torchrun import EXAMPLE, trained_in_one_process
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 TIMEOUT = 30
 WINDING_UP = 25

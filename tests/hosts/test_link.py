@@ -7,7 +7,7 @@ import pytest
 
 from tests.hosts.link_bytes import ELEMENTS, LLAMA
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 OVERHEAD = 1.08
 """Headers are 66 bytes to 1,448 of data, and as much again for every second packet's acknowledgement: 6.8% at most.

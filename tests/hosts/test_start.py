@@ -5,7 +5,7 @@ import pytest
 from tests.hosts.network import PATIENCE
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_hosts_that_cannot_connect_end_at_the_timeout_and_name_the_setting(network, tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import meshwright as mw\nmw.ones(4, mw.Layout(mw.Mesh({'x': 4}), 'x')).full()\n"

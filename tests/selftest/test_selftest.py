@@ -116,7 +116,7 @@ def unsound_job(last):
     ("last", "note"),
     [
         ("raises_on_rank_1", r"rank 1: ValueError at test_selftest.py:\d+: only here; rank 0 did not finish"),
-        pytest.param("stalls_on_rank_0", "rank 0 did not finish; the limit is 30 s.*", marks=pytest.mark.long),
+        pytest.param("stalls_on_rank_0", "rank 0 did not finish; the limit is 30 s.*", marks=pytest.mark.slow),
     ],
 )
 def test_faults_are_named_and_every_rank_exits_with_1(last, note):
@@ -187,7 +187,7 @@ def test_rounded_products_are_noticed_and_allowed_for(monkeypatch):
     assert [attempt(check, replace(CPU, tf32=tf32)).result.status for tf32 in (False, True)] == ["failed", "passed"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3, 9])
 def test_any_number_of_ranks_passes(ranks, tmp_path):
     """The timings need torch's own process groups, which simulated ranks lack."""
@@ -197,7 +197,7 @@ def test_any_number_of_ranks_passes(ranks, tmp_path):
                 assert result.status != "failed", (name, result)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_lone_process_passes(capsys):
     assert cli.main(["selftest", "--json"]) == 0
     assert by_name(capsys.readouterr().out)["time of a training step"]["status"] == "passed"

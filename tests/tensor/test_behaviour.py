@@ -165,7 +165,7 @@ def compiled():
     return found[:2], found[2:]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_compiled_function_gives_the_eager_result(four_processes):
     for eager, found in four_processes(compiled):
         torch.testing.assert_close(found, eager)

@@ -14,7 +14,7 @@ SPARSE = [{"ep": 3}, {"ep": 2, "cp": 2, "tp": 2}, {"dp": 2, "fsdp": 2, "ep": 2},
 MESHES = dict.fromkeys(["Llama", "Qwen3", "Mistral", "Gemma2", "GPT-2", "BERT", "hand-written"], DENSE)
 MESHES |= {"GptOss": SPARSE, "Qwen3-MoE": SPARSE, "ViT": [{"tp": 3}, {"dp": 2, "fsdp": 2, "tp": 2}]}
 MATRIX = [
-    pytest.param(family, sizes, marks=[pytest.mark.long] * (i > 1))
+    pytest.param(family, sizes, marks=[pytest.mark.slow] * (i > 1))
     for family, meshes in MESHES.items()
     for i, sizes in enumerate(meshes)
 ]

@@ -35,7 +35,7 @@ def on_the_mesh(sizes, steps, ids):
     return losses
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "steps", "length"), [({"tp": 2}, 1, 9), ({"fsdp": 2, "cp": 2}, 3, 61)], ids=str)
 def test_losses_and_gradients_equal_one_process(four_processes, sizes, steps, length):
     ids = torch.tensor(AutoTokenizer.from_pretrained(SMOLLM)(read_text(None))["input_ids"][: 2 * length]).view(2, -1)

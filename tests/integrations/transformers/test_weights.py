@@ -134,7 +134,7 @@ def smollm_round_trip(target):
         return model(input_ids=torch.arange(100, 116)[None]).logits.full()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_smollm_from_the_hub_and_back(four_processes, tmp_path):
     found = four_processes(smollm_round_trip, tmp_path)[0]
     models = (hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (SMOLLM, tmp_path))

@@ -72,7 +72,7 @@ def test_replicas_share_the_load():
     assert mw.simulate(program, 6) == [2, 2, 0, 0, 0, 0]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_plans_do_not_depend_on_the_hash_seed():
     code = (
         "import meshwright as mw; m = mw.Mesh({'a': 2, 'b': 2, 'c': 3})\n"

@@ -1,0 +1,59 @@
+"""The one model of time. The planner, attention's choice of a strategy and `advise` all estimate with it.
+
+Each of them counts bytes and floating-point operations in its own way. Only this file turns those into seconds.
+"""
+
+from typing import NamedTuple
+
+from meshwright.placement.topology import Topology
+
+
+class Work(NamedTuple):
+    """What one kernel does."""
+
+    nbytes: float = 0
+    """The bytes that it reads and writes."""
+    flops: float = 0
+    itemsize: int = 4
+    """The bytes of each number that it multiplies."""
+    attention: bool = False
+
+
+class DeviceRates(NamedTuple):
+    """What one device does in a second. `comm.hardware.Profile` describes the fields."""
+
+    flops_16: float
+    flops_32: float
+    attention_share: float
+    memory_bandwidth: float
+
+
+NOMINAL_RATES = DeviceRates(400e12, 200e12, 1.0, 2.7e12)
+"""The rates that go with `Topology`'s nominal links where there is no profile. Only their ratio to those matters."""
+
+
+def attention_work(pairs: float, widths: int, itemsize: int, *, backward: bool) -> Work:
+    """The work for `pairs` of a query and a key that it sees. `widths` is the head dim of q plus that of v.
+
+    Forward takes a multiplication and an addition for each number, and backward two and a half times as many.
+    """
+    return Work(0, (5 if backward else 2) * pairs * widths, itemsize, True)
+
+
+def kernel_seconds(work: Work, rates: DeviceRates) -> float:
+    """A kernel takes as long as its arithmetic or its memory traffic, whichever is slower."""
+    rate = rates.flops_16 if work.itemsize <= 2 else rates.flops_32 * 4 / work.itemsize
+    rate *= rates.attention_share if work.attention else 1
+    return max(work.flops / rate, work.nbytes / rates.memory_bandwidth)
+
+
+def transfer_seconds(topology: Topology, intra_node_bytes: float, inter_node_bytes: float, rounds: float = 1) -> float:
+    """The time in which a rank receives these bytes, in `rounds` that follow each other. Both links work at once."""
+    intra = intra_node_bytes / topology.intra_bandwidth + rounds * topology.intra_latency if intra_node_bytes else 0.0
+    inter = inter_node_bytes / topology.inter_bandwidth + rounds * topology.inter_latency if inter_node_bytes else 0.0
+    return max(intra, inter)
+
+
+def round_latency(topology: Topology, intra_node_bytes: float, inter_node_bytes: float) -> float:
+    """The part of one round's `transfer_seconds` that fewer bytes on the same links would not save."""
+    return max(topology.intra_latency * bool(intra_node_bytes), topology.inter_latency * bool(inter_node_bytes))
