@@ -19,17 +19,17 @@ from meshwright.checkpoint.storage import flush
 
 
 @dataclass(frozen=True)
-class Draft:
+class SaveTransaction:
     path: Path
-    save: str
+    save_id: str
 
     @property
     def folder(self) -> Path:
-        return self.path / self.save
+        return self.path / self.save_id
 
     @property
     def manifest(self) -> Path:
-        return self.path / f"{self.save}.json"
+        return self.path / f"{self.save_id}.json"
 
     def begin(self, manifest: bytes, index: bytes) -> None:
         """Write all but the tensors. What killed saves have left goes first, since its room may be needed."""
@@ -46,7 +46,7 @@ class Draft:
         self._remove_replaced()
         _write(self.folder / INDEX, index)
 
-    def commit_if_whole(self, files: Collection[str]) -> bool:
+    def commit_if_complete(self, files: Collection[str]) -> bool:
         """Whether this call did it. Each rank tries after its own files, so the last to end needs no message."""
         if not set(os.listdir(self.folder)).issuperset(files):
             return False
@@ -69,7 +69,7 @@ class Draft:
 
     def _may_be_committed(self) -> bool:
         try:
-            return (self.path / MANIFEST).exists() and read_manifest(self.path)["save"] == self.save
+            return (self.path / MANIFEST).exists() and read_manifest(self.path)["save"] == self.save_id
         except CheckpointError:
             return True
 
@@ -78,12 +78,12 @@ class Draft:
         with suppress(OSError, CheckpointError):  # With no manifest to say which save counts, all stay.
             for other in self._others():
                 other.discard()
-                if read_manifest(self.path)["save"] != other.save:
+                if read_manifest(self.path)["save"] != other.save_id:
                     shutil.rmtree(other.folder, ignore_errors=True)
 
-    def _others(self) -> list["Draft"]:
-        saves = {name.removesuffix(".json") for name in os.listdir(self.path)} - {self.save}
-        return [Draft(self.path, save) for save in saves if SAVE_ID.fullmatch(save)]
+    def _others(self) -> list["SaveTransaction"]:
+        saves = {name.removesuffix(".json") for name in os.listdir(self.path)} - {self.save_id}
+        return [SaveTransaction(self.path, save_id) for save_id in saves if SAVE_ID.fullmatch(save_id)]
 
 
 def _require_ours(file: Path) -> None:

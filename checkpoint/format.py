@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from meshwright.base import limits, text_file
 from meshwright.checkpoint.errors import CheckpointError
 from meshwright.checkpoint.storage import DTYPES
-from meshwright.checkpoint.stored_tensor import Cell, Stored
+from meshwright.checkpoint.stored_tensor import StoredChunk, StoredTensor
 from meshwright.checkpoint.values import check_encoded
 from meshwright.placement.region import Span, span_of, union
 
@@ -30,35 +30,40 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class Record:
+class RankRecord:
     """What one rank saved. All but the first list only what differs from the first's."""
 
     values: dict[str, Any]
     """Encoded, by entry: "model/NAME", "optimizer/NUMBER", "extra/NAME" and "random/NAME"."""
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
 
     def as_json(self) -> dict[str, Any]:
         return {"values": self.values, "tensors": {key: _as_json(stored) for key, stored in self.tensors.items()}}
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CheckpointIndex:
     folder: Path
     """That of the save, whose id is its name."""
     version: int
     own_batches: bool
-    records: list[Record]
+    records: list[RankRecord]
 
     @property
     def files(self) -> set[str]:
-        return {cell.file for record in self.records for stored in record.tensors.values() for cell in stored.cells}
+        return {chunk.file for record in self.records for stored in record.tensors.values() for chunk in stored.chunks}
 
 
-def serialised(save: str, own_batches: bool, records: list[dict[str, Any]]) -> tuple[bytes, bytes]:
+def serialized(save_id: str, own_batches: bool, records: list[dict[str, Any]]) -> tuple[bytes, bytes]:
     """The manifest and the index."""
     index = json.dumps({"own_batches": own_batches, "ranks": records}, separators=(",", ":"), allow_nan=False).encode()
     limits.INDEX_BYTES.check(len(index), "The size of the checkpoint's index in bytes", CheckpointError)
-    manifest = {"format": "meshwright", "version": VERSION, "save": save, "sha256": hashlib.sha256(index).hexdigest()}
+    manifest = {
+        "format": "meshwright",
+        "version": VERSION,
+        "save": save_id,
+        "sha256": hashlib.sha256(index).hexdigest(),
+    }
     return json.dumps(manifest, indent=2).encode() + b"\n", index
 
 
@@ -78,7 +83,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path) -> CheckpointIndex:
     manifest = read_manifest(path)
     file = path / manifest["save"] / INDEX
     data = _read(file, limits.INDEX_BYTES)
@@ -86,12 +91,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise CheckpointError(f"{file} is cut short or damaged: it does not match the checksum in {path / MANIFEST}.")
     index = text_file.parse_json(data, file, CheckpointError)
     try:
-        records: list[Record] = []
+        records: list[RankRecord] = []
         for record in _field(index, "ranks", list):
             records.append(_record(record, records[0].tensors if records else {}, file))
         if not records:
             raise ValueError("It lists no ranks.")
-        return Checkpoint(file.parent, manifest["version"], _field(index, "own_batches", bool), records)
+        return CheckpointIndex(file.parent, manifest["version"], _field(index, "own_batches", bool), records)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{file} does not follow format {VERSION}: {error}") from error
 
@@ -113,9 +118,9 @@ def _read(file: Path, limit: limits.Limit) -> bytes:
     return text_file.read_bytes(file, limit, CheckpointError)
 
 
-def _as_json(stored: Stored) -> dict[str, Any]:
+def _as_json(stored: StoredTensor) -> dict[str, Any]:
     cuts = [[[[run.start, run.stop] for run in span] for span in spans] for spans in stored.cuts]
-    files = [cell.file for cell in stored.cells]
+    files = [chunk.file for chunk in stored.chunks]
     entry = {"dtype": _DTYPE_NAMES[stored.dtype], "shape": stored.shape, "cuts": cuts, "files": files}
     return entry | ({"layout": stored.layout} if stored.layout else {})
 
@@ -126,7 +131,7 @@ def _field(entry: Any, name: str, kind: type[T]) -> T:
     return value
 
 
-def _record(entry: Any, shared: dict[str, Stored], file: Path) -> Record:
+def _record(entry: Any, shared: dict[str, StoredTensor], file: Path) -> RankRecord:
     """`shared` are the first rank's tensors, to which the values of any rank may refer."""
     values, tensors = _field(entry, "values", dict), {}
     for key, fields in _field(entry, "tensors", dict).items():
@@ -135,7 +140,7 @@ def _record(entry: Any, shared: dict[str, Stored], file: Path) -> Record:
     for name, value in values.items():
         with _named(name):
             check_encoded(value, ChainMap(tensors, shared))
-    return Record(values, tensors)
+    return RankRecord(values, tensors)
 
 
 @contextmanager
@@ -146,19 +151,19 @@ def _named(name: str) -> Iterator[None]:
         raise ValueError(f'In "{name}", {error}') from None
 
 
-def _stored(key: str, entry: Any, file: Path) -> Stored:
+def _stored(key: str, entry: Any, file: Path) -> StoredTensor:
     if (dtype := _field(entry, "dtype", str)) not in DTYPES:
         raise ValueError(f"the dtype {dtype!r} is unknown.")
     shape = tuple(map(_index, _field(entry, "shape", list)))
     cuts = tuple(tuple(tuple(map(_run, _items(span))) for span in _items(cut)) for cut in _field(entry, "cuts", list))
-    cells = [Cell(checked_name(name, file), key) for name in _field(entry, "files", list)]
-    if len(cuts) != len(shape) or not all(map(_tiles, cuts, shape)) or len(cells) != _capped_product(map(len, cuts)):
+    chunks = [StoredChunk(checked_name(name, file), key) for name in _field(entry, "files", list)]
+    if len(cuts) != len(shape) or not all(map(_tiles, cuts, shape)) or len(chunks) != _capped_product(map(len, cuts)):
         raise CheckpointError(f'{file} is damaged: the pieces of "{key}" do not make up a tensor of shape {shape}.')
     if _capped_product(shape) > limits.DIM_SIZE.most:
         raise ValueError(f"the shape {reprlib.repr(shape)} has more elements than a tensor can.")
     if (layout := entry.get("layout")) is not None:
         layout = {"mesh": _field(layout, "mesh", list), "dims": _field(layout, "dims", str)}
-    return Stored(DTYPES[dtype], shape, cuts, cells, layout)
+    return StoredTensor(DTYPES[dtype], shape, cuts, chunks, layout)
 
 
 def _items(value: Any) -> list[Any]:

@@ -9,46 +9,48 @@ from typing import Any
 from torch import nn
 
 from meshwright.checkpoint.errors import CheckpointError
-from meshwright.comm.agreement import all_values, digest, distinct_values, gather_values
+from meshwright.comm.agreement import all_values, digest, distinct_values
 from meshwright.comm.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 
 
 @dataclass(frozen=True)
-class Team:
+class CheckpointGroup:
     function: str
     ranks: tuple[int, ...]
-    position: int
+    group_rank: int
     """This rank's place in `ranks`."""
     own_batches: bool
     """Whether each rank runs a batch of its own, as under `fully_shard`."""
 
     @staticmethod
-    def of(function: str, model: nn.Module) -> "Team":
+    def of(function: str, model: nn.Module) -> "CheckpointGroup":
         """The ranks of the model's meshes. A plain model has none, and its rank acts alone."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"{function} takes a path and then a Module, not {type(model).__name__}.")
-        shards = [x for x in (*model.parameters(), *model.buffers()) if isinstance(x, DistTensor)]
-        meshes, rank = dict.fromkeys(x.layout.mesh for x in shards), communicator().rank
+        sharded = [x for x in (*model.parameters(), *model.buffers()) if isinstance(x, DistTensor)]
+        meshes, rank = dict.fromkeys(x.layout.mesh for x in sharded), communicator().rank
         ranks = tuple(dict.fromkeys(member for mesh in meshes for member in mesh.ranks)) or (rank,)
         if rank not in ranks:
             raise CheckpointError(f"{function} was called on rank {rank}, but the model is on ranks {list(ranks)}.")
-        return Team(function, ranks, ranks.index(rank), any(x._spec.own_batches for x in shards))
+        return CheckpointGroup(function, ranks, ranks.index(rank), any(x._spec.own_batches for x in sharded))
 
     @property
-    def leads(self) -> bool:
-        return self.position == 0
+    def is_coordinator(self) -> bool:
+        return self.group_rank == 0
 
     @contextmanager
-    def together(self, stage: str) -> Iterator[None]:
+    def stage(self, activity: str) -> Iterator[None]:
         """A block that sends nothing. No rank goes on before all have ended it, nor if any has failed in it."""
         failure = message = None
         try:
             yield
         except Exception as error:
             failure, known = error, isinstance(error, CheckpointError)
-            message = str(error) if known else f"{self.function} failed while {stage}: {type(error).__name__}: {error}"
-        failed = [pair for pair in distinct_values(message, self.ranks, self._tag(stage)) if pair[0] is not None]
+            message = (
+                str(error) if known else f"{self.function} failed while {activity}: {type(error).__name__}: {error}"
+            )
+        failed = [pair for pair in distinct_values(message, self.ranks, self.tag(activity)) if pair[0] is not None]
         if failed:
             text, ranks = failed[0]
             raise CheckpointError(
@@ -57,7 +59,7 @@ class Team:
 
     def require_same(self, value: Any, subject: str) -> None:
         """`value` must be made of what JSON can hold."""
-        tag = self._tag(f"comparing {subject}")
+        tag = self.tag(f"comparing {subject}")
         if len(distinct_values(digest([json.dumps(value, sort_keys=True)]), self.ranks, tag)) > 1:
             values = all_values(value, self.ranks, tag).values()
             first = next(iter(values))
@@ -67,16 +69,8 @@ class Team:
                 "All must make the same call, and see the same files."
             )
 
-    def gather(self, value: Any, stage: str) -> list[Any]:
-        """Each rank's JSON value, on the first rank. The others get an empty list."""
-        return gather_values(value, self.ranks, self._tag(stage))
-
-    def broadcast(self, value: Any, stage: str) -> Any:
-        """The first rank's JSON value."""
-        return all_values(value if self.leads else None, self.ranks, self._tag(stage))[self.ranks[0]]
-
-    def _tag(self, stage: str) -> str:
-        return f"{self.function}, {stage}"
+    def tag(self, activity: str) -> str:
+        return f"{self.function}, {activity}"
 
 
 def _contrast(first: Any, own: Any) -> str:

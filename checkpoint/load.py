@@ -12,25 +12,25 @@ from torch.optim import Optimizer
 from meshwright.checkpoint import model_state, optimizer_state, random_states
 from meshwright.checkpoint.arguments import PathLike, as_path, checked_extra
 from meshwright.checkpoint.errors import CheckpointError, listed
-from meshwright.checkpoint.format import MANIFEST, Checkpoint, read_checkpoint
-from meshwright.checkpoint.group import Team
-from meshwright.checkpoint.load_plan import Reads
-from meshwright.checkpoint.progress import showing
+from meshwright.checkpoint.format import MANIFEST, CheckpointIndex, read_checkpoint
+from meshwright.checkpoint.group import CheckpointGroup
+from meshwright.checkpoint.load_plan import LoadPlan
+from meshwright.checkpoint.progress import show_progress
 from meshwright.checkpoint.save import finish_background
-from meshwright.checkpoint.storage import Reader
-from meshwright.checkpoint.stored_tensor import Stored
+from meshwright.checkpoint.storage import StorageReader
+from meshwright.checkpoint.stored_tensor import StoredTensor
 from meshwright.checkpoint.values import decode, tensor_keys
-from meshwright.integrations.transformers import weight_files, weight_names
+from meshwright.checkpoint.weights_reader import open_weights
 
-Entries = dict[str, tuple[Any, dict[str, Stored]]]
+EncodedEntries = dict[str, tuple[Any, dict[str, StoredTensor]]]
 """By name, an encoded value and the tensors that it may refer to."""
 
 
 @dataclass
-class _Plan:
+class _PreparedLoad:
     identity: dict[str, str]
     """Equal on ranks that read the same thing."""
-    reads: Reads
+    plan: LoadPlan
     before: list[Callable[[], Any]] = field(default_factory=list)
     """The user's objects take their state first, so that a refusal finds the model unchanged."""
     after: list[Callable[[], Any]] = field(default_factory=list)
@@ -56,88 +56,90 @@ def load(
     random_state  whether to restore the random generators; by default, if there is an optimizer
     progress      False keeps a long load quiet
     """
-    team = Team.of("mw.load", model := model_state.uncompiled(model))
-    finish_background(team)
-    with team.together("reading the index"):
-        root, given, targets = as_path(path), optimizer_state.as_list(optimizer), checked_extra(extra)
-        seeds = bool(given) if random_state is None else random_state
+    group = CheckpointGroup.of("mw.load", model := model_state.uncompiled(model))
+    finish_background(group)
+    with group.stage("reading the index"):
+        root, optimizers, targets = as_path(path), optimizer_state.as_list(optimizer), checked_extra(extra)
+        restore_random = bool(optimizers) if random_state is None else random_state
         if (root / MANIFEST).exists():
-            plan = _from_checkpoint(read_checkpoint(root), team, model, given, targets, strict, seeds)
-        elif given or targets or seeds:
+            prepared = _from_checkpoint(
+                read_checkpoint(root), group, model, optimizers, targets, strict, restore_random
+            )
+        elif optimizers or targets or restore_random:
             raise CheckpointError(
                 f"{root / MANIFEST} is missing, so there is no checkpoint to take an optimizer or other state from."
             )
         else:
-            plan = _from_weights(path, team, model, strict)
-    team.require_same(plan.identity, "what to load")
-    with showing(f"Loading {path}", plan.reads.work, progress and team.leads) as advance:
-        with team.together("checking the files"):
-            plan.reads.check(advance)
-        with team.together("restoring the extra state"):
-            for step in plan.before:
+            prepared = _from_weights(path, group, model, strict)
+    group.require_same(prepared.identity, "what to load")
+    with show_progress(f"Loading {path}", prepared.plan.total_bytes, progress and group.is_coordinator) as advance:
+        with group.stage("checking the files"):
+            prepared.plan.check(advance)
+        with group.stage("restoring the extra state"):
+            for step in prepared.before:
                 step()
-        with team.together("filling the model"):
+        with group.stage("filling the model"):
             try:
-                plan.reads.overwrite(advance)
-                for step in plan.after:
+                prepared.plan.overwrite(advance)
+                for step in prepared.after:
                     step()
             except Exception as error:
                 raise CheckpointError(f"The model is now loaded only in part: {error}") from error
-    return plan.extra
+    return prepared.extra
 
 
-def _from_weights(path: PathLike, team: Team, model: nn.Module, strict: bool) -> _Plan:
-    reader, tensors = weight_files.open_weights(path)
-    plan = _Plan(weight_files.fingerprints(reader, tensors) if len(team.ranks) > 1 else {}, Reads(reader))
-    sources, excused = weight_names.as_in_model(model, tensors, reader), partial(weight_names.excused, model)
-    plan.after.append(model_state.prepare(model, sources, plan.reads, str(path), strict, excused))
-    return plan
+def _from_weights(path: PathLike, group: CheckpointGroup, model: nn.Module, strict: bool) -> _PreparedLoad:
+    weights = open_weights(path)
+    prepared = _PreparedLoad(weights.fingerprints() if len(group.ranks) > 1 else {}, LoadPlan(weights.storage))
+    sources, reported_keys = weights.sources_for(model), partial(weights.reported_keys, model)
+    prepared.after.append(model_state.prepare(model, sources, prepared.plan, str(path), strict, reported_keys))
+    return prepared
 
 
 def _from_checkpoint(
-    checkpoint: Checkpoint,
-    team: Team,
+    checkpoint: CheckpointIndex,
+    group: CheckpointGroup,
     model: nn.Module,
-    given: list[Optimizer],
+    optimizers: list[Optimizer],
     targets: Mapping[str, Any],
     strict: bool,
-    seeds: bool,
-) -> _Plan:
-    where, save = str(checkpoint.folder.parent), checkpoint.folder.name
-    plan = _Plan({MANIFEST: save}, reads := Reads(Reader(checkpoint.folder, save)))
-    entries = _own_entries(checkpoint, team, targets)
-    sources = _sources(_section(entries, "model"), reads)
-    plan.after.append(model_state.prepare(model, sources, reads, where, strict))
+    restore_random: bool,
+) -> _PreparedLoad:
+    where, save_id = str(checkpoint.folder.parent), checkpoint.folder.name
+    prepared = _PreparedLoad({MANIFEST: save_id}, plan := LoadPlan(StorageReader(checkpoint.folder, save_id)))
+    entries = _own_entries(checkpoint, group, targets)
+    sources = _sources(_section(entries, "model"), plan)
+    prepared.after.append(model_state.prepare(model, sources, plan, where, strict))
 
     saved = _section(entries, "optimizer")
-    if given and len(given) != len(saved):
-        raise CheckpointError(f"{where} has the state of {len(saved)} optimizers, but {len(given)} were passed.")
+    if optimizers and len(optimizers) != len(saved):
+        raise CheckpointError(f"{where} has the state of {len(saved)} optimizers, but {len(optimizers)} were passed.")
     parameters = model_state.stored_parameters(model)
     casts = {id(x) for name, x in parameters.items() if getattr(sources.get(name), "dtype", x.dtype) != x.dtype}
-    plan.after += [optimizer_state.prepare(model, x, *saved[str(i)], reads, casts) for i, x in enumerate(given)]
+    prepared.after += [optimizer_state.prepare(model, x, *saved[str(i)], plan, casts) for i, x in enumerate(optimizers)]
 
     saved = _section(entries, "extra")
     if missing := [name for name in targets if name not in saved]:
         raise CheckpointError(f"{where} lacks the extra state {listed(missing)}.")
     for name, (value, tensors) in saved.items():
         # What was sharded and is not asked for would come back whole on every rank.
-        if name in targets or len(team.ranks) == 1 or not any(tensors[key].layout for key in tensor_keys(value)):
-            plan.extra[name] = _extra(plan, f'extra["{name}"]', value, tensors, targets.get(name))
+        if name in targets or len(group.ranks) == 1 or not any(tensors[key].layout for key in tensor_keys(value)):
+            prepared.extra[name] = _plan_extra(prepared, f'extra["{name}"]', value, tensors, targets.get(name))
 
-    if seeds:
+    if restore_random:
         saved = _section(entries, "random")
-        state = {name: decode(value, partial(reads.new, tensors)) for name, (value, tensors) in saved.items()}
-        plan.before.insert(0, partial(_try_random_state, model, state))
-        plan.after.append(partial(random_states.set_random_state, model, state))
-    return plan
+        state = {name: decode(value, partial(plan.add_like, tensors)) for name, (value, tensors) in saved.items()}
+        prepared.before.insert(0, partial(_try_random_state, model, state))
+        prepared.after.append(partial(random_states.set_random_state, model, state))
+    return prepared
 
 
-def _own_entries(checkpoint: Checkpoint, team: Team, targets: Mapping[str, Any]) -> Entries:
+def _own_entries(checkpoint: CheckpointIndex, group: CheckpointGroup, targets: Mapping[str, Any]) -> EncodedEntries:
     """What differed by rank goes back to its rank if the ranks are as they were. Otherwise the first rank's counts."""
     first, *others = records = checkpoint.records
     entries = {name: (value, first.tensors) for name, value in first.values.items()}
     varying = sorted({name for record in others for name in record.values})
-    if (len(records), checkpoint.own_batches) == (len(team.ranks), team.own_batches):
+    if (len(records), checkpoint.own_batches) == (len(group.ranks), group.own_batches):
         own = varying
     else:
         streams = [name for name in varying if name.startswith("random/")]
@@ -150,40 +152,42 @@ def _own_entries(checkpoint: Checkpoint, team: Team, targets: Mapping[str, Any])
         if lost:
             warnings.warn(f"{listed(lost)} differed between the ranks that saved. All get the first's.", stacklevel=4)
         # Ranks that draw for batches of their own keep separate streams.
-        own = streams if team.own_batches and checkpoint.own_batches else []
-    if team.position >= len(records):
+        own = streams if group.own_batches and checkpoint.own_batches else []
+    if group.group_rank >= len(records):
         return {name: entry for name, entry in entries.items() if name not in own}
-    record = records[team.position]
+    record = records[group.group_rank]
     tensors = first.tensors | record.tensors
     return entries | {name: (record.values[name], tensors) for name in own if name in record.values}
 
 
-def _section(entries: Entries, section: str) -> Entries:
+def _section(entries: EncodedEntries, section: str) -> EncodedEntries:
     return {name.partition("/")[2]: entry for name, entry in entries.items() if name.startswith(f"{section}/")}
 
 
-def _sources(entries: Entries, reads: Reads) -> dict[str, Any]:
+def _sources(entries: EncodedEntries, plan: LoadPlan) -> dict[str, Any]:
     return {
-        name: tensors[value["tensor"]] if _is(value, "tensor") else partial(decode, value, partial(reads.new, tensors))
+        name: tensors[value["tensor"]]
+        if _is(value, "tensor")
+        else partial(decode, value, partial(plan.add_like, tensors))
         for name, (value, tensors) in entries.items()
     }
 
 
-def _extra(plan: _Plan, where: str, value: Any, tensors: dict[str, Stored], target: Any) -> Any:
-    place = partial(plan.reads.new, tensors)
+def _plan_extra(prepared: _PreparedLoad, where: str, value: Any, tensors: dict[str, StoredTensor], target: Any) -> Any:
+    allocate = partial(prepared.plan.add_like, tensors)
     if isinstance(target, nn.Module | Tensor) and not _is(value, "tensor" if isinstance(target, Tensor) else "dict"):
         raise CheckpointError(f"{where} was not saved from a {type(target).__name__}.")
     if isinstance(target, Tensor):
-        return plan.reads.into(target, tensors[value["tensor"]], where)
+        return prepared.plan.add_in_place(target, tensors[value["tensor"]], where)
     if isinstance(target, nn.Module):
-        sources = _sources({name: (item, tensors) for name, item in value["dict"]}, plan.reads)
-        plan.after.append(
-            model_state.prepare(model_state.uncompiled(target), sources, plan.reads, f"The saved {where}")
+        sources = _sources({name: (item, tensors) for name, item in value["dict"]}, prepared.plan)
+        prepared.after.append(
+            model_state.prepare(model_state.uncompiled(target), sources, prepared.plan, f"The saved {where}")
         )
     elif hasattr(target, "load_state_dict"):
-        plan.before.append(partial(_hand_over, where, target, decode(value, place, target.state_dict())))
+        prepared.before.append(partial(_hand_over, where, target, decode(value, allocate, target.state_dict())))
     else:
-        return decode(value, place, target)
+        return decode(value, allocate, target)
     return target
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from meshwright.checkpoint.errors import CheckpointError
-from meshwright.checkpoint.storage import Reader
-from meshwright.checkpoint.stored_tensor import Stored, own_region
+from meshwright.checkpoint.storage import StorageReader
+from meshwright.checkpoint.stored_tensor import StoredTensor, local_region
 from meshwright.checkpoint.values import check_target
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
@@ -20,7 +20,7 @@ from meshwright.tensor.spec import spec_for
 
 
 @dataclass(frozen=True, eq=False)
-class Computed:
+class ConvertedTensor:
     """A tensor that can only be made whole, from stored ones."""
 
     dtype: torch.dtype
@@ -28,37 +28,37 @@ class Computed:
     make: Callable[[], Tensor]
 
 
-Source = Stored | Computed
+TensorSource = StoredTensor | ConvertedTensor
 
 
-class Reads:
-    def __init__(self, reader: Reader) -> None:
+class LoadPlan:
+    def __init__(self, reader: StorageReader) -> None:
         self._reader = reader
-        self._new: list[tuple[Source, Tensor]] = []
-        self._in_place: dict[int, tuple[Source, Tensor, str]] = {}
-        self._ties: list[tuple[Source, str, int]] = []
+        self._new: list[tuple[TensorSource, Tensor]] = []
+        self._in_place: dict[int, tuple[TensorSource, Tensor, str]] = {}
+        self._ties: list[tuple[TensorSource, str, int]] = []
 
-    def into(self, target: Tensor, source: Source, name: str) -> Tensor:
+    def add_in_place(self, target: Tensor, source: TensorSource, name: str) -> Tensor:
         """Plan to overwrite one of the user's tensors."""
         check_target(target, name)
         if target.shape != source.shape:
             raise CheckpointError(f'"{name}" is stored with shape {source.shape}, but needs {tuple(target.shape)}.')
-        if _kind(source.dtype) != _kind(target.dtype):
+        if _dtype_kind(source.dtype) != _dtype_kind(target.dtype):
             raise CheckpointError(f'"{name}" is stored as {source.dtype}, which is no kind of {target.dtype}.')
         if self._in_place.setdefault(id(target), (source, target, name))[0] is not source:
             self._ties.append((source, name, id(target)))
         return target
 
-    def new(self, tensors: Mapping[str, Stored], key: str, like: Any) -> Tensor:
+    def add_like(self, tensors: Mapping[str, StoredTensor], key: str, like: Any) -> Tensor:
         """Plan a new tensor. It is laid out as `like` if that has its shape, and is otherwise whole, on the CPU."""
         stored = tensors[key]
         if not isinstance(like, Tensor) or like.shape != stored.shape:
-            return self.empty(stored, key, stored.dtype, None, None)
+            return self.add_new(stored, key, stored.dtype, None, None)
         layout = like.layout.with_partials() if isinstance(like, DistTensor) else None
-        return self.empty(stored, key, stored.dtype, layout, like)
+        return self.add_new(stored, key, stored.dtype, layout, like)
 
-    def empty(
-        self, source: Source, name: str, dtype: torch.dtype, layout: Layout | None, near: Tensor | None
+    def add_new(
+        self, source: TensorSource, name: str, dtype: torch.dtype, layout: Layout | None, near: Tensor | None
     ) -> Tensor:
         """Plan a new tensor on the device of `near`."""
         shape = source.shape if layout is None else layout.local_shape(source.shape, communicator().rank)
@@ -75,7 +75,7 @@ class Reads:
         return tensor
 
     @property
-    def work(self) -> int:
+    def total_bytes(self) -> int:
         """This rank's bytes. Checking them counts as one half of the work, and copying them as the other."""
         return sum(local_of(target).nbytes for _, target in self._all())
 
@@ -85,7 +85,7 @@ class Reads:
             self._verify(source, target)
             advance(local_of(target).nbytes // 2)
         for source, target, name in self._in_place.values():
-            if source.dtype != target.dtype and not any(_kind(source.dtype)):
+            if source.dtype != target.dtype and not any(_dtype_kind(source.dtype)):
                 exact = self._read(source, target, torch.zeros_like(local_of(target), dtype=source.dtype))
                 cast = exact.to(target.dtype)
                 if not (torch.equal(cast.to(source.dtype), exact) and torch.equal(cast.double(), exact.double())):
@@ -110,29 +110,29 @@ class Reads:
             if not target.is_inference():
                 torch.autograd.graph.increment_version(target)
 
-    def _all(self) -> list[tuple[Source, Tensor]]:
+    def _all(self) -> list[tuple[TensorSource, Tensor]]:
         return self._new + [(source, target) for source, target, _ in self._in_place.values()]
 
-    def _verify(self, source: Source, target: Tensor) -> None:
-        if isinstance(source, Stored) and (region := own_region(target)) is not None:
+    def _verify(self, source: TensorSource, target: Tensor) -> None:
+        if isinstance(source, StoredTensor) and (region := local_region(target)) is not None:
             self._reader.verify(source, region)
 
-    def _fill(self, source: Source, target: Tensor, advance: Callable[[int], None]) -> None:
-        piece = self._read(source, target, local_of(target))
-        advance(piece.nbytes - piece.nbytes // 2)
+    def _fill(self, source: TensorSource, target: Tensor, advance: Callable[[int], None]) -> None:
+        local = self._read(source, target, local_of(target))
+        advance(local.nbytes - local.nbytes // 2)
 
-    def _read(self, source: Source, target: Tensor, piece: Tensor) -> Tensor:
-        region = own_region(target)
+    def _read(self, source: TensorSource, target: Tensor, local: Tensor) -> Tensor:
+        region = local_region(target)
         if region is not None and volume(region):
             # Inference mode may write to both kinds of tensor.
             with torch.inference_mode():
-                if isinstance(source, Stored):
-                    self._reader.read(source, region, piece.detach())
+                if isinstance(source, StoredTensor):
+                    self._reader.read(source, region, local.detach())
                 else:
                     whole = source.make()
-                    piece.detach().copy_(LocalSlice(own_region(whole) or (), region).get(whole))
-        return piece
+                    local.detach().copy_(LocalSlice(local_region(whole) or (), region).get(whole))
+        return local
 
 
-def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
+def _dtype_kind(dtype: torch.dtype) -> tuple[bool, bool]:
     return dtype.is_floating_point, dtype.is_complex

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from meshwright.base import torch_compat
 from meshwright.base.printable import printable
 from meshwright.checkpoint.errors import CheckpointError, listed
-from meshwright.checkpoint.load_plan import Computed, Reads, Source
-from meshwright.checkpoint.stored_tensor import Stored
+from meshwright.checkpoint.load_plan import ConvertedTensor, LoadPlan, TensorSource
+from meshwright.checkpoint.stored_tensor import StoredTensor
 from meshwright.tensor.dist_tensor import DistTensor
 
 
@@ -29,22 +29,22 @@ def stored_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def prepare(
     module: nn.Module,
-    entries: Mapping[str, Source | Callable[[Any], Any]],
-    reads: Reads,
+    entries: Mapping[str, TensorSource | Callable[[Any], Any]],
+    plan: LoadPlan,
     where: str,
     strict: bool = True,
-    excused: Callable[[list[str], list[str]], tuple[Collection[str], Collection[str]]] | None = None,
+    reported_keys: Callable[[list[str], list[str]], tuple[Collection[str], Collection[str]]] | None = None,
 ) -> Callable[[], None]:
-    """Add a module's tensors to `reads`. The result, to be called after those, hands over what is not one of them.
+    """Add a module's tensors to `plan`. The result, to be called after those, hands over what is not one of them.
 
-    An entry is a stored tensor, or else makes its value from the present one. `excused` takes the missing and the
+    An entry is a stored tensor, or else makes its value from the present one. `reported_keys` takes the missing and the
     extra names, and gives those that matter.
     """
     state = module.state_dict(keep_vars=True)
     served = {id(value) for name, value in state.items() if name in entries and isinstance(value, Tensor)}
     missing = [name for name, value in state.items() if name not in entries and id(value) not in served]
     extra = [name for name in entries if name not in state]
-    lacking, surplus = excused(missing, extra) if excused else (missing, extra)
+    lacking, surplus = reported_keys(missing, extra) if reported_keys else (missing, extra)
     faults = [f"lacks {listed(sorted(lacking))}"] if lacking else []
     faults += [f"has {listed(sorted(surplus))}, which the model lacks"] if surplus else []
     if faults and strict:
@@ -59,13 +59,13 @@ def prepare(
             continue
         source = entries[name]
         if id(target) in own:
-            if not isinstance(source, Stored | Computed):
+            if not isinstance(source, StoredTensor | ConvertedTensor):
                 raise CheckpointError(f'"{name}" is a tensor in the model, but not in {where}.')
-            reads.into(target, source, name)
-        elif isinstance(source, Stored | Computed):
+            plan.add_in_place(target, source, name)
+        elif isinstance(source, StoredTensor | ConvertedTensor):
             alike = isinstance(target, Tensor) and target.shape == source.shape
             layout = target.layout if alike and isinstance(target, DistTensor) else None
-            others[name] = reads.empty(source, name, source.dtype, layout, target if alike else None)
+            others[name] = plan.add_new(source, name, source.dtype, layout, target if alike else None)
         else:
             others[name] = source(target)
 

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from meshwright.base.errors import LayoutError
 from meshwright.checkpoint.errors import CheckpointError, listed
-from meshwright.checkpoint.load_plan import Reads
+from meshwright.checkpoint.load_plan import LoadPlan
 from meshwright.checkpoint.model_state import stored_parameters
-from meshwright.checkpoint.stored_tensor import Stored
+from meshwright.checkpoint.stored_tensor import StoredTensor
 from meshwright.checkpoint.values import decode
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dist_tensor import DistTensor
@@ -66,9 +66,14 @@ def _by_name(encoded: Any) -> dict[str, Any]:
 
 
 def prepare(
-    model: nn.Module, optimizer: Optimizer, encoded: Any, tensors: dict[str, Stored], reads: Reads, casts: set[int]
+    model: nn.Module,
+    optimizer: Optimizer,
+    encoded: Any,
+    tensors: dict[str, StoredTensor],
+    plan: LoadPlan,
+    casts: set[int],
 ) -> Callable[[], None]:
-    """Check a saved optimizer against this one, and add its tensors to `reads`. The result installs it, after those.
+    """Check a saved optimizer against this one, and add its tensors to `plan`. The result installs it, after those.
 
     `casts` has the ids of the parameters that were saved in another dtype. Their state follows them.
     """
@@ -76,35 +81,35 @@ def prepare(
     if saved["class"] != type(optimizer).__name__:
         raise CheckpointError(f"The checkpoint's optimizer is {saved['class']}, not {type(optimizer).__name__}.")
     parameters = _parameters(model, optimizer, packed)
-    groups = decode(saved["groups"], partial(reads.new, tensors), packed["param_groups"])
+    groups = decode(saved["groups"], partial(plan.add_like, tensors), packed["param_groups"])
     if len(groups) != len(packed["param_groups"]):
         raise CheckpointError(f"The saved optimizer has {len(groups)} groups, not {len(packed['param_groups'])}.")
     names = {number: name for name, (number, _) in parameters.items()}
-    for place, (group, own) in enumerate(zip(groups, packed["param_groups"], strict=True)):
-        if odd := set(group["params"]) ^ {names[number] for number in own["params"]}:
+    for index, (group, own) in enumerate(zip(groups, packed["param_groups"], strict=True)):
+        if differing := set(group["params"]) ^ {names[number] for number in own["params"]}:
             raise CheckpointError(
-                f"Group {place} of the optimizer and that of the saved one differ in {listed(sorted(odd))}."
+                f"Group {index} of the optimizer and that of the saved one differ in {listed(sorted(differing))}."
             )
         group["params"] = own["params"]
 
-    def room(parameter: Tensor, key: str, old: Any) -> Tensor:
+    def allocate(parameter: Tensor, key: str, old: Any) -> Tensor:
         stored = tensors[key]
         if isinstance(old, np.ndarray):
-            return reads.new(tensors, key, old)
+            return plan.add_like(tensors, key, old)
         per_element = bool(stored.shape) or stored.layout is not None
         per_element |= not parameter.ndim and key.rpartition("/")[2] not in _COUNTERS
         cast = id(parameter) in casts and per_element and stored.dtype.is_floating_point
         dtype, layout = parameter.dtype if cast else stored.dtype, _layout(stored, parameter) if per_element else None
         if isinstance(old, Tensor) and (old.shape, old.dtype) == (stored.shape, dtype) and _layout_of(old) == layout:
-            return reads.into(old, stored, key)
-        return reads.empty(stored, key, dtype, layout, parameter if per_element else None)
+            return plan.add_in_place(old, stored, key)
+        return plan.add_new(stored, key, dtype, layout, parameter if per_element else None)
 
-    if strays := [name for name, _ in saved["state"]["dict"] if name not in parameters]:
-        raise CheckpointError(f"The saved optimizer has state for {listed(strays)}, which none of its groups holds.")
-    state = decode(saved["other"], partial(reads.new, tensors))
+    if ungrouped := [name for name, _ in saved["state"]["dict"] if name not in parameters]:
+        raise CheckpointError(f"The saved optimizer has state for {listed(ungrouped)}, which none of its groups holds.")
+    state = decode(saved["other"], partial(plan.add_like, tensors))
     for name, value in saved["state"]["dict"]:
         number, parameter = parameters[name]
-        state[number] = decode(value, partial(room, parameter), packed["state"].get(number))
+        state[number] = decode(value, partial(allocate, parameter), packed["state"].get(number))
 
     def install() -> None:
         numbered = dict(parameters.values())
@@ -155,7 +160,7 @@ def _layout_of(tensor: torch.Tensor) -> Layout | None:
     return tensor.layout if isinstance(tensor, DistTensor) else None
 
 
-def _layout(stored: Stored, parameter: Tensor) -> Layout | None:
+def _layout(stored: StoredTensor, parameter: Tensor) -> Layout | None:
     """State of the parameter's shape is laid out like it. Other state is as it was on this mesh, or else whole."""
     layout = _layout_of(parameter)
     if layout is None or stored.shape == parameter.shape:

@@ -17,7 +17,7 @@ _LINE_SECONDS = 15.0
 
 
 @contextmanager
-def showing(label: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+def show_progress(label: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
     """Gives the function to call with each further number of bytes that are done."""
     due, done = time.monotonic() + QUIET_SECONDS, 0
     bar: Progress | None = None

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 
 from meshwright.base.printable import printable
 from meshwright.checkpoint.arguments import PathLike, as_path, checked_extra
-from meshwright.checkpoint.commit import Draft
+from meshwright.checkpoint.commit import SaveTransaction
 from meshwright.checkpoint.errors import CheckpointError
-from meshwright.checkpoint.format import Record, serialised
-from meshwright.checkpoint.group import Team
+from meshwright.checkpoint.format import RankRecord, serialized
+from meshwright.checkpoint.group import CheckpointGroup
 from meshwright.checkpoint.model_state import uncompiled
 from meshwright.checkpoint.optimizer_state import Optimizers, as_list, named_state
-from meshwright.checkpoint.progress import showing
+from meshwright.checkpoint.progress import show_progress
 from meshwright.checkpoint.random_states import random_state
-from meshwright.checkpoint.save_plan import Shares
+from meshwright.checkpoint.save_plan import SavePlanner
 from meshwright.checkpoint.storage import write_tensors
-from meshwright.checkpoint.values import Encoder, tensor_keys
-from meshwright.comm.agreement import digest
+from meshwright.checkpoint.values import ValueEncoder, tensor_keys
+from meshwright.comm.agreement import broadcast_value, digest, gather_values
 from meshwright.comm.communicator import Communicator
 from meshwright.comm.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
@@ -49,45 +49,53 @@ def save(
     background  return as soon as the state is copied to host memory; the result's `wait()` tells how it went
     progress    False keeps a long save quiet
     """
-    team = Team.of("mw.save", model := uncompiled(model))
-    finish_background(team)
-    with team.together("collecting the state"):
-        root, encoder = as_path(path), Encoder()
+    group = CheckpointGroup.of("mw.save", model := uncompiled(model))
+    finish_background(group)
+    with group.stage("collecting the state"):
+        root, encoder = as_path(path), ValueEncoder()
         values = {name: encoder.encode(value, name) for name, value in _entries(model, optimizer, extra).items()}
         tensors_of = {name: list(tensor_keys(value)) for name, value in values.items()}
-        shards = {key: x for key, x in encoder.tensors.items() if isinstance(x, DistTensor)}
-        plain = {key: x for key, x in encoder.tensors.items() if key not in shards}
-        facts = dict.fromkeys((name for name in values if not name.startswith("random/")), "a value")
-        facts |= _described(shards, team)
-        prints = {key: digest([x]) for key, x in plain.items()} if len(team.ranks) > 1 else {}
-        marks = {name: digest([value, *map(prints.get, tensors_of[name])]) for name, value in values.items()}
-    team.require_same(facts | {"background": bool(background)}, "what to save")
-    save_id, first_marks = team.broadcast([f"save-{secrets.token_hex(8)}", marks], "sharing the first rank's state")
+        sharded = {key: x for key, x in encoder.tensors.items() if isinstance(x, DistTensor)}
+        plain = {key: x for key, x in encoder.tensors.items() if key not in sharded}
+        description = dict.fromkeys((name for name in values if not name.startswith("random/")), "a value")
+        description |= _describe_sharded(sharded, group)
+        tensor_digests = {key: digest([x]) for key, x in plain.items()} if len(group.ranks) > 1 else {}
+        value_digests = {
+            name: digest([value, *map(tensor_digests.get, tensors_of[name])]) for name, value in values.items()
+        }
+    group.require_same(description | {"background": bool(background)}, "what to save")
+    save_id, first_digests = broadcast_value(
+        [f"save-{secrets.token_hex(8)}", value_digests], group.ranks, group.tag("sharing the first rank's state")
+    )
 
-    with team.together("dividing the state"):
-        shares = Shares(team)
-        stored = {key: shares.spread(key, shards[key]) for key in sorted(shards)}
-        if not team.leads:
-            values = {name: value for name, value in values.items() if marks[name] != first_marks.get(name)}
+    with group.stage("dividing the state"):
+        planner = SavePlanner(group)
+        stored = {key: planner.add_sharded(key, sharded[key]) for key in sorted(sharded)}
+        if not group.is_coordinator:
+            values = {name: value for name, value in values.items() if value_digests[name] != first_digests.get(name)}
             stored = {}
         for key in dict.fromkeys(key for name in values for key in tensors_of[name] if key in plain):
-            stored[key] = shares.keep(key, plain[key])
-        files = shares.files
+            stored[key] = planner.add_plain(key, plain[key])
+        files = planner.files
         if background:
             files = {
                 file: {key: x.detach().to("cpu", copy=True) for key, x in xs.items()} for file, xs in files.items()
             }
-    parts = team.gather([Record(values, stored).as_json(), list(files)], "collecting the index")
-    all_files = team.broadcast([file for _, names in parts for file in names], "sharing the files' names")
+    parts = gather_values(
+        [RankRecord(values, stored).as_json(), list(files)], group.ranks, group.tag("collecting the index")
+    )
+    all_files = broadcast_value(
+        [file for _, names in parts for file in names], group.ranks, group.tag("sharing the files' names")
+    )
 
-    saving = Saving(team, Draft(root, save_id), all_files)
+    saving = Saving(group, SaveTransaction(root, save_id), all_files)
     saving._begin([record for record, _ in parts])
     if background:
         saving._thread = threading.Thread(target=saving._write, args=(files, False), name="mw.save", daemon=False)
         saving._thread.start()
-        _in_flight.setdefault(communicator(), {})[frozenset(team.ranks)] = saving
+        _in_flight.setdefault(communicator(), {})[frozenset(group.ranks)] = saving
     else:
-        saving._write(files, progress and team.leads)
+        saving._write(files, progress and group.is_coordinator)
         saving.wait()
     return saving
 
@@ -95,48 +103,52 @@ def save(
 class Saving:
     """A save that may still be under way."""
 
-    def __init__(self, team: Team, draft: Draft, files: list[str]) -> None:
-        self._team, self._draft, self._files = team, draft, files
+    def __init__(self, group: CheckpointGroup, transaction: SaveTransaction, files: list[str]) -> None:
+        self._group, self._transaction, self._files = group, transaction, files
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
-        self._committed = self._settled = False
+        self._committed = self._waited = False
 
     def wait(self) -> None:
         """Return once the checkpoint is in place, or raise what went wrong. All ranks call it, or none."""
         if self._thread:
             self._thread.join()
-        if self._settled:
+        if self._waited:
             if self._failure:
                 raise self._failure
             return
-        self._settled = True
+        self._waited = True
         try:
-            with self._team.together("writing the tensors"):
+            with self._group.stage("writing the tensors"):
                 if self._failure:
                     raise self._failure
-            commits = self._team.gather(self._committed, "asking who has committed")
-            with self._team.together("committing the checkpoint"):
+            commits = gather_values(self._committed, self._group.ranks, self._group.tag("asking who has committed"))
+            with self._group.stage("committing the checkpoint"):
                 # On a network file system, it may be that no rank saw the others' last files in time.
-                if self._team.leads and not any(commits) and not self._draft.commit_if_whole(self._files):
+                if (
+                    self._group.is_coordinator
+                    and not any(commits)
+                    and not self._transaction.commit_if_complete(self._files)
+                ):
                     raise CheckpointError(
-                        f"The save to {self._draft.path} did not become the checkpoint. Something else has saved there "
-                        "or removed files meanwhile. Only one rank may save a model that is not sharded."
+                        f"The save to {self._transaction.path} did not become the checkpoint. Something else has "
+                        "saved there or removed files meanwhile. Only one rank may save a model that is not sharded."
                     )
         except Exception as error:
             self._abandon(error)
             raise
 
     def _begin(self, records: list[dict[str, Any]]) -> None:
-        team, draft = self._team, self._draft
+        group, transaction = self._group, self._transaction
         try:
-            with team.together("starting the new checkpoint"):
-                if team.leads:
-                    draft.begin(*serialised(draft.save, team.own_batches, records))
-            with team.together("finding the new checkpoint"):
-                if not draft.folder.is_dir():
+            with group.stage("starting the new checkpoint"):
+                if group.is_coordinator:
+                    transaction.begin(*serialized(transaction.save_id, group.own_batches, records))
+            with group.stage("finding the new checkpoint"):
+                if not transaction.folder.is_dir():
                     raise CheckpointError(
-                        f"{draft.folder}, which the first rank has made, is not there. All ranks must pass one path, "
-                        "on a file system that they share, and nothing else may save there meanwhile."
+                        f"{transaction.folder}, which the first rank has made, is not there. All ranks must pass one "
+                        "path, on a file system that they share, and nothing else may save there meanwhile."
                     )
         except CheckpointError as error:
             self._abandon(error)
@@ -144,40 +156,43 @@ class Saving:
 
     def _write(self, files: dict[str, dict[str, Tensor]], shown: bool) -> None:
         """Sends nothing, so that it can run in a thread."""
-        draft, sizes = self._draft, {file: sum(x.nbytes for x in tensors.values()) for file, tensors in files.items()}
+        transaction, sizes = (
+            self._transaction,
+            {file: sum(x.nbytes for x in tensors.values()) for file, tensors in files.items()},
+        )
         try:
-            with showing(f"Saving {draft.path}", sum(sizes.values()), shown) as advance:
+            with show_progress(f"Saving {transaction.path}", sum(sizes.values()), shown) as advance:
                 for file, size in sizes.items():
-                    write_tensors(draft.folder / file, files.pop(file), draft.save)
+                    write_tensors(transaction.folder / file, files.pop(file), transaction.save_id)
                     advance(size)
-            self._committed = draft.commit_if_whole(self._files)
+            self._committed = transaction.commit_if_complete(self._files)
         except Exception as error:
             self._failure = error
-            if not draft.folder.exists():
+            if not transaction.folder.exists():
                 self._failure = CheckpointError(
-                    f"{draft.folder} was removed while it was being written, as by another save to the same path. "
-                    "Only one rank may save a model that is not sharded."
+                    f"{transaction.folder} was removed while it was being written, as by another save to the same "
+                    "path. Only one rank may save a model that is not sharded."
                 )
             if self._thread:  # The program may end without asking.
                 logging.getLogger("meshwright").error(
-                    "The background save to %s failed: %s", printable(str(draft.path)), error
+                    "The background save to %s failed: %s", printable(str(transaction.path)), error
                 )
 
     def _abandon(self, error: Exception) -> None:
         self._failure = error
-        if self._team.leads:
+        if self._group.is_coordinator:
             with suppress(OSError):
-                self._draft.discard()
+                self._transaction.discard()
 
 
-def finish_background(team: Team) -> None:
+def finish_background(group: CheckpointGroup) -> None:
     """Let this rank's background saves end, and raise the error of this team's if nobody has asked for that yet."""
     savings = _in_flight.get(communicator(), {})
     for other in savings.values():
         if other._thread:
             other._thread.join()
-    saving = savings.pop(frozenset(team.ranks), None)
-    if saving and not saving._settled:
+    saving = savings.pop(frozenset(group.ranks), None)
+    if saving and not saving._waited:
         saving.wait()
 
 
@@ -191,11 +206,11 @@ def _entries(model: nn.Module, optimizer: Optimizers, extra: Mapping[str, Any] |
     return entries | {f"random/{name}": value for name, value in random_state(model).items()}
 
 
-def _described(shards: Mapping[str, DistTensor], team: Team) -> dict[str, Any]:
+def _describe_sharded(sharded: Mapping[str, DistTensor], group: CheckpointGroup) -> dict[str, Any]:
     texts = {}
-    for key, x in shards.items():
+    for key, x in sharded.items():
         if x.layout not in texts:
-            if not set(x.layout.mesh.ranks) <= set(team.ranks):
-                raise CheckpointError(f'"{key}" is on {x.layout.mesh}, but the model is on ranks {list(team.ranks)}.')
+            if not set(x.layout.mesh.ranks) <= set(group.ranks):
+                raise CheckpointError(f'"{key}" is on {x.layout.mesh}, but the model is on ranks {list(group.ranks)}.')
             texts[x.layout] = repr(x.layout)
-    return {key: f"{x.dtype} {x._spec.shape} in {texts[x.layout]}" for key, x in shards.items()}
+    return {key: f"{x.dtype} {x._spec.shape} in {texts[x.layout]}" for key, x in sharded.items()}

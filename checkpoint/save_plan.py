@@ -5,8 +5,8 @@ from itertools import product
 
 from torch import Tensor
 
-from meshwright.checkpoint.group import Team
-from meshwright.checkpoint.stored_tensor import Cell, Stored
+from meshwright.checkpoint.group import CheckpointGroup
+from meshwright.checkpoint.stored_tensor import StoredChunk, StoredTensor
 from meshwright.placement.region import Region, volume
 from meshwright.tensor.dist_tensor import DistTensor, local_of
 
@@ -14,35 +14,39 @@ FILE_BYTES = 256 * 2**20
 """A rank starts another file after this much. It bounds the host memory that a save from an accelerator takes."""
 
 
-class Shares:
-    def __init__(self, team: Team) -> None:
+class SavePlanner:
+    def __init__(self, group: CheckpointGroup) -> None:
         self.files: dict[str, dict[str, Tensor]] = defaultdict(dict)
         """What this rank writes."""
-        self._team, self._loads = team, [0] * len(team.ranks)
-        self._positions = {rank: position for position, rank in enumerate(team.ranks)}
+        self._group, self._assigned_bytes = group, [0] * len(group.ranks)
+        self._group_ranks = {rank: group_rank for group_rank, rank in enumerate(group.ranks)}
 
-    def spread(self, key: str, tensor: DistTensor) -> Stored:
-        """Of the replicas of a region, the one with the least to write takes it. Call this before any `keep`."""
+    def add_sharded(self, key: str, tensor: DistTensor) -> StoredTensor:
+        """Of the replicas of a region, the one with the least to write takes it. Call this before any `add_plain`."""
         shape, layout = tensor._spec.shape, tensor.layout
         holders: dict[Region, list[int]] = defaultdict(list)
         for rank, region in layout.regions(shape).items():
-            holders[region].append(self._positions[rank])
+            holders[region].append(self._group_ranks[rank])
         cuts = tuple(tuple(dict.fromkeys(filter(None, spans))) for spans in zip(*holders, strict=True))
-        cells = []
+        chunks = []
         for region in product(*cuts):
-            writer = min(holders[region], key=self._loads.__getitem__)
-            cells.append(self._assign(key, tensor, writer, volume(region)))
+            writer = min(holders[region], key=self._assigned_bytes.__getitem__)
+            chunks.append(self._assign(key, tensor, writer, volume(region)))
         axes = [list(pair) for pair in zip(layout.mesh.axes, layout.mesh.shape, strict=True)]
-        return Stored(tensor.dtype, shape, cuts, cells, {"mesh": axes, "dims": layout.notation(len(shape))})
+        return StoredTensor(tensor.dtype, shape, cuts, chunks, {"mesh": axes, "dims": layout.notation(len(shape))})
 
-    def keep(self, key: str, tensor: Tensor) -> Stored:
+    def add_plain(self, key: str, tensor: Tensor) -> StoredTensor:
         """This rank writes a plain tensor."""
-        cell = self._assign(key, tensor, self._team.position, tensor.numel()) if tensor.numel() else Cell("", key)
-        return Stored.whole(tensor.dtype, tuple(tensor.shape), cell)
+        chunk = (
+            self._assign(key, tensor, self._group.group_rank, tensor.numel())
+            if tensor.numel()
+            else StoredChunk("", key)
+        )
+        return StoredTensor.whole(tensor.dtype, tuple(tensor.shape), chunk)
 
-    def _assign(self, key: str, tensor: Tensor, writer: int, count: int) -> Cell:
-        file = f"rank-{writer}-{self._loads[writer] // FILE_BYTES}.safetensors"
-        self._loads[writer] += count * tensor.itemsize
-        if writer == self._team.position:
+    def _assign(self, key: str, tensor: Tensor, writer: int, count: int) -> StoredChunk:
+        file = f"rank-{writer}-{self._assigned_bytes[writer] // FILE_BYTES}.safetensors"
+        self._assigned_bytes[writer] += count * tensor.itemsize
+        if writer == self._group.group_rank:
             self.files[file][key] = local_of(tensor)
-        return Cell(file, key)
+        return StoredChunk(file, key)

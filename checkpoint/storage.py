@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from meshwright.checkpoint.errors import CheckpointError
-from meshwright.checkpoint.stored_tensor import Cell, Stored
+from meshwright.checkpoint.stored_tensor import StoredChunk, StoredTensor
 from meshwright.placement.region import Region, extent, locate
 from meshwright.reshard.slices import LocalSlice
 
@@ -51,8 +51,8 @@ _REFUSALS = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSU
 """How file systems say that they have no such operation. A failing or full disk says something else."""
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], save: str | None = None) -> None:
-    """Write a file through to the disk. It gets its name only once it is whole. `save` is a checkpoint's id."""
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], save_id: str | None = None) -> None:
+    """Write a file through to the disk. It gets its name only once it is whole. `save_id` is a checkpoint's id."""
     dense, storages = {}, set()
     for key, tensor in tensors.items():
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -60,8 +60,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], save: str | None = 
         dense[key] = tensor.clone() if (address := tensor.untyped_storage().data_ptr()) in storages else tensor
         storages.add(address)
     metadata = {"format": "pt"}
-    if save:
-        metadata["file"] = f"{save}/{path.name}"
+    if save_id:
+        metadata["file"] = f"{save_id}/{path.name}"
         for key, tensor in dense.items():
             data = _bytes(tensor)
             metadata[f"adler32/{key}"] = "".join(_checksum(data, block) for block in range(-(-len(data) // BLOCK)))
@@ -96,68 +96,70 @@ def _unless_refused() -> Iterator[None]:
             raise
 
 
-class Reader:
-    """Reads regions from a folder's files. `save` is the id of the checkpoint that they must belong to, if any."""
+class StorageReader:
+    """Reads regions from a folder's files. `save_id` is the id of the checkpoint that they must belong to, if any."""
 
-    def __init__(self, folder: Path, save: str | None = None) -> None:
-        self.folder, self.save = folder, save
+    def __init__(self, folder: Path, save_id: str | None = None) -> None:
+        self.folder, self.save_id = folder, save_id
         self._open: dict[str, tuple[Any, dict[str, str]]] = {}
         self._mapped = 0
 
-    def contents(self, file: str) -> dict[str, Stored]:
+    def contents(self, file: str) -> dict[str, StoredTensor]:
         """Each tensor of a file, from its header alone."""
         handle, found = self._opened(file)[0], {}
         for key in handle.keys():  # noqa: SIM118
             entry = handle.get_slice(key)
             if entry.get_dtype() not in DTYPES:
                 raise CheckpointError(f'"{key}" in {self.folder / file} has the unsupported dtype {entry.get_dtype()}.')
-            found[key] = Stored.whole(DTYPES[entry.get_dtype()], tuple(entry.get_shape()), Cell(file, key))
+            found[key] = StoredTensor.whole(DTYPES[entry.get_dtype()], tuple(entry.get_shape()), StoredChunk(file, key))
         return found
 
-    def verify(self, stored: Stored, region: Region) -> None:
+    def verify(self, stored: StoredTensor, region: Region) -> None:
         """Check the blocks that hold the rows of `region`. Only a checkpoint has checksums."""
-        for cell, frame, part in stored.overlaps(region) if self.save else ():
-            self.verify_cell(stored.dtype, cell, frame, part)
+        for chunk, chunk_region, part in stored.overlaps(region) if self.save_id else ():
+            self.verify_chunk(stored.dtype, chunk, chunk_region, part)
 
-    def verify_cell(self, dtype: torch.dtype, cell: Cell, frame: Region, part: Region) -> None:
-        """`frame` is the cell's own region, and `part` what is wanted of it."""
-        tensor, where = self._tensor(cell), f'{self.folder / cell.file} is damaged: "{cell.key}"'
-        if (tensor.dtype, tensor.shape) != (dtype, extent(frame)):
+    def verify_chunk(self, dtype: torch.dtype, chunk: StoredChunk, chunk_region: Region, part: Region) -> None:
+        """`chunk_region` is the cell's own region, and `part` what is wanted of it."""
+        tensor, where = self._tensor(chunk), f'{self.folder / chunk.file} is damaged: "{chunk.key}"'
+        if (tensor.dtype, tensor.shape) != (dtype, extent(chunk_region)):
             raise CheckpointError(
-                f"{where} is {tensor.dtype} {tuple(tensor.shape)}, and should be {dtype} {extent(frame)}."
+                f"{where} is {tensor.dtype} {tuple(tensor.shape)}, and should be {dtype} {extent(chunk_region)}."
             )
-        data, sums = _bytes(tensor), self._opened(cell.file)[1].get(f"adler32/{cell.key}", "")
-        rows, width = (locate(frame[0], part[0]), len(data) // len(tensor)) if frame else ((range(1),), len(data))
+        data, sums = _bytes(tensor), self._opened(chunk.file)[1].get(f"adler32/{chunk.key}", "")
+        rows, width = (
+            (locate(chunk_region[0], part[0]), len(data) // len(tensor)) if chunk_region else ((range(1),), len(data))
+        )
         blocks = {b for run in rows for b in range(run.start * width // BLOCK, -(-run.stop * width // BLOCK))}
         for block in sorted(blocks):
             if _checksum(data, block) != sums[8 * block : 8 * block + 8]:
                 raise CheckpointError(f"{where} does not match its checksum.")
 
-    def read(self, stored: Stored, region: Region, into: Tensor) -> None:
+    def read(self, stored: StoredTensor, region: Region, into: Tensor) -> None:
         """Fill the plain tensor that holds `region`."""
-        for cell, frame, part in stored.overlaps(region):
-            source = self._tensor(cell).view(extent(frame))
-            LocalSlice(region, part).write(into, LocalSlice(frame, part).get(source))
+        for chunk, chunk_region, part in stored.overlaps(region):
+            source = self._tensor(chunk).view(extent(chunk_region))
+            LocalSlice(region, part).write(into, LocalSlice(chunk_region, part).get(source))
 
-    def sample(self, cell: Cell) -> Tensor:
+    def sample(self, chunk: StoredChunk) -> Tensor:
         """A few elements from the middle of a cell. The file is mapped, so only their page is read."""
-        flat = self._mapped_tensor(cell).flatten()
+        flat = self._mapped_tensor(chunk).flatten()
         start = max(len(flat) - _SAMPLE, 0) // 2
         return flat[start : start + _SAMPLE]
 
-    def _tensor(self, cell: Cell) -> Tensor:
+    def _tensor(self, chunk: StoredChunk) -> Tensor:
         if self._mapped > _MAPPED_BYTES:
             self._open, self._mapped = {}, 0
-        tensor = self._mapped_tensor(cell)
+        tensor = self._mapped_tensor(chunk)
         self._mapped += tensor.nbytes
         return tensor
 
-    def _mapped_tensor(self, cell: Cell) -> Tensor:
+    def _mapped_tensor(self, chunk: StoredChunk) -> Tensor:
         try:
-            return self._opened(cell.file)[0].get_tensor(cell.key)
+            return self._opened(chunk.file)[0].get_tensor(chunk.key)
         except SafetensorError as error:
             raise CheckpointError(
-                f'{self.folder / cell.file} is damaged: it gives no "{cell.key}" ({error}).'
+                f'{self.folder / chunk.file} is damaged: it gives no "{chunk.key}" ({error}).'
             ) from error
 
     def _opened(self, file: str) -> tuple[Any, dict[str, str]]:
@@ -170,7 +172,7 @@ class Reader:
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"{path} is cut short, damaged or unreadable: {error}") from error
             metadata = handle.metadata() or {}
-            if self.save and metadata.get("file") != f"{self.save}/{file}":
+            if self.save_id and metadata.get("file") != f"{self.save_id}/{file}":
                 raise CheckpointError(f"{path} is damaged, or is another file: it calls itself {metadata.get('file')}.")
             self._open[file] = handle, metadata
         return self._open[file]

@@ -15,28 +15,28 @@ from meshwright.placement.region import Region, Span, intersect, shift, span_of
 from meshwright.tensor.dist_tensor import DistTensor
 
 
-class Cell(NamedTuple):
+class StoredChunk(NamedTuple):
     file: str
     key: str
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     dtype: torch.dtype
     shape: Shape
     cuts: tuple[tuple[Span, ...], ...]
     """For each dim, non-empty spans that hold each of its indices once."""
-    cells: Sequence[Cell]
+    chunks: Sequence[StoredChunk]
     """In row-major order."""
     layout: dict[str, Any] | None = None
     """The mesh and the notation that a DistTensor had."""
 
     @staticmethod
-    def whole(dtype: torch.dtype, shape: Shape, cell: Cell) -> "Stored":
-        cuts = tuple((span,) if span else () for span in all_of(shape))
-        return Stored(dtype, shape, cuts, [cell] if all(shape) else [])
+    def whole(dtype: torch.dtype, shape: Shape, chunk: StoredChunk) -> "StoredTensor":
+        cuts = tuple((span,) if span else () for span in full_region(shape))
+        return StoredTensor(dtype, shape, cuts, [chunk] if all(shape) else [])
 
-    def overlaps(self, region: Region) -> Iterator[tuple[Cell, Region, Region]]:
+    def overlaps(self, region: Region) -> Iterator[tuple[StoredChunk, Region, Region]]:
         """Each cell that has some of `region`, with the cell's own region and the part that they share."""
         hits = [
             [(i, span, part) for i, span in enumerate(spans) if (part := intersect(span, wanted))]
@@ -46,42 +46,44 @@ class Stored:
             number = 0
             for spans, (i, _, _) in zip(self.cuts, corner, strict=True):
                 number = number * len(spans) + i
-            yield self.cells[number], tuple(hit[1] for hit in corner), tuple(hit[2] for hit in corner)
+            yield self.chunks[number], tuple(hit[1] for hit in corner), tuple(hit[2] for hit in corner)
 
 
-def all_of(shape: Sequence[int]) -> Region:
+def full_region(shape: Sequence[int]) -> Region:
     return tuple(span_of([range(size)]) for size in shape)
 
 
-def own_region(tensor: Tensor) -> Region | None:
+def local_region(tensor: Tensor) -> Region | None:
     """What this rank holds of a tensor; None outside its mesh."""
     if isinstance(tensor, DistTensor):
         return tensor.layout.region(tensor._spec.shape, communicator().rank)
-    return all_of(tensor.shape)
+    return full_region(tensor.shape)
 
 
-def concatenated(parts: Sequence[Stored], dim: int) -> Stored:
+def concatenated(parts: Sequence[StoredTensor], dim: int) -> StoredTensor:
     """`torch.cat` without reading anything."""
     first, dim = parts[0], dim % len(parts[0].shape)
     if len({part.cuts[:dim] + part.cuts[dim + 1 :] for part in parts}) > 1:
         raise ValueError(f"the shapes {sorted({part.shape for part in parts})} cannot be joined")
     starts = list(accumulate((part.shape[dim] for part in parts), initial=0))
     spans = tuple(shift(span, start) for part, start in zip(parts, starts, strict=False) for span in part.cuts[dim])
-    cells: list[Cell] = []
+    chunks: list[StoredChunk] = []
     numbers = []
     for part in parts:
-        numbers.append(len(cells) + np.arange(len(part.cells)).reshape([len(cut) for cut in part.cuts]))
-        cells += part.cells
+        numbers.append(len(chunks) + np.arange(len(part.chunks)).reshape([len(cut) for cut in part.cuts]))
+        chunks += part.chunks
     shape = (*first.shape[:dim], starts[-1], *first.shape[dim + 1 :])
     cuts = (*first.cuts[:dim], spans, *first.cuts[dim + 1 :])
-    return Stored(first.dtype, shape, cuts, [cells[number] for number in np.concatenate(numbers, dim).flat])
+    return StoredTensor(first.dtype, shape, cuts, [chunks[number] for number in np.concatenate(numbers, dim).flat])
 
 
-def stacked(parts: Sequence[Stored], dim: int) -> Stored:
+def stacked(parts: Sequence[StoredTensor], dim: int) -> StoredTensor:
     """`torch.stack` without reading anything."""
     dim %= len(parts[0].shape) + 1
     layers = [
-        Stored(x.dtype, (*x.shape[:dim], 1, *x.shape[dim:]), (*x.cuts[:dim], all_of([1]), *x.cuts[dim:]), x.cells)
+        StoredTensor(
+            x.dtype, (*x.shape[:dim], 1, *x.shape[dim:]), (*x.cuts[:dim], full_region([1]), *x.cuts[dim:]), x.chunks
+        )
         for x in parts
     ]
     return concatenated(layers, dim)

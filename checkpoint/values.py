@@ -15,17 +15,17 @@ from meshwright.base import limits
 from meshwright.base.printable import excerpt
 from meshwright.checkpoint.errors import CheckpointError
 from meshwright.checkpoint.storage import DTYPES
-from meshwright.checkpoint.stored_tensor import Stored
+from meshwright.checkpoint.stored_tensor import StoredTensor
 from meshwright.parallel.meta_init import is_uninitialized
 from meshwright.tensor.dist_tensor import DistTensor
 
-Place = Callable[[str, Any], Tensor]
+Allocator = Callable[[str, Any], Tensor]
 """Gives the tensor that is to take a stored one, from its key and from what stands in its place now."""
 
 _NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-class Encoder:
+class ValueEncoder:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         """Each once, under the path at which it was first met."""
@@ -78,25 +78,25 @@ class Encoder:
         return self._keys[id(tensor)]
 
 
-def decode(value: Any, place: Place, like: Any = None) -> Any:
+def decode(value: Any, allocate: Allocator, like: Any = None) -> Any:
     """The value again, around tensors that are still to be filled. `like` is the value that it will replace."""
     match value:
         case list():
             olds = like if isinstance(like, list | tuple) and len(like) == len(value) else [None] * len(value)
-            return [decode(item, place, old) for item, old in zip(value, olds, strict=True)]
+            return [decode(item, allocate, old) for item, old in zip(value, olds, strict=True)]
         case {"tensor": key}:
-            return place(key, like)
+            return allocate(key, like)
         case {"array": key}:
-            return place(key, np.empty(0)).numpy()
+            return allocate(key, np.empty(0)).numpy()
         case {"dict": pairs} | {"counter": pairs}:
             known = like if isinstance(like, Mapping) else {}
-            keys = [decode(key, place) for key, _ in pairs]
-            found = {key: decode(item, place, known.get(key)) for key, (_, item) in zip(keys, pairs, strict=True)}
+            keys = [decode(key, allocate) for key, _ in pairs]
+            found = {key: decode(item, allocate, known.get(key)) for key, (_, item) in zip(keys, pairs, strict=True)}
             return found if "dict" in value else Counter(found)
         case {"tuple": items}:
-            return tuple(decode(items, place, like))
+            return tuple(decode(items, allocate, like))
         case {"set": items}:
-            return set(decode(items, place))
+            return set(decode(items, allocate))
         case {"float": text}:
             return float(text)
         case {"bytes": text}:
@@ -104,7 +104,7 @@ def decode(value: Any, place: Place, like: Any = None) -> Any:
     return value
 
 
-def check_encoded(value: Any, tensors: Mapping[str, Stored], depth: int = 0) -> None:
+def check_encoded(value: Any, tensors: Mapping[str, StoredTensor], depth: int = 0) -> None:
     """Raise a ValueError unless `decode` can take this JSON, given the stored tensors."""
     limits.VALUE_DEPTH.check(depth, "The depth of a value")
     match list(value.items()) if isinstance(value, dict) else None:

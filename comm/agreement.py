@@ -47,6 +47,11 @@ def all_values(value: Any, ranks: Sequence[int], tag: str) -> dict[int, Any]:
     return {rank: found[rank] for rank in ranks}
 
 
+def broadcast_value(value: Any, ranks: Sequence[int], tag: str) -> Any:
+    """Return the JSON value of the first of `ranks` on all of them. What the others pass is ignored."""
+    return all_values(value if communicator().rank == ranks[0] else None, ranks, tag)[ranks[0]]
+
+
 def gather_values(value: Any, ranks: Sequence[int], tag: str) -> list[Any]:
     """Each rank's JSON value, which may be long, on the first of `ranks` alone. The others get an empty list."""
     text = json.dumps(value).encode()

@@ -8,10 +8,12 @@ from meshwright.check import check
 from meshwright.checkpoint.errors import CheckpointError
 from meshwright.checkpoint.load import load
 from meshwright.checkpoint.save import save
+from meshwright.checkpoint.weights_reader import register_weights_reader as _register_weights_reader
 from meshwright.comm.launch import launch
 from meshwright.comm.simulate import simulate
 from meshwright.comm.world import counters, rank, set_topology, world_size
 from meshwright.integrations.transformers.export import export
+from meshwright.integrations.transformers.weight_files import HuggingFaceWeights as _HuggingFaceWeights
 from meshwright.parallel.contexts import defer_reduction, uneven_calls
 from meshwright.parallel.data import batch_share, join_shares
 from meshwright.parallel.expert_parallel.routing import dispatch_tokens
@@ -87,6 +89,8 @@ __all__ = [
     "world_size",
     "zeros",
 ]
+
+_register_weights_reader(_HuggingFaceWeights)
 
 for _name in __all__:
     _keep_from_compiler(_member := globals()[_name])

@@ -1,6 +1,6 @@
 """Gives all ranks the first rank's tensors and random state, where a difference would otherwise go unnoticed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,14 @@ from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
 
 
+def first_rank_layout(ranks: Sequence[int]) -> Layout:
+    """Return the layout in which the first of `ranks` holds a whole tensor, and no other rank holds any of it."""
+    return Layout.of(Mesh({"first": 1}, ranks[:1]))
+
+
 def from_first_rank(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """This rank's piece of the first rank's tensor."""
-    first = Layout.of(Mesh({"first": 1}, layout.mesh.ranks[:1]))
+    first = first_rank_layout(layout.mesh.ranks)
     plan = plan_for(tuple(tensor.shape), first, layout, tensor.dtype)
     return execute([plan], [tensor.detach().contiguous()], tag="sending out the first rank's state")[0]
 

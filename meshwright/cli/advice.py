@@ -16,7 +16,7 @@ from meshwright.base.errors import MeshwrightError
 from meshwright.base.terminal import Terminal
 from meshwright.cli import values
 from meshwright.comm.hardware import PRESETS, profile_for
-from meshwright.integrations.transformers.config import gist, import_transformers, read_config
+from meshwright.integrations.transformers.config import import_transformers, read_config, short_message
 
 _MARKS = dict(zip(Memory._fields, [("P", "blue"), ("G", "magenta"), ("O", "cyan"), ("A", "yellow")], strict=True))
 _BAR = 50
@@ -106,4 +106,4 @@ def _on_meta(name: str) -> torch.nn.Module:
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:
-        raise MeshwrightError(f"Cannot build a causal language model from {name!r}: {gist(error)}") from error
+        raise MeshwrightError(f"Cannot build a causal language model from {name!r}: {short_message(error)}") from error

@@ -13,12 +13,12 @@ from rich.table import Column, Table
 from meshwright.base.terminal import Terminal
 from meshwright.checkpoint.arguments import as_path
 from meshwright.checkpoint.errors import CheckpointError
-from meshwright.checkpoint.format import MANIFEST, Checkpoint, read_checkpoint
+from meshwright.checkpoint.format import MANIFEST, CheckpointIndex, read_checkpoint
 from meshwright.checkpoint.optimizer_state import saved_fields
-from meshwright.checkpoint.progress import showing
-from meshwright.checkpoint.storage import Reader
-from meshwright.checkpoint.stored_tensor import Stored, all_of
-from meshwright.integrations.transformers.weight_files import open_weights
+from meshwright.checkpoint.progress import show_progress
+from meshwright.checkpoint.storage import StorageReader
+from meshwright.checkpoint.stored_tensor import StoredTensor, full_region
+from meshwright.integrations.transformers.weight_files import HuggingFaceWeights
 from meshwright.placement.region import volume
 
 
@@ -32,7 +32,7 @@ def configure(parser: ArgumentParser) -> None:
 def _run(options: Namespace) -> int:
     console, path = Terminal(), as_path(options.path)
     if not (path / MANIFEST).exists():
-        weights = open_weights(path)[1]
+        weights = HuggingFaceWeights(path).tensors
         _show_tensors(console, weights)
         console.print(f"Hugging Face weights: {_summary(list(weights.values()))}.")
         console.print("The files are complete. They have no checksums to verify.")
@@ -58,24 +58,26 @@ def _run(options: Namespace) -> int:
     return 1 if faults else 0
 
 
-def _faults(checkpoint: Checkpoint, tensors: list[Stored]) -> list[str]:
-    reader, faults = Reader(checkpoint.folder, checkpoint.folder.name), []
+def _faults(checkpoint: CheckpointIndex, tensors: list[StoredTensor]) -> list[str]:
+    reader, faults = StorageReader(checkpoint.folder, checkpoint.folder.name), []
     # File by file, so that each one's header is read only a few times.
-    cells = sorted(((x.dtype, *found) for x in tensors for found in x.overlaps(all_of(x.shape))), key=itemgetter(1))
-    with showing(f"Verifying {checkpoint.folder.parent}", sum(map(_size, tensors)), True) as advance:
-        for dtype, cell, frame, part in cells:
+    chunks = sorted(
+        ((x.dtype, *found) for x in tensors for found in x.overlaps(full_region(x.shape))), key=itemgetter(1)
+    )
+    with show_progress(f"Verifying {checkpoint.folder.parent}", sum(map(_size, tensors)), True) as advance:
+        for dtype, chunk, chunk_region, part in chunks:
             try:
-                reader.verify_cell(dtype, cell, frame, part)
+                reader.verify_chunk(dtype, chunk, chunk_region, part)
             except CheckpointError as error:
                 faults.append(str(error))
-            advance(volume(frame) * dtype.itemsize)
+            advance(volume(chunk_region) * dtype.itemsize)
     return list(dict.fromkeys(faults))
 
 
-def _show_tensors(console: Terminal, tensors: dict[str, Stored]) -> None:
+def _show_tensors(console: Terminal, tensors: dict[str, StoredTensor]) -> None:
     table = Table(Column("tensor", overflow="fold"), "dtype", "shape", "pieces", box=None)
     for key, stored in tensors.items():
-        table.add_row(key, str(stored.dtype).removeprefix("torch."), str(stored.shape), str(len(stored.cells)))
+        table.add_row(key, str(stored.dtype).removeprefix("torch."), str(stored.shape), str(len(stored.chunks)))
     console.print(table)
 
 
@@ -88,9 +90,9 @@ def _brief(name: str, value: Any) -> str:
     return "(list)" if isinstance(value, list) else repr(value)[:200]
 
 
-def _size(stored: Stored) -> int:
+def _size(stored: StoredTensor) -> int:
     return prod(stored.shape) * stored.dtype.itemsize
 
 
-def _summary(tensors: list[Stored]) -> str:
+def _summary(tensors: list[StoredTensor]) -> str:
     return f"{len(tensors)} tensors of {decimal(sum(map(_size, tensors)))}"

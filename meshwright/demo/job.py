@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from meshwright.base import limits, text_file
 from meshwright.base.errors import MeshwrightError
 from meshwright.demo.model import ByteTransformer
-from meshwright.integrations.transformers.config import gist, import_transformers, read_config
+from meshwright.integrations.transformers.config import import_transformers, read_config, short_message
 
 
 class DemoError(MeshwrightError):
@@ -93,4 +93,4 @@ def _loading(name: str) -> Iterator[ModuleType]:
     try:
         yield transformers
     except Exception as error:
-        raise DemoError(f"Cannot load the model {name!r}: {gist(error)}") from error
+        raise DemoError(f"Cannot load the model {name!r}: {short_message(error)}") from error

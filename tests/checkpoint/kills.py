@@ -18,9 +18,10 @@ import torch
 import torch.distributed as dist
 
 import meshwright as mw
+from meshwright.checkpoint import commit, save, storage
 from tests.checkpoint.runs import holding
 
-WATCHED = ("checkpoint/draft.py", "checkpoint/files.py", "checkpoint/save.py")
+WATCHED = {module.__file__ for module in (commit, save, storage)}
 ROWS = torch.arange(8000.0).view(8, 1000)
 
 
@@ -33,7 +34,7 @@ def save_with_fault(folder, number, rank, victim, background, line, room, surviv
     old = manifest.read_bytes() if line == "commit" else None
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(WATCHED):
+        if frame.f_code.co_filename not in WATCHED:
             return None
         seen.add((frame.f_code, frame.f_lineno, frame.f_back.f_lineno))
         if len(seen) == line or (old and manifest.read_bytes() != old):

@@ -46,7 +46,7 @@ def read_config(name: str) -> Any:
     return config
 
 
-def gist(error: Exception) -> str:
+def short_message(error: Exception) -> str:
     """An error of transformers, some of which list every model that it knows, on one line."""
     return shorten(str(error) or type(error).__name__, 600)
 

@@ -14,16 +14,15 @@ from torch import Tensor, nn
 
 from meshwright.checkpoint.arguments import PathLike, as_path
 from meshwright.checkpoint.errors import CheckpointError
-from meshwright.checkpoint.group import Team
+from meshwright.checkpoint.group import CheckpointGroup
 from meshwright.checkpoint.model_state import uncompiled
-from meshwright.checkpoint.progress import showing
+from meshwright.checkpoint.progress import show_progress
 from meshwright.checkpoint.storage import DTYPES, flush, write_tensors
 from meshwright.checkpoint.values import check_source
 from meshwright.integrations.transformers import compat, weight_names
 from meshwright.integrations.transformers.attention import PREFIX
 from meshwright.integrations.transformers.weight_files import WEIGHTS, WEIGHTS_INDEX
-from meshwright.placement.layout import Layout
-from meshwright.placement.mesh import Mesh
+from meshwright.parallel.first_rank import first_rank_layout
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.dist_tensor import DistTensor, local_of
@@ -48,8 +47,8 @@ def export(
     max_file_size  in bytes; the first rank gathers one file at a time, and a larger tensor has a file to itself
     progress       False keeps a long export quiet
     """
-    team = Team.of("mw.export", model := uncompiled(model))
-    with team.together("collecting the weights"):
+    group = CheckpointGroup.of("mw.export", model := uncompiled(model))
+    with group.stage("collecting the weights"):
         if dtype is not None and not (dtype in DTYPES.values() and dtype.is_floating_point):
             raise CheckpointError(f"dtype must be a float dtype, as torch.bfloat16, not {dtype!r}.")
         if not isinstance(max_file_size, int | float) or not max_file_size > 0:
@@ -61,32 +60,32 @@ def export(
         }
         sizes = {name: x.numel() * dtypes[name].itemsize for name, x in tensors.items()}
         batches = _batches(weight_names.stored_together(model, tensors), sizes, max_file_size)
-        facts = {
+        description = {
             name: f"{dtypes[name]} {tuple(tensors[name].shape)} in {tensors[name].layout!r}, for file {number}"
             for number, names in enumerate(batches, 1)
             for name in names
         }
-    team.require_same(facts, "what to export")
+    group.require_same(description, "what to export")
     staging, moving = root / f".meshwright-export-{secrets.token_hex(8)}", False
     weight_map: dict[str, str] = {}
     try:
-        with team.together("writing the config"):
-            if team.leads:
+        with group.stage("writing the config"):
+            if group.is_coordinator:
                 _begin(staging)
                 _write_configs(staging, model, dtype)
-        with showing(f"Exporting {root}", sum(sizes.values()), progress and team.leads) as advance:
+        with show_progress(f"Exporting {root}", sum(sizes.values()), progress and group.is_coordinator) as advance:
             for number, names in enumerate(batches, 1):
                 file = WEIGHTS if len(batches) == 1 else f"model-{number:05}-of-{len(batches):05}.safetensors"
-                wholes = {name: _gathered(tensors[name], dtypes[name], team) for name in names}
-                with team.together(f"writing {file}"):
-                    if team.leads:
+                wholes = {name: _gathered(tensors[name], dtypes[name], group) for name in names}
+                with group.stage(f"writing {file}"):
+                    if group.is_coordinator:
                         wholes = weight_names.as_stored(model, wholes)
                         _write(staging / file, wholes)
                         weight_map |= dict.fromkeys(wholes, file)
                 wholes.clear()
                 advance(sum(sizes[name] for name in names))
-        with team.together("moving the files into place"):
-            if team.leads:
+        with group.stage("moving the files into place"):
+            if group.is_coordinator:
                 if len(batches) > 1:
                     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
                     (staging / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
@@ -99,7 +98,7 @@ def export(
                     ) from error
                 moving = False
     finally:
-        if team.leads and not moving:
+        if group.is_coordinator and not moving:
             shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -152,14 +151,13 @@ def _batches(groups: list[list[str]], sizes: dict[str, int], limit: float) -> li
     return batches
 
 
-def _gathered(tensor: Tensor, dtype: torch.dtype, team: Team) -> Tensor:
+def _gathered(tensor: Tensor, dtype: torch.dtype, group: CheckpointGroup) -> Tensor:
     """The whole tensor, in the first rank's host memory."""
-    piece = local_of(tensor).detach()
+    local = local_of(tensor).detach()
     if isinstance(tensor, DistTensor):
-        first = Layout.of(Mesh({"first": 1}, team.ranks[:1]))
-        plan = plan_for(tensor._spec.shape, tensor.layout, first, dtype)
-        [piece] = execute([plan], [piece.to(dtype)], tag="mw.export")
-    return piece.to("cpu", dtype) if team.leads else piece
+        plan = plan_for(tensor._spec.shape, tensor.layout, first_rank_layout(group.ranks), dtype)
+        [local] = execute([plan], [local.to(dtype)], tag="mw.export")
+    return local.to("cpu", dtype) if group.is_coordinator else local
 
 
 def _write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:

@@ -2,15 +2,20 @@
 
 import re
 import zlib
+from collections.abc import Collection
 from pathlib import Path
+
+from torch import nn
 
 from meshwright.base import limits
 from meshwright.checkpoint.arguments import PathLike, as_path
 from meshwright.checkpoint.errors import CheckpointError, listed
 from meshwright.checkpoint.format import MANIFEST, checked_name, read_object
-from meshwright.checkpoint.storage import Reader
-from meshwright.checkpoint.stored_tensor import Stored
+from meshwright.checkpoint.load_plan import TensorSource
+from meshwright.checkpoint.storage import StorageReader
+from meshwright.checkpoint.stored_tensor import StoredTensor
 from meshwright.comm.agreement import digest
+from meshwright.integrations.transformers import weight_names
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -19,7 +24,37 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SAMPLED_TENSORS = 1024
 
 
-def open_weights(given: PathLike) -> tuple[Reader, dict[str, Stored]]:
+class HuggingFaceWeights:
+    """The `WeightsReader` for a Hugging Face folder, a safetensors file or a hub name. Opening reads only headers."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.storage, self.tensors = _open_files(path)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Describe each tensor by its dtype, its shape and a digest of a few of its values.
+
+        These files have no checksums, and copies of them may have any path. A fine-tuned model differs from its base
+        only in values, so some of those must count too.
+        """
+        # Every n-th name could always miss one kind of tensor. Sorting by a hash follows no pattern.
+        sampled = set(sorted(self.tensors, key=lambda key: zlib.crc32(key.encode()))[:_SAMPLED_TENSORS])
+        found = {}
+        for key, stored in self.tensors.items():
+            found[key] = f"{stored.dtype} {stored.shape}"
+            if key in sampled and stored.chunks:
+                found[key] += f" with the fingerprint {digest([self.storage.sample(stored.chunks[0])])}"
+        return found
+
+    def sources_for(self, model: nn.Module) -> dict[str, TensorSource]:
+        return weight_names.as_in_model(model, self.tensors, self.storage)
+
+    def reported_keys(
+        self, model: nn.Module, missing: list[str], unexpected: list[str]
+    ) -> tuple[Collection[str], Collection[str]]:
+        return weight_names.reported_keys(model, missing, unexpected)
+
+
+def _open_files(given: PathLike) -> tuple[StorageReader, dict[str, StoredTensor]]:
     """Every tensor by its stored name. Only headers are read."""
     path = as_path(given)
     if not path.exists():
@@ -33,31 +68,16 @@ def open_weights(given: PathLike) -> tuple[Reader, dict[str, Stored]]:
         path = found[0]
     if path.name == MANIFEST:
         raise CheckpointError(f"Pass the checkpoint's folder, {path.parent}, and not its {MANIFEST}.")
-    reader = Reader(path.parent)
+    reader = StorageReader(path.parent)
     if path.suffix != ".json":
         return reader, reader.contents(path.name)
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for file, keys in _keys_by_file(path).items():
         contents = reader.contents(file)
         if missing := [key for key in keys if key not in contents]:
             raise CheckpointError(f"{path.parent / file} lacks {listed(missing)}, which {path.name} places there.")
         tensors |= {key: contents[key] for key in keys}
     return reader, tensors
-
-
-def fingerprints(reader: Reader, tensors: dict[str, Stored]) -> dict[str, str]:
-    """What tells other weights apart, as these files have no checksums and copies of them may have any path.
-
-    A fine-tuned model differs from its base only in values, so a few of those count too.
-    """
-    # Every n-th name could always miss one kind of tensor. Sorting by a hash follows no pattern.
-    sampled = set(sorted(tensors, key=lambda key: zlib.crc32(key.encode()))[:_SAMPLED_TENSORS])
-    found = {}
-    for key, stored in tensors.items():
-        found[key] = f"{stored.dtype} {stored.shape}"
-        if key in sampled and stored.cells:
-            found[key] += f" with the fingerprint {digest([reader.sample(stored.cells[0])])}"
-    return found
 
 
 def _keys_by_file(index: Path) -> dict[str, list[str]]:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.checkpoint.errors import CheckpointError, listed
-from meshwright.checkpoint.load_plan import Computed, Source
-from meshwright.checkpoint.storage import Reader
-from meshwright.checkpoint.stored_tensor import Stored, all_of, concatenated, stacked
+from meshwright.checkpoint.load_plan import ConvertedTensor, TensorSource
+from meshwright.checkpoint.storage import StorageReader
+from meshwright.checkpoint.stored_tensor import StoredTensor, concatenated, full_region, stacked
 from meshwright.integrations.transformers import compat
 
-Inputs = dict[str, dict[str, Stored]]
+ConverterInputs = dict[str, dict[str, StoredTensor]]
 """A converter's stored tensors, by the pattern that they match and then by name."""
 
 
@@ -25,7 +25,7 @@ def is_pretrained(model: nn.Module) -> bool:
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
-def as_in_model(model: Any, tensors: dict[str, Stored], reader: Reader) -> dict[str, Source]:
+def as_in_model(model: Any, tensors: dict[str, StoredTensor], reader: StorageReader) -> dict[str, TensorSource]:
     """Stored tensors under the model's names, and in its shapes. What fits none of them keeps its own name."""
     if not is_pretrained(model):
         return dict(tensors)
@@ -33,8 +33,8 @@ def as_in_model(model: Any, tensors: dict[str, Stored], reader: Reader) -> dict[
 
     renamings, converters = _transforms(model)
     state, prefix = model.state_dict(), model.base_model_prefix
-    found: dict[str, Source] = {}
-    groups: dict[str, Inputs] = defaultdict(lambda: defaultdict(dict))
+    found: dict[str, TensorSource] = {}
+    groups: dict[str, ConverterInputs] = defaultdict(lambda: defaultdict(dict))
     for key in sorted(tensors, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
         if name not in state:
@@ -54,7 +54,7 @@ def as_in_model(model: Any, tensors: dict[str, Stored], reader: Reader) -> dict[
     return found
 
 
-def excused(model: nn.Module, missing: list[str], extra: list[str]) -> tuple[Collection[str], Collection[str]]:
+def reported_keys(model: nn.Module, missing: list[str], extra: list[str]) -> tuple[Collection[str], Collection[str]]:
     """The missing and extra names that `from_pretrained` would report."""
     return compat.reported_keys(model, missing, extra) if is_pretrained(model) else (missing, extra)
 
@@ -89,7 +89,7 @@ def _transforms(model: Any) -> tuple[list[Any], list[Any]]:
     return [x for x in found if isinstance(x, WeightRenaming)], [x for x in found if isinstance(x, WeightConverter)]
 
 
-def _as_grid(name: str, converter: Any, inputs: Inputs) -> dict[str, Source]:
+def _as_grid(name: str, converter: Any, inputs: ConverterInputs) -> dict[str, TensorSource]:
     """Experts are stored one by one and only joined. Each is then a cell, and a rank reads just its own."""
     from transformers.core_model_loading import Concatenate, MergeModulelist
 
@@ -105,8 +105,10 @@ def _as_grid(name: str, converter: Any, inputs: Inputs) -> dict[str, Source]:
     return {name: joined}
 
 
-def _computed(model: Any, name: str, converter: Any, inputs: Inputs, reader: Reader) -> dict[str, Source]:
-    def convert(get: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
+def _computed(
+    model: Any, name: str, converter: Any, inputs: ConverterInputs, reader: StorageReader
+) -> dict[str, TensorSource]:
+    def convert(get: Callable[[StoredTensor], Tensor]) -> dict[str, Tensor]:
         own = copy.deepcopy(converter)
         for pattern, group in inputs.items():
             for key, stored in group.items():
@@ -114,13 +116,13 @@ def _computed(model: Any, name: str, converter: Any, inputs: Inputs, reader: Rea
         results = own.convert(name, model=model, config=model.config)
         return {target: x[0] if isinstance(x, list) else x for target, x in results.items()}
 
-    def read(stored: Stored) -> Tensor:
+    def read(stored: StoredTensor) -> Tensor:
         whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        reader.read(stored, all_of(stored.shape), whole)
+        reader.read(stored, full_region(stored.shape), whole)
         return whole
 
     def make(target: str) -> Tensor:
         return convert(read)[target]
 
     outlines = convert(lambda stored: torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
-    return {target: Computed(x.dtype, tuple(x.shape), partial(make, target)) for target, x in outlines.items()}
+    return {target: ConvertedTensor(x.dtype, tuple(x.shape), partial(make, target)) for target, x in outlines.items()}

@@ -186,8 +186,10 @@ class Peak(TorchDispatchMode):
 def test_memory_stays_bounded_and_a_rank_reads_only_its_experts(tmp_path, monkeypatch):
     model = build("Qwen3-MoE", num_experts=4, moe_intermediate_size=400, num_hidden_layers=6).float()
     model.save_pretrained(tmp_path / "in")
-    largest, read, get = max(x.nbytes for x in model.parameters()), [set(), set()], storage.Reader._tensor
-    monkeypatch.setattr(storage.Reader, "_tensor", lambda self, cell: read[mw.rank()].add(cell.key) or get(self, cell))
+    largest, read, get = max(x.nbytes for x in model.parameters()), [set(), set()], storage.StorageReader._tensor
+    monkeypatch.setattr(
+        storage.StorageReader, "_tensor", lambda self, chunk: read[mw.rank()].add(chunk.key) or get(self, chunk)
+    )
 
     def run(kind, config):
         sharded = on_meta(kind, config, {"ep": 2})
