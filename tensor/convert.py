@@ -17,7 +17,7 @@ from meshwright.placement.region import length
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor import redistribute
-from meshwright.tensor.aliasing import AliasSet, Borrowed
+from meshwright.tensor.aliasing import AliasSet, PlainOperandAliases
 from meshwright.tensor.dist_tensor import DistTensor, local_of, with_layout, wrap
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -59,7 +59,7 @@ def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None 
 def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
     """A plain tensor as a replicated DistTensor, without a copy."""
     lifted = _FromLocal.apply(tensor, spec_for(tuple(tensor.shape), None, replicated, False))
-    lifted._aliases = Borrowed(lifted._local)
+    lifted._aliases = PlainOperandAliases(lifted._local)
     return lifted
 
 
@@ -104,10 +104,11 @@ class _FromLocal(torch.autograd.Function):
         shape = spec.local_shape(communicator().rank)
         if _extreme(spec.layout):
             ctx.save_for_backward(local)
-        memory = AliasSet()
-        memory.origin = local.detach().resolve_conj().resolve_neg() if local.shape == shape else local.new_empty(shape)
-        memory.lend(memory.origin)
-        return wrap(memory.origin, spec, memory)
+        shard = local.detach().resolve_conj().resolve_neg() if local.shape == shape else local.new_empty(shape)
+        aliases = AliasSet()
+        aliases.from_local_shard = shard
+        aliases.add_plain_alias(shard)
+        return wrap(shard, spec, aliases)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
@@ -127,7 +128,7 @@ class _ToLocal(torch.autograd.Function):
     def forward(ctx: Any, tensor: DistTensor, grad_layout: Layout | None, own: bool) -> torch.Tensor:
         ctx.spec, ctx.grad_layout = tensor._spec, grad_layout
         piece = local_of(tensor)
-        tensor._aliases.lend(piece)
+        tensor._aliases.add_plain_alias(piece)
         # Autograd refuses writes to a view made here, which would change `tensor` behind its back.
         return piece.detach() if own else piece.view_as(piece)
 

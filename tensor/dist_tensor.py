@@ -212,10 +212,14 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def write_count(tensor: torch.Tensor) -> int:
-    """Return a number that grows with every write to this rank's memory of a tensor, plain or not, through any view."""
+    """Return a number that grows with every write to this rank's memory of a tensor, plain or not, through any view.
+
+    Only changes of the number have a meaning, and it is 0 for memory that was never written to. Code that may not keep
+    a DistTensor alive keeps its `_local` and `_aliases`, and calls `aliases.write_count(local)`.
+    """
     if not isinstance(tensor, DistTensor):
         return torch_compat.version(tensor)
-    return tensor._aliases.writes + torch_compat.version(tensor._local)
+    return tensor._aliases.write_count(tensor._local)
 
 
 def facts_of(tensor: DistTensor) -> Facts:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from meshwright.base.errors import LayoutError, UnsupportedError
-from meshwright.base.torch_compat import keep_from_compiler, version
+from meshwright.base.torch_compat import keep_from_compiler
 from meshwright.placement.layout import Layout, check_layout
 from meshwright.tensor.convert import averaged, averaged_terms, from_local, known_equal
-from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.dist_tensor import DistTensor, write_count
 from meshwright.tensor.redistribute import Options, reshard
 
 Layouts = Layout | Sequence[Layout | None] | None
@@ -77,10 +77,10 @@ def local_map(
         if _unsplit.get():
             return fn(*(x.full() if isinstance(x, DistTensor) else x for x in args), **kwargs)
         pieces = list(map(piece, args, inputs, grads, range(len(args))))
-        versions = {i: version(pieces[i]) for i, layout in enumerate(inputs) if layout and pieces[i] is not None}
+        counts = {i: write_count(pieces[i]) for i, layout in enumerate(inputs) if layout and pieces[i] is not None}
         found = fn(*pieces, **{key: piece(value, None, None, key) for key, value in kwargs.items()})
-        for i, before in versions.items():
-            if version(pieces[i]) != before:
+        for i, before in counts.items():
+            if write_count(pieces[i]) != before:
                 raise UnsupportedError(f"local_map: {name} writes to argument {i}, which may be a copy.")
         values = found if isinstance(found, list | tuple) else [found]
         if len(values) != len(outputs):

@@ -19,7 +19,7 @@ from meshwright.reshard.executor import begin
 from meshwright.reshard.planner.search import check_options, plan_for
 from meshwright.tensor import convert
 from meshwright.tensor.debug import Implicit
-from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, with_layout, wrap
+from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, with_layout, wrap, write_count
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -209,8 +209,8 @@ def _begin(
 def _unless_written(tensors: Sequence[torch.Tensor], finish: Callable[[], T]) -> Callable[[], T]:
     """Messages are sent straight from the pieces, so a write before `finish` may reach some peers and not others."""
 
-    def writes() -> list[tuple[int, int]]:
-        return [(x._aliases.writes, torch_compat.version(x._local)) for x in tensors if isinstance(x, DistTensor)]
+    def writes() -> list[int]:
+        return [write_count(x) for x in tensors if isinstance(x, DistTensor)]
 
     before = writes()
 

@@ -106,7 +106,7 @@ def _describe(values: Iterable[Any], key: list[Any], operands: list[Any], exact:
         kind = type(value)
         if kind is DistTensor:
             operands.append(value)
-            if value._aliases.watched:
+            if value._aliases.checks_reads:
                 value._aliases.before_read()
             key.append(value._spec)
             value = value._local
@@ -169,7 +169,7 @@ def _outside_mesh(call: OpCall, decision: Decision, operands: list[Any], rank: i
     if dynamic or not all(isinstance(target, DistTensor) for target in targets):
         raise LayoutError(f"{call.op} needs the values of a tensor on {call.mesh}, but rank {rank} is outside it.")
     for target in targets:
-        target._aliases.writes += 1
+        target._aliases.after_write_elsewhere()
     if torch.Tag.nondeterministic_seeded in call.op.tags:
         draw_key(decision.replicated, call["generator"])  # To stay in step with the others' random stream.
     results = []

@@ -30,7 +30,7 @@ def write_items(tensor: DistTensor, name: str) -> list[Any]:
 
 def chunks_to_fill(tensor: DistTensor) -> list[Any]:
     """A load asks for these. It then writes straight to the piece, and not at all on a rank that holds nothing."""
-    if tensor._aliases.mirror:
+    if tensor._aliases.copied_view:
         raise UnsupportedError("torch.distributed.checkpoint cannot load into a view that had to move data.")
     chunks = _chunks(tensor)
     tensor._aliases.after_write()
