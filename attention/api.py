@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from meshwright.attention.call import call_for
+from meshwright.attention.attention_call import call_for
+from meshwright.attention.executor import run
 from meshwright.attention.masks.mask_options import Edges, Window
-from meshwright.attention.run import run
 
 
 def ring_attention(

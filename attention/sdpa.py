@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meshwright.attention.arguments import compute_dtype
-from meshwright.attention.call import AttentionCall, call_for
+from meshwright.attention.argument_checks import compute_dtype
+from meshwright.attention.attention_call import AttentionCall, call_for
 from meshwright.attention.context_parallel.layouts import Arrangement, nearest
-from meshwright.attention.run import piece_beside, run
+from meshwright.attention.executor import piece_beside, run
 from meshwright.base.errors import LayoutError
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override

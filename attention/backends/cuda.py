@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 
 from meshwright.attention.backends.backend import Request, lacking
 from meshwright.attention.backends.block import Block
-from meshwright.attention.backends.terms import keys_of, rows_of
+from meshwright.attention.backends.tile_tensors import keys_of, rows_of
 from meshwright.attention.backends.tiled import MULTIPLE, UNSUPPORTED, FusedOperator, Tiled, dense
 from meshwright.attention.masks.tiles import Tile
 from meshwright.base import torch_compat

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.block import Block, Gradients, Upstream, accumulation_dtype
-from meshwright.attention.backends.terms import added, hidden, keys_of, rows_of, small
+from meshwright.attention.backends.tile_tensors import added, hidden, keys_of, rows_of, small
 from meshwright.attention.masks.tiles import Tile
 
 

@@ -7,9 +7,9 @@ import torch
 from meshwright.attention.backends import ascend
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.by_device import ByDevice
+from meshwright.attention.backends.cpu import Fused
 from meshwright.attention.backends.cuda import FusedOnCuda
 from meshwright.attention.backends.fastest import Fastest
-from meshwright.attention.backends.fused import Fused
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.backends.triton.backend import Triton
 from meshwright.base.errors import LayoutError, UnsupportedError

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend
 from meshwright.attention.backends.block import Block, Gradients, Upstream
-from meshwright.attention.backends.fused import add_parts, at_width, backward_operands
+from meshwright.attention.backends.cpu import add_parts, at_width, backward_operands
 from meshwright.attention.backends.portable import Portable, backward_tiles, forward_tiles
-from meshwright.attention.backends.terms import keys_of, rows_of
+from meshwright.attention.backends.tile_tensors import keys_of, rows_of
 from meshwright.attention.masks.tiles import Tile
 
 MULTIPLE = 8

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.attention.arguments import check_tensor, compute_dtype, described
+from meshwright.attention.argument_checks import check_tensor, compute_dtype, described
+from meshwright.attention.attention_call import AttentionCall, call_for, descaled
 from meshwright.attention.backends.ascend import Ascend, default_alignment
-from meshwright.attention.call import AttentionCall, call_for, descaled
+from meshwright.attention.executor import run
 from meshwright.attention.flash.probabilities import with_probabilities
 from meshwright.attention.masks.mask_options import Window, integer_array, mask_for, whole_tensor
-from meshwright.attention.run import run
 from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.base.integers import integer
 from meshwright.base.torch_compat import assert_on_device

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.attention.attention_call import AttentionCall
 from meshwright.attention.backends.portable import scored
-from meshwright.attention.backends.terms import rows_of
-from meshwright.attention.call import AttentionCall
+from meshwright.attention.backends.tile_tensors import rows_of
 from meshwright.attention.context_parallel.ring import block_of
-from meshwright.attention.run import finished, on_one_device
+from meshwright.attention.executor import finished, on_one_device
 from meshwright.base.errors import UnsupportedError
 
 Packing = tuple[np.ndarray, np.ndarray, int, int]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from meshwright.attention.backends.triton.forward import query_tile
-from meshwright.attention.backends.triton.memory import add_to, matrix, origin, slots, tiles_in, vector
+from meshwright.attention.backends.triton.load_store import add_to, matrix, origin, slots, tiles_in, vector
 from meshwright.attention.backends.triton.operands import Operands, View, Walk
 from meshwright.attention.backends.triton.scores import after_dropout, product, scores_of, weights_of
 

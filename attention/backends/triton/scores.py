@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from meshwright.attention.backends import dropout
-from meshwright.attention.backends.triton.memory import origin, vector
+from meshwright.attention.backends.triton.load_store import origin, vector
 from meshwright.attention.backends.triton.operands import Operands, View
 
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import meshwright as mw
-from meshwright.attention import Backend, call, register_backend
+from meshwright.attention import Backend, attention_call, register_backend
 from meshwright.attention.backends.triton.launch import backward_launches, forward_launches
 from meshwright.attention.masks import device_mask
 
@@ -84,7 +84,7 @@ def launches(dtype, dim, terms="causal"):
         options["alignment"] = "top-left"
     with (
         patch.object(device_mask, "HOST_DEVICES", ()),
-        patch.object(call, "takes_device_masks", lambda *_: terms == "unread"),
+        patch.object(attention_call, "takes_device_masks", lambda *_: terms == "unread"),
     ):
         mw.ring_attention(q, k, v, **options, backend="recorder").sum().backward()
     return {launch.kernel: launch for launch in RECORDER.launches}

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import meshwright as mw
-from meshwright.attention.backends.fused import Fused
+from meshwright.attention.backends.cpu import Fused
 from meshwright.attention.context_parallel import ring
 from tests.attention.dense import dense_attention, needs_redispatch
 from tests.attention.problems import on_ring, sized, split_as

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from meshwright.attention.backends.backend import Backend, Request, lacking
 from meshwright.attention.backends.block import Block, Gradients, Upstream, accumulation_dtype
 from meshwright.attention.backends.portable import backward_tiles, forward_tiles
-from meshwright.attention.backends.terms import added, hidden, keys_of, rows_of, small
+from meshwright.attention.backends.tile_tensors import added, hidden, keys_of, rows_of, small
 from meshwright.attention.masks.tiles import Tile
 from meshwright.base import torch_compat
 

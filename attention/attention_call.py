@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.attention import arguments
-from meshwright.attention.arguments import check_tensor, number
+from meshwright.attention import argument_checks
+from meshwright.attention.argument_checks import check_tensor, number
 from meshwright.attention.backends.backend import Backend, Request, WholeCall
 from meshwright.attention.backends.block import accumulation_dtype
 from meshwright.attention.backends.registry import backend_for, takes_device_masks
@@ -73,7 +73,7 @@ def call_for(
     **masks: Any,
 ) -> AttentionCall:
     """Takes the arguments of `ring_attention`. The four after `backend` come from flash-attn's functions."""
-    arguments.check_shapes(q, k, v, qv)
+    argument_checks.check_shapes(q, k, v, qv)
     (batch, queries, heads, _), (_, keys, kv_heads, value_dim) = q.shape, v.shape
     descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     for name, factor in descales.items():
@@ -81,15 +81,15 @@ def call_for(
     slope_shapes = (heads,), (batch, heads), (1, heads), (batch, heads, queries)
     check_tensor("alibi_slopes", alibi_slopes, "(heads,) or (batch, heads)", *slope_shapes)
     check_tensor("learnable_sink", learnable_sink, "(heads,)", (heads,))
-    arguments.check_attn_mask(attn_mask, (batch, heads, queries, keys))
+    argument_checks.check_attn_mask(attn_mask, (batch, heads, queries, keys))
     if alibi_slopes is not None and alibi_slopes.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError("alibi_slopes get no gradient. Detach them, or pass the learned bias as attn_mask.")
     if strategy not in STRATEGIES:
         raise LayoutError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}.")
     extras = {"qv": qv, "attn_mask": attn_mask, "alibi_slopes": alibi_slopes, "learnable_sink": learnable_sink}
     tensors = {"q": q, "k": k, "v": v, **extras, **descales}
-    arguments.check_homes({**tensors, **masks}, tensors)
-    dtype = arguments.compute_dtype([x for x in (q, k, v, qv) if x is not None])
+    argument_checks.check_homes({**tensors, **masks}, tensors)
+    dtype = argument_checks.compute_dtype([x for x in (q, k, v, qv) if x is not None])
     dim = q.shape[3] + (0 if qv is None else value_dim)
     scale = dim**-0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
     cap, dropout = number(softcap or 0, "softcap", 0), number(dropout_p or 0, "dropout_p", 0, 1)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.attention.attention_call import AttentionCall
 from meshwright.attention.backends.block import BlockMask, Scores, accumulation_dtype, block_mask
 from meshwright.attention.backends.dropout import Dropout
-from meshwright.attention.backends.terms import shift_for
-from meshwright.attention.call import AttentionCall
+from meshwright.attention.backends.tile_tensors import shift_for
 from meshwright.attention.context_parallel.layouts import Arrangement, Sizes, nearest
 from meshwright.attention.context_parallel.ring import Pieces, Ring, attend
 from meshwright.attention.context_parallel.schedule import Schedule, schedule_for
