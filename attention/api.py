@@ -6,7 +6,7 @@ from torch import Tensor
 
 from meshwright.attention.attention_call import call_for
 from meshwright.attention.executor import run
-from meshwright.attention.masks.mask_options import Edges, Window
+from meshwright.attention.masks.mask_options import CuSeqlens, WindowSize
 
 
 def ring_attention(
@@ -15,12 +15,12 @@ def ring_attention(
     v: Tensor,
     *,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     sink_token_length: int | None = 0,
     attention_chunk: int | None = 0,
-    cu_seqlens: Edges = None,
-    cu_seqlens_q: Edges = None,
-    cu_seqlens_k: Edges = None,
+    cu_seqlens: CuSeqlens = None,
+    cu_seqlens_q: CuSeqlens = None,
+    cu_seqlens_k: CuSeqlens = None,
     query_padding_mask: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
     key_leftpad: Tensor | None = None,

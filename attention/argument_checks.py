@@ -50,7 +50,7 @@ def check_attn_mask(mask: object, shape: Sequence[int]) -> None:
         raise LayoutError(f"attn_mask must be bool (True keeps) or float (added to the scores), not {mask.dtype}.")
 
 
-def check_homes(tensors: dict[str, object], placed: dict[str, Tensor | None]) -> None:
+def check_mesh_and_device(tensors: dict[str, object], placed: dict[str, Tensor | None]) -> None:
     """That all DistTensors share a mesh, and those of `placed`, which reach the kernels, a device."""
     meshes = {x.layout.mesh: name for name, x in tensors.items() if isinstance(x, DistTensor)}
     if len(meshes) > 1:

@@ -12,7 +12,7 @@ from meshwright.attention.argument_checks import check_tensor, number
 from meshwright.attention.backends.backend import Backend, Request, WholeCall
 from meshwright.attention.backends.block import accumulation_dtype
 from meshwright.attention.backends.registry import backend_for, takes_device_masks
-from meshwright.attention.context_parallel.layouts import beside_heads
+from meshwright.attention.context_parallel.layouts import repeat_kv_like_q
 from meshwright.attention.context_parallel.strategy import STRATEGIES
 from meshwright.attention.masks.device_mask import DeviceMask, masks_for
 from meshwright.attention.masks.mask import Mask
@@ -88,7 +88,7 @@ def call_for(
         raise LayoutError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}.")
     extras = {"qv": qv, "attn_mask": attn_mask, "alibi_slopes": alibi_slopes, "learnable_sink": learnable_sink}
     tensors = {"q": q, "k": k, "v": v, **extras, **descales}
-    argument_checks.check_homes({**tensors, **masks}, tensors)
+    argument_checks.check_mesh_and_device({**tensors, **masks}, tensors)
     dtype = argument_checks.compute_dtype([x for x in (q, k, v, qv) if x is not None])
     dim = q.shape[3] + (0 if qv is None else value_dim)
     scale = dim**-0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
@@ -97,9 +97,9 @@ def call_for(
         mask, device_mask = masks_for(q, k, masks, alibi=alibi_slopes is not None, longest=longest_document)
     else:
         mask, device_mask = mask_for(batch, queries, keys, **masks), DeviceMask()
-    _warn_of_a_shift(mask, masks, alibi_slopes is not None)
+    _warn_of_a_shifted_diagonal(mask, masks, alibi_slopes is not None)
     learned = attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()
-    used = {name: x is not None for name, x in extras.items()} | _rules(mask)
+    used = {name: x is not None for name, x in extras.items()} | _mask_options_used(mask)
     used |= {"softcap": bool(cap), "dropout_p": bool(dropout), "return_lse": return_lse, "attn_mask gradient": learned}
     mesh = next((x.layout.mesh for x in tensors.values() if isinstance(x, DistTensor)), None)
     whole = WholeCall(batch, heads, mask) if flash_interface and mesh is None else None
@@ -110,8 +110,8 @@ def call_for(
     factors = [factor if factor is None else factor[:, None] for factor in descales.values()]
     q, k, v = (descaled(x, factor, dtype) for x, factor in zip((q, k, v), factors, strict=True))
     qv = None if qv is None else descaled(qv, factors[0], dtype)
-    spread = beside_heads(k, q), beside_heads(v, q)
-    k, v = spread if spread[0].shape[2] == spread[1].shape[2] else (k, v)
+    repeated = repeat_kv_like_q(k, q), repeat_kv_like_q(v, q)
+    k, v = repeated if repeated[0].shape[2] == repeated[1].shape[2] else (k, v)
     bias = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
     slopes = alibi_slopes
     if slopes is not None and slopes.ndim < 3:
@@ -130,7 +130,7 @@ def descaled(x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def _rules(mask: Mask) -> dict[str, bool]:
+def _mask_options_used(mask: Mask) -> dict[str, bool]:
     return {
         "causal": mask.right == 0,
         "window_size": mask.left is not None or bool(mask.right),
@@ -143,7 +143,7 @@ def _rules(mask: Mask) -> dict[str, bool]:
     }
 
 
-def _warn_of_a_shift(mask: Mask, given: dict[str, Any], alibi: bool) -> None:
+def _warn_of_a_shifted_diagonal(mask: Mask, given: dict[str, Any], alibi: bool) -> None:
     positional = alibi or mask.chunk or (mask.left, mask.right) != (None, None)
     one_sided = mask.kept_keys and given.get("query_padding_mask") is None and not given.get("alignment")
     if positional and one_sided and mask.queries == mask.keys:

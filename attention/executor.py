@@ -11,10 +11,10 @@ from meshwright.attention.attention_call import AttentionCall
 from meshwright.attention.backends.block import BlockMask, Scores, accumulation_dtype, block_mask
 from meshwright.attention.backends.dropout import Dropout
 from meshwright.attention.backends.tile_tensors import shift_for
-from meshwright.attention.context_parallel.layouts import Arrangement, Sizes, nearest
-from meshwright.attention.context_parallel.ring import Pieces, Ring, attend
-from meshwright.attention.context_parallel.schedule import Schedule, schedule_for
-from meshwright.attention.context_parallel.strategy import Widths, arrangement_for
+from meshwright.attention.context_parallel.layouts import AttentionSizes, QKVLayouts, nearest_layouts
+from meshwright.attention.context_parallel.ring import LocalShards, Ring, attend
+from meshwright.attention.context_parallel.schedule import RingSchedule, schedule_for
+from meshwright.attention.context_parallel.strategy import HeadDims, choose_layouts
 from meshwright.attention.masks.mask import Mask, per_mask
 from meshwright.base.torch_compat import hidden_from_checkpoints
 from meshwright.comm.host_copy import to_device
@@ -33,37 +33,37 @@ _ALONE = Layout.of(Mesh({"alone": 1}))
 
 def run(call: AttentionCall, *, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """The result, laid out like q, and on request the lse."""
-    out, lse = finished(*on_one_device(call)) if call.mesh is None else _on_mesh(call, call.mesh, with_lse)
+    out, lse = run_ring(*prepare_on_one_device(call)) if call.mesh is None else _on_mesh(call, call.mesh, with_lse)
     return out, lse if with_lse else None
 
 
-class _Work(NamedTuple):
+class _LocalSchedule(NamedTuple):
     """A rank's part of a call, as far as the mask and the layouts settle it."""
 
     ranks: tuple[int, ...]
     rows: Region
     """Its (batch, heads, queries)."""
-    schedule: Schedule
+    schedule: RingSchedule
     padded_queries: Tensor | None
     padded_keys: Tensor | None
 
 
-def on_one_device(call: AttentionCall) -> tuple[Ring, Pieces, Tensor | None]:
-    work = _work(call.mask, Arrangement(_ALONE, _ALONE), _sizes(call), 0, False, call.q.device)
+def prepare_on_one_device(call: AttentionCall) -> tuple[Ring, LocalShards, Tensor | None]:
+    local = _local_schedule(call.mask, QKVLayouts(_ALONE, _ALONE), _sizes(call), 0, False, call.q.device)
     inputs = [call.q, call.k, call.v, call.qv, call.bias, call.slopes, call.sink]
-    return _prepared(call, work, inputs, int(next_key(None)) if call.dropout else 0)
+    return _prepare(call, local, inputs, int(next_key(None)) if call.dropout else 0)
 
 
-def _sizes(call: AttentionCall) -> Sizes:
-    return Sizes(call.q.shape[0], call.q.shape[1], call.k.shape[1], call.q.shape[2], call.k.shape[2])
+def _sizes(call: AttentionCall) -> AttentionSizes:
+    return AttentionSizes(call.q.shape[0], call.q.shape[1], call.k.shape[1], call.q.shape[2], call.k.shape[2])
 
 
 def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     q, k, v, here = call.q, call.k, call.v, communicator()
     sizes = _sizes(call)
-    widths = Widths(q.shape[3] + v.shape[3] * (1 if call.qv is None else 2), k.shape[3] + v.shape[3], q.itemsize)
-    start = nearest(q, k, mesh)
-    chosen = arrangement_for(call.mask, call.strategy, start, sizes, widths, here.topology)
+    dims = HeadDims(q.shape[3] + v.shape[3] * (1 if call.qv is None else 2), k.shape[3] + v.shape[3], q.itemsize)
+    start = nearest_layouts(q, k, mesh)
+    chosen = choose_layouts(call.mask, call.strategy, start, sizes, dims, here.topology)
     if start.ring_size > 1:
         options = f"scale {call.scale}, softcap {call.softcap}, dropout {call.dropout}, strategy {call.strategy}"
         facts = (facts_of(x) for x in (q, k, v) if isinstance(x, DistTensor))
@@ -80,13 +80,13 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
     batch, seq, heads, _ = chosen.q.partitions(4)
     inputs = [
         *(moved[name].to_local() if name in moved else None for name in ("q", "k", "v", "qv")),
-        piece_beside(call.bias, chosen.q, [batch, heads, seq]),
-        piece_beside(call.slopes, chosen.q, [batch, heads, seq]),
-        piece_beside(call.sink, chosen.q, [heads]),
+        local_shard_like_q(call.bias, chosen.q, [batch, heads, seq]),
+        local_shard_like_q(call.slopes, chosen.q, [batch, heads, seq]),
+        local_shard_like_q(call.sink, chosen.q, [heads]),
     ]
     seed = draw_key(start.q, None) if call.dropout else 0
-    work = _work(call.mask, chosen, sizes, here.rank, call.strategy == "all-gather", q.device)
-    out, lse = finished(*_prepared(call, work, inputs, seed))
+    local = _local_schedule(call.mask, chosen, sizes, here.rank, call.strategy == "all-gather", q.device)
+    out, lse = run_ring(*_prepare(call, local, inputs, seed))
     result = reshard(from_local(out, chosen.q, (*q.shape[:3], v.shape[3])), start.q)
     if isinstance(q, DistTensor):
         like_q = q.layout.with_partials()
@@ -100,7 +100,7 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
     return result, reshard(whole_lse, Layout.of(mesh, [batch, heads, seq]))
 
 
-def piece_beside(x: Tensor | None, q_layout: Layout, partitions: Sequence[Partition]) -> Tensor | None:
+def local_shard_like_q(x: Tensor | None, q_layout: Layout, partitions: Sequence[Partition]) -> Tensor | None:
     """A rank's piece of a tensor whose leading dims are split like these of q, or broadcast."""
     if x is None:
         return None
@@ -111,16 +111,18 @@ def piece_beside(x: Tensor | None, q_layout: Layout, partitions: Sequence[Partit
 
 
 @per_mask
-def _work(mask: Mask, layouts: Arrangement, sizes: Sizes, rank: int, at_once: bool, device: torch.device) -> _Work:
+def _local_schedule(
+    mask: Mask, layouts: QKVLayouts, sizes: AttentionSizes, rank: int, at_once: bool, device: torch.device
+) -> _LocalSchedule:
     if (region := layouts.q.region((sizes.batch, sizes.queries, sizes.heads), rank)) is None:
-        return _Work((), ((), (), ()), schedule_for(mask, (), ((),), ((),), 0), None, None)
+        return _LocalSchedule((), ((), (), ()), schedule_for(mask, (), ((),), ((),), 0), None, None)
     (batch, queries, heads), (ranks, all_queries, all_keys) = region, layouts.sequences(sizes, rank)
     schedule = schedule_for(mask, batch, all_queries, all_keys, ranks.index(rank), at_once=at_once)
     padding = mask.padded_queries(batch, queries), mask.padded_keys(batch, schedule.own.keys)
     # Autograd saves these, maybe in a later call than the one that made them.
     with torch.inference_mode(False), hidden_from_checkpoints():
         padded, padded_keys = (x if x is None else to_device(torch.tensor(x, device="cpu"), device) for x in padding)
-    return _Work(ranks, (batch, heads, queries), schedule, padded, padded_keys)
+    return _LocalSchedule(ranks, (batch, heads, queries), schedule, padded, padded_keys)
 
 
 @per_mask
@@ -128,15 +130,15 @@ def _whole_rows(mask: Mask, batch: Span, queries: Span) -> BlockMask:
     return block_mask(mask, batch, queries, span_of([range(mask.keys)]))
 
 
-def _prepared(
-    call: AttentionCall, work: _Work, inputs: Sequence[Tensor | None], seed: int
-) -> tuple[Ring, Pieces, Tensor | None]:
+def _prepare(
+    call: AttentionCall, local: _LocalSchedule, inputs: Sequence[Tensor | None], seed: int
+) -> tuple[Ring, LocalShards, Tensor | None]:
     """What the loop takes, and the padded queries."""
     q, k, v, qv, bias, slopes, sink = inputs
     assert q is not None and k is not None and v is not None
-    mask, scale, unread = call.mask, call.scale, call.device_mask.of_rows(work.rows[0])
-    padded_queries = _either(work.padded_queries, unread.padded_queries(work.rows[2]))
-    padded_keys = _either(work.padded_keys, unread.padded_keys(work.schedule.own.keys))
+    mask, scale, unread = call.mask, call.scale, call.device_mask.of_rows(local.rows[0])
+    padded_queries = _either(local.padded_queries, unread.padded_queries(local.rows[2]))
+    padded_keys = _either(local.padded_keys, unread.padded_keys(local.schedule.own.keys))
     q = _zeroed(q if qv is None else torch.cat([q, qv], 3), padded_queries)
     if scale <= 0:
         # Fused kernels scale after they mask, which would turn -inf into NaN or +inf.
@@ -146,23 +148,23 @@ def _prepared(
     if bias is not None:
         bias = bias.expand(*bias.shape[:3], mask.keys) if bias.shape[3] == 1 else bias
         if bias.is_floating_point() and q.numel() and not q.is_meta:
-            every_key = _whole_rows(mask, work.rows[0], work.rows[2])
+            every_key = _whole_rows(mask, local.rows[0], local.rows[2])
             with hidden_from_checkpoints():
                 least = None if sink is None else sink.detach()
                 shift = shift_for(every_key, scores, bias.detach(), least, len(q), wide)
     if call.dropout:
-        dropout = Dropout.of(call.dropout, seed, work.rows, (len(call.q), call.q.shape[2], mask.queries), q.device)
+        dropout = Dropout.of(call.dropout, seed, local.rows, (len(call.q), call.q.shape[2], mask.queries), q.device)
     slopes = None if slopes is None else slopes.detach().to(wide)
     scores = replace(scores, softcap=call.softcap, slopes=slopes, shift=shift, dropout=dropout)
-    pieces = Pieces(q, _zeroed(k, padded_keys), _zeroed(v, padded_keys), bias, sink)
-    return Ring(work.ranks, work.schedule, scores, call.backend), pieces, padded_queries
+    shards = LocalShards(q, _zeroed(k, padded_keys), _zeroed(v, padded_keys), bias, sink)
+    return Ring(local.ranks, local.schedule, scores, call.backend), shards, padded_queries
 
 
-def finished(ring: Ring, pieces: Pieces, padded: Tensor | None) -> tuple[Tensor, Tensor]:
-    out, lse = attend(ring, pieces)
+def run_ring(ring: Ring, shards: LocalShards, padded: Tensor | None) -> tuple[Tensor, Tensor]:
+    out, lse = attend(ring, shards)
     if padded is not None:
         # The kernels do compute the rows of padding that the host has not read.
-        lse = torch.where(padded[:, None], -torch.inf if pieces.sink is None else pieces.sink.to(lse)[:, None], lse)
+        lse = torch.where(padded[:, None], -torch.inf if shards.sink is None else shards.sink.to(lse)[:, None], lse)
     return _zeroed(out, padded), lse
 
 

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from meshwright.attention.argument_checks import compute_dtype
 from meshwright.attention.attention_call import AttentionCall, call_for
-from meshwright.attention.context_parallel.layouts import Arrangement, nearest
-from meshwright.attention.executor import piece_beside, run
+from meshwright.attention.context_parallel.layouts import QKVLayouts, nearest_layouts
+from meshwright.attention.executor import local_shard_like_q, run
 from meshwright.base.errors import LayoutError
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
@@ -47,10 +47,10 @@ def _attention(
         attn_mask = _four_dims(attn_mask, leading, attn_mask.shape[-3])
     call = call_for(q, k, v, attn_mask=attn_mask, dropout_p=dropout_p, softmax_scale=scale, **options)
     assert call.mesh is not None
-    layouts = nearest(call.q, call.k, call.mesh)
+    layouts = nearest_layouts(call.q, call.k, call.mesh)
     causal_beyond_torch = options["causal"] and (attn_mask is not None or not call.mask.top_left)
     ours = call.dropout or layouts.ring_size > 1 or causal_beyond_torch
-    out = (run(call)[0] if ours else _on_pieces(call, layouts)).transpose(1, 2)
+    out = (run(call)[0] if ours else _local_sdpa(call, layouts)).transpose(1, 2)
     shape = (*leading, heads, *out.shape[2:])[-max(query.ndim, key.ndim, value.ndim) :]
     return out if out.shape == shape else out.reshape(shape)
 
@@ -90,19 +90,19 @@ def _four_dims(x: Tensor, leading: Sequence[int], heads: int) -> Tensor:
     return x if x.shape == shape else x.expand(*leading, *shape[1:]).reshape(shape)
 
 
-def _on_pieces(call: AttentionCall, layouts: Arrangement) -> Tensor:
+def _local_sdpa(call: AttentionCall, layouts: QKVLayouts) -> Tensor:
     q, k, v = call.q, call.k, call.v
     inputs = [(q, layouts.q), (k, layouts.kv), (v, layouts.kv)]
-    pieces = [reshard_for("attention", x, layout).to_local().transpose(1, 2) for x, layout in inputs]
+    shards = [reshard_for("attention", x, layout).to_local().transpose(1, 2) for x, layout in inputs]
     batch, _, heads, _ = layouts.q.partitions(4)
-    if (mask := piece_beside(call.bias, layouts.q, [batch, heads])) is not None:
-        pieces.append(mask)
-    if all(piece.numel() for piece in pieces):
+    if (mask := local_shard_like_q(call.bias, layouts.q, [batch, heads])) is not None:
+        shards.append(mask)
+    if all(shard.numel() for shard in shards):
         causal, grouped = call.mask.right == 0, q.shape[2] != k.shape[2]
-        out = F.scaled_dot_product_attention(*pieces, is_causal=causal, scale=call.scale, enable_gqa=grouped)  # type: ignore[arg-type, misc]
+        out = F.scaled_dot_product_attention(*shards, is_causal=causal, scale=call.scale, enable_gqa=grouped)  # type: ignore[arg-type, misc]
     else:
         # Still tied to every input, so that this rank's backward joins the same collectives as the others'.
         # It saves a tensor too, or under a checkpoint this rank alone would not repeat the forward.
-        ties = sum(piece.flatten()[:0].to(q.dtype).square().sum() for piece in pieces)
-        out = pieces[0].new_zeros((*pieces[0].shape[:3], pieces[2].shape[3])) + ties
+        ties = sum(shard.flatten()[:0].to(q.dtype).square().sum() for shard in shards)
+        out = shards[0].new_zeros((*shards[0].shape[:3], shards[2].shape[3])) + ties
     return from_local(out.transpose(1, 2), layouts.q, (*q.shape[:3], v.shape[3]))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.attention.backends.backend import Request, WholeCall, lacking
+from meshwright.attention.backends.backend import Request, WholeCall, refuse_options
 from meshwright.attention.backends.block import Block
 from meshwright.attention.backends.tiled import UNSUPPORTED, FusedOperator, Tiled, dense
 from meshwright.attention.masks.mask import Mask
@@ -69,7 +69,7 @@ class Ascend(Tiled):
             return f"it takes float16, bfloat16 and float32, not {request.dtype}"
         if max(request.dim, request.value_dim) > _WIDEST:
             return f"it takes head dims up to {_WIDEST}, not {request.dim} and {request.value_dim}"
-        return None if self.takes_whole(request) else lacking(request, UNSUPPORTED)
+        return None if self.takes_whole(request) else refuse_options(request, UNSUPPORTED)
 
     def preferred(self, request: Request) -> bool:
         """Nothing promises that the operator's backward is deterministic."""

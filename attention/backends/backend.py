@@ -65,7 +65,7 @@ class Backend(ABC):
         lse.copy_(total)
 
 
-def lacking(request: Request, options: set[str] | frozenset[str]) -> str | None:
+def refuse_options(request: Request, options: set[str] | frozenset[str]) -> str | None:
     """A refusal of those of these options that the call uses."""
     used = sorted(request.options & options)
     return f"it has no {' and no '.join(used)}" if used else None

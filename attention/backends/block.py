@@ -16,7 +16,7 @@ from meshwright.comm.host_copy import to_device
 from meshwright.placement.region import Span
 from meshwright.tensor.spans import index_array, taken
 
-Part = Literal["bounds", "holes", "diagonals", "key_indices"]
+MaskArrayName = Literal["bounds", "holes", "diagonals", "key_indices"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class BlockMask:
     """(rows, queries). A query's distance to a key is that of its diagonal to the key's entry in `key_indices`."""
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """What a back end has worked out from this mask. Later calls share it, in and out of inference mode."""
-    _tensors: dict[tuple[Part, torch.device], Tensor] = field(default_factory=dict)
+    _tensors: dict[tuple[MaskArrayName, torch.device], Tensor] = field(default_factory=dict)
 
     @cached_property
     def key_indices(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class BlockMask:
     def tiles(self) -> tuple[Tile, ...]:
         return tuple(cover(self.bounds))
 
-    def tensor(self, part: Part, device: torch.device) -> Tensor:
+    def tensor(self, part: MaskArrayName, device: torch.device) -> Tensor:
         """One of the arrays, on a device. It is copied there once."""
         if (part, device) not in self._tensors:
             self._tensors[part, device] = to_device(torch.tensor(getattr(self, part), device="cpu"), device)

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meshwright.attention.backends.backend import Backend, Request, lacking
+from meshwright.attention.backends.backend import Backend, Request, refuse_options
 from meshwright.attention.backends.block import Block, Gradients, Upstream, accumulation_dtype
 from meshwright.attention.backends.portable import backward_tiles, forward_tiles
-from meshwright.attention.backends.tile_tensors import added, hidden, keys_of, rows_of, small
+from meshwright.attention.backends.tile_tensors import keys_of, rows_of, small_tiles, tile_bias, tile_mask
 from meshwright.attention.masks.tiles import Tile
 from meshwright.base import torch_compat
 
 
-class Fused(Backend):
+class FusedOnCpu(Backend):
     def refusal(self, request: Request) -> str | None:
-        return lacking(request, {"softcap", "dropout_p", "attn_mask gradient"})
+        return refuse_options(request, {"softcap", "dropout_p", "attn_mask gradient"})
 
     def forward(self, block: Block, out: Tensor, lse: Tensor) -> None:
         width = max(block.q.shape[3], block.v.shape[3])
@@ -84,8 +84,8 @@ def _masked_tiles(block: Block) -> Iterator[tuple[Tile, Tensor | None]]:
     mask, scores, device, dtype = block.mask, block.scores, block.q.device, accumulation_dtype(block.q.dtype)
     dense = mask.holes is not None or scores.bias is not None or scores.slopes is not None
     for whole in mask.tiles:
-        for tile in small(whole, mask, device) if dense else [whole]:
-            unseen, bias = hidden(tile, mask, scores, device), added(tile, mask, scores, dtype)
+        for tile in small_tiles(whole, mask, device) if dense else [whole]:
+            unseen, bias = tile_mask(tile, mask, scores, device), tile_bias(tile, mask, scores, dtype)
             if unseen is None or not unseen.any():
                 yield tile, bias if bias is None else at_width(bias, bias.shape[3])
             elif not unseen.all():

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from meshwright.attention.backends.backend import Request, lacking
+from meshwright.attention.backends.backend import Request, refuse_options
 from meshwright.attention.backends.block import Block
 from meshwright.attention.backends.tile_tensors import keys_of, rows_of
 from meshwright.attention.backends.tiled import MULTIPLE, UNSUPPORTED, FusedOperator, Tiled, dense
@@ -79,7 +79,7 @@ class FusedOnCuda(Tiled):
             return f"on a GPU it takes float16 and bfloat16, not {request.dtype}"
         if max(request.dim, request.value_dim) > 256:
             return f"on a GPU it takes head dims up to 256, not {request.dim} and {request.value_dim}"
-        return lacking(request, UNSUPPORTED)
+        return refuse_options(request, UNSUPPORTED)
 
     def preferred(self, request: Request) -> bool:
         """`Fastest` decides for "auto" which blocks these operators get."""

@@ -79,15 +79,15 @@ class _OnTrial(Tiled):
 def _suits_operators(block: Block) -> bool:
     """Triton takes any block in one launch, and merges its result inside that launch."""
     q, mask = block.q, block.mask
-    if _census not in mask.memo:
-        mask.memo[_census] = _census(mask)
-    if mask.memo[_census] is None:
+    if _count_tiles not in mask.memo:
+        mask.memo[_count_tiles] = _count_tiles(mask)
+    if mask.memo[_count_tiles] is None:
         return False
-    tiles, pairs_of_a_row = mask.memo[_census]
+    tiles, pairs_of_a_row = mask.memo[_count_tiles]
     return tiles <= _FEW or pairs_of_a_row * q.shape[0] * q.shape[1] >= _LARGE * tiles
 
 
-def _census(mask: BlockMask) -> tuple[int, float] | None:
+def _count_tiles(mask: BlockMask) -> tuple[int, float] | None:
     """The number of tiles, and the mean visible pairs in a row of the batch. None if some tile needs a mask."""
     tiles = 0
     for tile in cover(mask.bounds):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.block import Block, Gradients, Upstream, accumulation_dtype
-from meshwright.attention.backends.tile_tensors import added, hidden, keys_of, rows_of, small
+from meshwright.attention.backends.tile_tensors import keys_of, rows_of, small_tiles, tile_bias, tile_mask
 from meshwright.attention.masks.tiles import Tile
 
 
@@ -24,7 +24,7 @@ class Portable(Backend):
 
 def forward_tiles(tiles: Iterable[Tile], block: Block, out: Tensor, lse: Tensor) -> None:
     dropout = block.scores.dropout
-    for tile, scores, _ in scored(tiles, block):
+    for tile, scores, _ in tile_scores(tiles, block):
         peak = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
         weights = scores.sub_(peak).exp_()
         total = weights.sum(-1, keepdim=True)
@@ -37,7 +37,7 @@ def forward_tiles(tiles: Iterable[Tile], block: Block, out: Tensor, lse: Tensor)
 
 def backward_tiles(tiles: Iterable[Tile], block: Block, upstream: Upstream, gradients: Gradients) -> None:
     dropout, kv_heads = block.scores.dropout, block.k.shape[1]
-    for tile, scores, capped in scored(tiles, block):
+    for tile, scores, capped in tile_scores(tiles, block):
         weights = scores.sub_(rows_of(upstream.lse, tile).unsqueeze(-1)).exp_()
         grad = rows_of(upstream.grad, tile).to(weights.dtype)
         grad = grad * dropout.gain if dropout else grad
@@ -48,8 +48,8 @@ def backward_tiles(tiles: Iterable[Tile], block: Block, upstream: Upstream, grad
         keys_of(gradients.v, tile).add_(_grouped(kept, kv_heads).mT @ _grouped(grad, kv_heads))
         dscores.sub_(rows_of(upstream.delta, tile).unsqueeze(-1)).mul_(weights)
         if gradients.bias is not None:
-            home = rows_of(gradients.bias, tile)[..., tile.keys]
-            home.add_(dscores.sum_to_size(home.shape))
+            target = rows_of(gradients.bias, tile)[..., tile.keys]
+            target.add_(dscores.sum_to_size(target.shape))
         if capped is not None:
             dscores.addcmul_(dscores, capped.square_(), value=-1)
         q, scale = _grouped(rows_of(block.q, tile).to(weights.dtype), kv_heads), block.scores.scale
@@ -57,21 +57,21 @@ def backward_tiles(tiles: Iterable[Tile], block: Block, upstream: Upstream, grad
         keys_of(gradients.k, tile).add_(_grouped(dscores, kv_heads).mT @ q, alpha=scale)
 
 
-def scored(tiles: Iterable[Tile], block: Block) -> Iterator[tuple[Tile, Tensor, Tensor | None]]:
+def tile_scores(tiles: Iterable[Tile], block: Block) -> Iterator[tuple[Tile, Tensor, Tensor | None]]:
     """Small tiles, each with its scores, and under a softcap with the tanh in them."""
-    q, k, _, mask, terms = block
+    q, k, _, mask, options = block
     dtype = accumulation_dtype(q.dtype)
-    for tile in (part for whole in tiles for part in small(whole, mask, q.device)):
-        unseen = hidden(tile, mask, terms, q.device)
+    for tile in (part for whole in tiles for part in small_tiles(whole, mask, q.device)):
+        unseen = tile_mask(tile, mask, options, q.device)
         if q.is_cpu and unseen is not None and unseen.all():
             continue
-        scores = _product(rows_of(q, tile).to(dtype) * (terms.scale / (terms.softcap or 1)), keys_of(k, tile).mT)
-        capped = scores.tanh_() if terms.softcap else None
-        scores = scores if capped is None else capped * terms.softcap
-        if (bias := added(tile, mask, terms, dtype)) is not None:
+        scores = _product(rows_of(q, tile).to(dtype) * (options.scale / (options.softcap or 1)), keys_of(k, tile).mT)
+        capped = scores.tanh_() if options.softcap else None
+        scores = scores if capped is None else capped * options.softcap
+        if (bias := tile_bias(tile, mask, options, dtype)) is not None:
             scores += bias
-        if terms.shift is not None:
-            scores -= rows_of(terms.shift, tile).unsqueeze(-1)
+        if options.shift is not None:
+            scores -= rows_of(options.shift, tile).unsqueeze(-1)
         yield tile, scores if unseen is None else scores.masked_fill_(unseen, -torch.inf), capped
 
 

@@ -7,7 +7,7 @@ import torch
 from meshwright.attention.backends import ascend
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.by_device import ByDevice
-from meshwright.attention.backends.cpu import Fused
+from meshwright.attention.backends.cpu import FusedOnCpu
 from meshwright.attention.backends.cuda import FusedOnCuda
 from meshwright.attention.backends.fastest import Fastest
 from meshwright.attention.backends.portable import Portable
@@ -17,7 +17,7 @@ from meshwright.base.injection import injectable
 
 _backends: dict[str, Backend] = {
     "portable": Portable(),
-    "fused": ByDevice(Fused(), FusedOnCuda()),
+    "fused": ByDevice(FusedOnCpu(), FusedOnCuda()),
     "triton": Triton(),
     "ascend": ascend.Ascend(),
 }

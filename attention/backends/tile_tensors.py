@@ -9,7 +9,7 @@ from meshwright.attention.backends.block import BlockMask, Scores
 from meshwright.attention.masks.tiles import Tile, subdivided
 
 
-def small(tile: Tile, mask: BlockMask, device: torch.device) -> Iterator[Tile]:
+def small_tiles(tile: Tile, mask: BlockMask, device: torch.device) -> Iterator[Tile]:
     """Parts whose scores can be written out. A CPU's should stay in its cache; an accelerator's should fill it."""
     return subdivided(tile, mask.bounds, *((128, 1024) if device.type == "cpu" else (512, 2048)))
 
@@ -23,7 +23,7 @@ def keys_of(x: Tensor, tile: Tile) -> Tensor:
     return x[tile.batch, :, tile.keys]
 
 
-def hidden(tile: Tile, mask: BlockMask, scores: Scores, device: torch.device) -> Tensor | None:
+def tile_mask(tile: Tile, mask: BlockMask, scores: Scores, device: torch.device) -> Tensor | None:
     """The pairs of a full or partial tile that do not count, broadcast to (batch, heads, queries, keys)."""
     parts = []
     runs = None
@@ -45,7 +45,7 @@ def hidden(tile: Tile, mask: BlockMask, scores: Scores, device: torch.device) ->
     return parts[0] if parts else None
 
 
-def added(tile: Tile, mask: BlockMask, scores: Scores, dtype: torch.dtype) -> Tensor | None:
+def tile_bias(tile: Tile, mask: BlockMask, scores: Scores, dtype: torch.dtype) -> Tensor | None:
     """ALiBi plus the bias, broadcast to (batch, heads, queries, keys)."""
     bias = None
     if scores.bias is not None and scores.bias.dtype != torch.bool:
@@ -68,8 +68,8 @@ def shift_for(
     """
     least = bias.new_full(bias.shape[1:2], -torch.inf, dtype=dtype) if sink is None else sink.to(dtype)
     largest = least[:, None].repeat(batch, 1, mask.bounds.shape[2])
-    for tile in (part for whole in mask.tiles for part in small(whole, mask, bias.device)):
-        values, unseen = rows_of(bias, tile)[..., tile.keys], hidden(tile, mask, scores, bias.device)
+    for tile in (part for whole in mask.tiles for part in small_tiles(whole, mask, bias.device)):
+        values, unseen = rows_of(bias, tile)[..., tile.keys], tile_mask(tile, mask, scores, bias.device)
         values = values if unseen is None else torch.where(unseen, -torch.inf, values)
         rows_of(largest, tile).clamp_(min=values.amax(-1).to(dtype))
     huge = largest.isfinite() & (largest.abs() > 256)

@@ -20,7 +20,7 @@ from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.spans import indices
 
 
-class Sizes(NamedTuple):
+class AttentionSizes(NamedTuple):
     batch: int
     queries: int
     keys: int
@@ -28,7 +28,7 @@ class Sizes(NamedTuple):
     kv_heads: int
 
 
-class Arrangement(NamedTuple):
+class QKVLayouts(NamedTuple):
     """Both layouts split the batch alike, heads by whole KV groups, and the sequence over the same axes."""
 
     q: Layout
@@ -45,7 +45,7 @@ class Arrangement(NamedTuple):
     def ring_size(self) -> int:
         return self.q.mesh.count(self.axes)
 
-    def sequences(self, sizes: Sizes, rank: int) -> tuple[tuple[int, ...], tuple[Span, ...], tuple[Span, ...]]:
+    def sequences(self, sizes: AttentionSizes, rank: int) -> tuple[tuple[int, ...], tuple[Span, ...], tuple[Span, ...]]:
         """The ranks of `rank`'s ring, the queries of each, and the keys of each."""
         mesh = self.q.mesh
         ranks, q_seq, kv_seq = mesh.group(self.axes, rank), self.q.partitions(4)[1], self.kv.partitions(4)[1]
@@ -53,7 +53,7 @@ class Arrangement(NamedTuple):
         return ranks, queries, tuple(kv_seq.span(sizes.keys, mesh, peer) for peer in ranks)
 
 
-def nearest(q: Tensor, k: Tensor, mesh: Mesh) -> Arrangement:
+def nearest_layouts(q: Tensor, k: Tensor, mesh: Mesh) -> QKVLayouts:
     """The arrangement that is closest to the layouts of q and k."""
     q_parts, k_parts = (x.layout.partitions(4) if isinstance(x, DistTensor) else [WHOLE] * 4 for x in (q, k))
     batch, q_seq, q_heads, _ = q_parts if any(q_parts) else (k_parts[0], WHOLE, WHOLE, WHOLE)
@@ -68,10 +68,10 @@ def nearest(q: Tensor, k: Tensor, mesh: Mesh) -> Arrangement:
     if kv_heads is None or not q.shape[2]:
         kv_heads = Partition.chunks(q_heads.axes)
         q_heads = _with_spans([_scaled(span, group) for span in kv_heads.spans(k.shape[2], mesh)], q_heads.axes, mesh)
-    return Arrangement(Layout.of(mesh, [batch, q_seq, q_heads]), Layout.of(mesh, [batch, kv_seq, kv_heads]))
+    return QKVLayouts(Layout.of(mesh, [batch, q_seq, q_heads]), Layout.of(mesh, [batch, kv_seq, kv_heads]))
 
 
-def beside_heads(x: Tensor, q: Tensor) -> Tensor:
+def repeat_kv_like_q(x: Tensor, q: Tensor) -> Tensor:
     """k or v, with heads repeated and split like q's, if q's are split inside KV groups and x holds all its own.
 
     That is tensor parallelism with fewer KV heads than ranks. Nothing is sent, and the gradient stays a pending sum.
@@ -83,16 +83,16 @@ def beside_heads(x: Tensor, q: Tensor) -> Tensor:
     if block == group or x.layout.partials or x.layout.partitions(4)[2] or {*heads.axes} & {*x.layout.split_axes}:
         return x
     layout = x.layout.with_partition(2, coarsened(heads, q.shape[2], block, mesh) or WHOLE)
-    shape, piece = (
+    shape, local = (
         (*x.shape[:2], q.shape[2] // block, x.shape[3]),
         x.to_local(x.layout.with_partials((axis, "sum") for axis in heads.axes)),
     )
     own = (layout.region(shape, communicator().rank) or ((),) * 4)[2]
-    return from_local(piece.index_select(2, indices(own, piece.device) // (group // block)), layout, shape)
+    return from_local(local.index_select(2, indices(own, local.device) // (group // block)), layout, shape)
 
 
 @lru_cache(maxsize=16)
-def traded(start: Arrangement, sizes: Sizes) -> list[tuple[tuple[str, ...], Arrangement]]:
+def ulysses_options(start: QKVLayouts, sizes: AttentionSizes) -> list[tuple[tuple[str, ...], QKVLayouts]]:
     """Each way to let inner axes of the ring split heads instead (Ulysses), with those axes.
 
     An axis may be cut in two for it. Neighbours in the ring pool their tokens, so nothing moves between the others.
@@ -106,16 +106,16 @@ def traded(start: Arrangement, sizes: Sizes) -> list[tuple[tuple[str, ...], Arra
                 name = f"{max(mesh.axes, key=len)}_heads"
                 mesh = mesh.split(axis, {axis: size // share, name: share})
                 ring, inner = axes[: i + 1], (name, *axes[i + 1 :])
-            found += [(inner, option) for option in _trades(start, sizes, mesh, ring, inner)]
+            found += [(inner, option) for option in _head_splits(start, sizes, mesh, ring, inner)]
     return found
 
 
-def _trades(
-    start: Arrangement, sizes: Sizes, mesh: Mesh, ring: tuple[str, ...], inner: tuple[str, ...]
-) -> Iterator[Arrangement]:
+def _head_splits(
+    start: QKVLayouts, sizes: AttentionSizes, mesh: Mesh, ring: tuple[str, ...], inner: tuple[str, ...]
+) -> Iterator[QKVLayouts]:
     count, group, (batch, _, old_heads, _) = mesh.count(inner), sizes.heads // sizes.kv_heads, start.kv.partitions(4)
     q_seq, kv_seq = (
-        _with_spans([joined(spans[i : i + count]) for i in range(0, len(spans), count)], ring, mesh) if ring else WHOLE
+        _with_spans([union(spans[i : i + count]) for i in range(0, len(spans), count)], ring, mesh) if ring else WHOLE
         for spans in start.sequences(sizes, mesh.ranks[0])[1:]
     )
     for repeats in _divisors(group):
@@ -123,10 +123,10 @@ def _trades(
         kv_spans = [select(span, span_of([part])) for span in held for part in even_parts(length(span), count)]
         q_spans = [_scaled(span, group // repeats) for span in kv_spans]
         q_heads, kv_heads = (_with_spans(spans, old_heads.axes + inner, mesh) for spans in (q_spans, kv_spans))
-        yield Arrangement(Layout.of(mesh, [batch, q_seq, q_heads]), Layout.of(mesh, [batch, kv_seq, kv_heads]), repeats)
+        yield QKVLayouts(Layout.of(mesh, [batch, q_seq, q_heads]), Layout.of(mesh, [batch, kv_seq, kv_heads]), repeats)
 
 
-def joined(spans: tuple[Span, ...]) -> Span:
+def union(spans: tuple[Span, ...]) -> Span:
     """The union of spans, which may overlap."""
     parts, reached = [], 0
     for part in sorted(chain(*spans), key=lambda part: part.start):

@@ -54,17 +54,17 @@ def _candidates(before: np.ndarray, mesh: Mesh, axis: str) -> Iterator[Sequence[
     size, count = len(before) - 1, mesh.count([axis])
     yield Partition.of(Split("chunk", (axis,))).spans(size, mesh)
     yield Partition.of(Split("zigzag", (axis,))).spans(size, mesh)
-    hands = 1
-    while hands * count < size:
-        hands *= 2
-        yield _dealt(even_parts(size, hands * count), before, count)
+    parts_per_rank = 1
+    while parts_per_rank * count < size:
+        parts_per_rank *= 2
+        yield _assign_greedily(even_parts(size, parts_per_rank * count), before, count)
 
 
-def _dealt(parts: list[range], before: np.ndarray, count: int) -> list[Span]:
+def _assign_greedily(parts: list[range], before: np.ndarray, count: int) -> list[Span]:
     """Each round deals the heaviest parts that are left, one to a rank, and the very heaviest to the least loaded."""
     work = np.array([before[part.stop] - before[part.start] for part in parts])
     loads, owners = np.zeros(count, np.int64), np.empty(len(parts), np.int64)
-    for hand in np.argsort(-work, kind="stable").reshape(-1, count):
-        owners[hand] = takers = np.argsort(loads, kind="stable")
-        loads[takers] += work[hand]
+    for heaviest in np.argsort(-work, kind="stable").reshape(-1, count):
+        owners[heaviest] = takers = np.argsort(loads, kind="stable")
+        loads[takers] += work[heaviest]
     return [span_of(parts[i] for i in np.flatnonzero(owners == rank)) for rank in range(count)]

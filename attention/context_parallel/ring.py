@@ -11,7 +11,7 @@ from torch import Tensor
 from meshwright.attention.backends.backend import Backend
 from meshwright.attention.backends.block import Block, BlockMask, Gradients, Scores, Upstream, accumulation_dtype
 from meshwright.attention.backends.tiled import Tiled
-from meshwright.attention.context_parallel.schedule import Parcel, Schedule
+from meshwright.attention.context_parallel.schedule import KVChunk, RingSchedule
 from meshwright.base.errors import UnsupportedError
 from meshwright.base.torch_compat import hidden_from_checkpoints
 from meshwright.comm.communicator import Group
@@ -24,13 +24,13 @@ from meshwright.tensor.spans import add_at, taken
 @dataclass(frozen=True, slots=True)
 class Ring:
     ranks: Sequence[int]
-    schedule: Schedule
+    schedule: RingSchedule
     scores: Scores
     """Without the bias, which autograd must see as an input."""
     backend: Backend
 
 
-class Pieces(NamedTuple):
+class LocalShards(NamedTuple):
     """A rank's inputs. If q is wider than k, the rest of it is a second query, for the values."""
 
     q: Tensor
@@ -42,24 +42,24 @@ class Pieces(NamedTuple):
     """(heads,)"""
 
 
-def attend(ring: Ring, pieces: Pieces) -> tuple[Tensor, Tensor]:
+def attend(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor]:
     """The result, and the lse as (batch, heads, seq)."""
-    return _RingAttention.apply(ring, *pieces)
+    return _RingAttention.apply(ring, *shards)
 
 
-def block_of(ring: Ring, pieces: Pieces, mask: BlockMask, k: Tensor, v: Tensor) -> Block:
-    k = k if k.shape[3] == pieces.q.shape[3] else torch.cat([k, v], 3)
-    scores = replace(ring.scores, bias=pieces.bias).of_keys(mask.keys)
-    return Block(pieces.q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scores)
+def block_of(ring: Ring, shards: LocalShards, mask: BlockMask, k: Tensor, v: Tensor) -> Block:
+    k = k if k.shape[3] == shards.q.shape[3] else torch.cat([k, v], 3)
+    scores = replace(ring.scores, bias=shards.bias).of_keys(mask.keys)
+    return Block(shards.q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scores)
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, *inputs: Any) -> tuple[Tensor, Tensor]:
-        pieces, shift = Pieces(*inputs), ring.scores.shift
-        with _as_written(pieces.q.device):
-            out, lse = _forward_alone(ring, pieces) or _forward(ring, pieces)
-        ctx.save_for_backward(out, lse, *pieces)
+        shards, shift = LocalShards(*inputs), ring.scores.shift
+        with _hidden_from_model(shards.q.device):
+            out, lse = _forward_alone(ring, shards) or _forward(ring, shards)
+        ctx.save_for_backward(out, lse, *shards)
         ctx.set_materialize_grads(False)
         ctx.ring = ring
         return out, lse.clone() if shift is None else lse + shift
@@ -69,21 +69,21 @@ class _RingAttention(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise UnsupportedError("Attention has no second derivative; call backward without create_graph.")
         out, lse, *inputs = ctx.saved_tensors
-        ring, pieces = ctx.ring, Pieces(*inputs)
+        ring, shards = ctx.ring, LocalShards(*inputs)
         grad = torch.zeros_like(out) if grad is None else grad
-        if lse_grad is None and (alone := _backward_alone(ring, pieces, grad, out, lse)):
+        if lse_grad is None and (alone := _backward_alone(ring, shards, grad, out, lse)):
             return None, *alone, None, None
         upstream = _upstream(out, lse, grad, lse_grad)
-        q, k, v, bias, sink = pieces
+        q, k, v, bias, sink = shards
         dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
         dbias = bias.new_zeros(bias.shape, dtype=lse.dtype) if bias is not None and ctx.needs_input_grad[4] else None
         returning: Callable[[], None] = lambda: None  # noqa: E731
-        with _as_written(q.device):
-            for step, blocks in _circulate(ring, pieces):
+        with _hidden_from_model(q.device):
+            for step, blocks in _rotate_kv(ring, shards):
                 found = []
                 while blocks:
-                    homes = None if step else (dk, dv)
-                    found.append(_backward(ring.backend, blocks.pop(0), upstream, dq, homes, k.shape[3], dbias))
+                    totals = None if step else (dk, dv)
+                    found.append(_backward(ring.backend, blocks.pop(0), upstream, dq, totals, k.shape[3], dbias))
                 # The previous step's gradients have had this step's compute to travel in.
                 returning()
                 returning = _return_gradients(found if step else [], (dk, dv), step, ring)
@@ -97,46 +97,46 @@ class _RingAttention(torch.autograd.Function):
         )
 
 
-def _forward(ring: Ring, pieces: Pieces) -> tuple[Tensor, Tensor]:
-    q, _, v, _, sink = pieces
+def _forward(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor]:
+    q, _, v, _, sink = shards
     wide = accumulation_dtype(q.dtype)
     out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=wide)
     lse = q.new_full((q.shape[0], q.shape[2], q.shape[1]), -torch.inf, dtype=wide)
     if sink is not None:
         lse.copy_(_sink_scores(sink, ring, wide))
-    for _, blocks in _circulate(ring, pieces):
+    for _, blocks in _rotate_kv(ring, shards):
         while blocks:
             ring.backend.forward(blocks.pop(), out.transpose(1, 2), lse)
     return out.to(q.dtype), lse
 
 
-def _only_block(ring: Ring, pieces: Pieces) -> Block | None:
+def _only_block(ring: Ring, shards: LocalShards) -> Block | None:
     """The call's block, if it has only one, and nothing else joins its result."""
-    q, k, v, _, sink = pieces
+    q, k, v, _, sink = shards
     if ring.schedule.steps or sink is not None or q.shape[3] != k.shape[3] or not all(x.numel() for x in (q, k, v)):
         return None
-    return block_of(ring, pieces, ring.schedule.own, k, v)
+    return block_of(ring, shards, ring.schedule.own, k, v)
 
 
-def _forward_alone(ring: Ring, pieces: Pieces) -> tuple[Tensor, Tensor] | None:
+def _forward_alone(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor] | None:
     """The result straight from a vendor's operator, if one call of it does all the work."""
-    if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, pieces)):
+    if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, shards)):
         return None
     found = ring.backend.forward_alone(block)
     # Autograd forbids writing to a view that a custom function returns.
     return found and (found[0].transpose(1, 2).contiguous().detach(), found[1])
 
 
-def _backward_alone(ring: Ring, pieces: Pieces, grad: Tensor, out: Tensor, lse: Tensor) -> list[Tensor] | None:
-    if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, pieces)):
+def _backward_alone(ring: Ring, shards: LocalShards, grad: Tensor, out: Tensor, lse: Tensor) -> list[Tensor] | None:
+    if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, shards)):
         return None
-    with _as_written(out.device):
+    with _hidden_from_model(out.device):
         found = ring.backend.backward_alone(block, grad.transpose(1, 2), out.transpose(1, 2), lse)
     return found and [x.transpose(1, 2) for x in found]
 
 
 @contextmanager
-def _as_written(device: torch.device) -> Iterator[None]:
+def _hidden_from_model(device: torch.device) -> Iterator[None]:
     """The kernels' operators are not the model's, so neither autocast nor a checkpoint's policy is for them."""
     with torch.autocast(device.type, enabled=False) if autocasts(device) else nullcontext(), hidden_from_checkpoints():
         yield
@@ -158,13 +158,13 @@ def _backward(
     block: Block,
     upstream: Upstream,
     dq: Tensor,
-    homes: tuple[Tensor, Tensor] | None,
+    totals: tuple[Tensor, Tensor] | None,
     dim: int,
     dbias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Add a block's terms to dq, dbias and `homes`, the gradients of its keys and values; by default new ones."""
+    """Add a block's terms to dq, dbias and `totals`, the gradients of its keys and values; by default new ones."""
     batch, heads, keys, width = block.k.shape
-    dk, dv = homes or (dq.new_zeros(batch, keys, heads, size) for size in (dim, block.v.shape[3]))
+    dk, dv = totals or (dq.new_zeros(batch, keys, heads, size) for size in (dim, block.v.shape[3]))
     joined = dk if width == dim else dq.new_zeros(batch, keys, heads, width)
     part = None if dbias is None else dbias.new_zeros(*dbias.shape[:3], keys)
     backend.backward(block, upstream, Gradients(dq.transpose(1, 2), joined.transpose(1, 2), dv.transpose(1, 2), part))
@@ -176,23 +176,23 @@ def _backward(
     return dk, dv
 
 
-def _circulate(ring: Ring, pieces: Pieces) -> Iterator[tuple[Sequence[Parcel], list[Block]]]:
+def _rotate_kv(ring: Ring, shards: LocalShards) -> Iterator[tuple[Sequence[KVChunk], list[Block]]]:
     """The rank's own block, then each step's, always with the next keys on their way.
 
     The caller empties each list, so that no keys stay for longer than their step.
     """
-    q, k, v = pieces[:3]
+    q, k, v = shards[:3]
     # Ranks of one ring have the same batch and heads.
     if 0 in (q.shape[0], q.shape[2]):
         return
     own = ring.schedule.own
-    step: Sequence[Parcel] = ()
-    blocks = [block_of(ring, pieces, own, k, v)] if own.bounds.any() else []
+    step: Sequence[KVChunk] = ()
+    blocks = [block_of(ring, shards, own, k, v)] if own.bounds.any() else []
     for following in ring.schedule.steps:
-        arriving = [(parcel.source, parcel.received) for parcel in following if parcel.received]
+        arriving = [(kv_chunk.source, kv_chunk.received) for kv_chunk in following if kv_chunk.received]
         buffers = [[x.new_empty(len(x), length(mask.keys), *x.shape[2:]) for x in (k, v)] for _, mask in arriving]
         wait = post(
-            [(ring.ranks[parcel.target], taken(x, 1, parcel.sent)) for parcel in following for x in (k, v)],
+            [(ring.ranks[kv_chunk.target], taken(x, 1, kv_chunk.sent)) for kv_chunk in following for x in (k, v)],
             [(ring.ranks[source], x) for (source, _), pair in zip(arriving, buffers, strict=True) for x in pair],
             ("ring attention: keys and values",),
             Group.of(ring.ranks, k.device),
@@ -200,27 +200,27 @@ def _circulate(ring: Ring, pieces: Pieces) -> Iterator[tuple[Sequence[Parcel], l
         yield step, blocks
         wait()
         step = following
-        blocks = [block_of(ring, pieces, mask, *pair) for (_, mask), pair in zip(arriving, buffers, strict=True)]
+        blocks = [block_of(ring, shards, mask, *pair) for (_, mask), pair in zip(arriving, buffers, strict=True)]
     yield step, blocks
 
 
 def _return_gradients(
-    found: Sequence[Sequence[Tensor]], totals: Sequence[Tensor], step: Sequence[Parcel], ring: Ring
+    found: Sequence[Sequence[Tensor]], totals: Sequence[Tensor], step: Sequence[KVChunk], ring: Ring
 ) -> Callable[[], None]:
     """Start sending gradients to their keys' owners. The returned function adds those that come back to `totals`."""
-    owners = [ring.ranks[parcel.source] for parcel in step if parcel.received]
-    homes = [(parcel, total) for parcel in step if parcel.sent for total in totals]
-    buffers = [total.new_empty(len(total), length(parcel.sent), *total.shape[2:]) for parcel, total in homes]
+    owners = [ring.ranks[kv_chunk.source] for kv_chunk in step if kv_chunk.received]
+    expected = [(kv_chunk, total) for kv_chunk in step if kv_chunk.sent for total in totals]
+    buffers = [total.new_empty(len(total), length(kv_chunk.sent), *total.shape[2:]) for kv_chunk, total in expected]
     wait = post(
         [(owner, x) for owner, pair in zip(owners, found, strict=True) for x in pair],
-        [(ring.ranks[parcel.target], x) for (parcel, _), x in zip(homes, buffers, strict=True)],
+        [(ring.ranks[kv_chunk.target], x) for (kv_chunk, _), x in zip(expected, buffers, strict=True)],
         ("ring attention: gradients of keys and values",),
         Group.of(ring.ranks, totals[0].device),
     )
 
     def finish() -> None:
         wait()
-        for (parcel, total), part in zip(homes, buffers, strict=True):
-            add_at(total, 1, parcel.sent, part)
+        for (kv_chunk, total), part in zip(expected, buffers, strict=True):
+            add_at(total, 1, kv_chunk.sent, part)
 
     return finish

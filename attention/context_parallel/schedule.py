@@ -17,7 +17,7 @@ from meshwright.placement.region import Span, length, locate, select, span_of
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class KVChunk:
     """Keys that go out, and keys that come in. Ranks are given by their places in the ring."""
 
     target: int
@@ -28,13 +28,13 @@ class Parcel:
 
 
 @dataclass(frozen=True, slots=True)
-class Schedule:
+class RingSchedule:
     own: BlockMask
-    steps: tuple[tuple[Parcel, ...], ...]
+    steps: tuple[tuple[KVChunk, ...], ...]
     """The parcels of a step travel together. All ranks have equally many steps, so their batches stay in order."""
 
 
-class Demand(NamedTuple):
+class VisibleKeys(NamedTuple):
     pairs: int
     """The (query, key) pairs that are visible, in all the rows of the batch."""
     keys: Span
@@ -42,7 +42,7 @@ class Demand(NamedTuple):
 
 
 @per_mask
-def demand(mask: Mask, batch: Span, queries: Span) -> Demand:
+def visible_keys(mask: Mask, batch: Span, queries: Span) -> VisibleKeys:
     bounds = mask.bounds(batch, queries)
     pairs = int(np.diff(bounds).sum()) * (length(batch) if bounds.shape[1] == 1 else 1)
     runs = bounds.reshape(-1, 2)
@@ -53,31 +53,31 @@ def demand(mask: Mask, batch: Span, queries: Span) -> Demand:
         [*starts[:1].tolist(), *starts[gaps + 1].tolist()],
         [*reached[gaps].tolist(), *reached[-1:].tolist()],
     )
-    return Demand(pairs, span_of(map(range, firsts, lasts)))
+    return VisibleKeys(pairs, span_of(map(range, firsts, lasts)))
 
 
 def schedule_for(
-    mask: Mask, batch: Span, queries: tuple[Span, ...], keys: tuple[Span, ...], place: int, *, at_once: bool = False
-) -> Schedule:
-    """The schedule of the rank at `place`, given every rank's queries and keys. `at_once` makes it an all-gather."""
+    mask: Mask, batch: Span, queries: tuple[Span, ...], keys: tuple[Span, ...], position: int, *, at_once: bool = False
+) -> RingSchedule:
+    """The schedule of the rank at `position`, given every rank's queries and keys. `at_once` makes it an all-gather."""
     size = len(queries)
     # A rank holds its own keys, the parcel in use and the next. In a short ring that would be the whole sequence.
     most = 1 if at_once else {2: 3, 3: 2}.get(size, 1)
 
-    def parcels(owner: int, user: int) -> list[Span]:
-        needed = locate(keys[owner], demand(mask, batch, queries[user]).keys)
+    def kv_chunks(owner: int, receiver: int) -> list[Span]:
+        needed = locate(keys[owner], visible_keys(mask, batch, queries[receiver]).keys)
         count = most if length(needed) * most > length(keys[owner]) else 1
         return [select(needed, span_of([part])) for part in _parts(length(needed), count)] + [()] * (most - count)
 
     found = []
     # Neighbours come first, on both sides: under a window they are the only ones, and should hide behind the own block.
     for turn in sorted(range(1, size), key=lambda turn: min(turn, size - turn)):
-        target, source = (place + turn) % size, (place - turn) % size
-        for sent, received in zip(parcels(place, target), parcels(source, place), strict=True):
-            block = block_mask(mask, batch, queries[place], select(keys[source], received)) if received else None
-            found.append(Parcel(target, sent, source, block))
-    steps = (tuple(found),) if at_once else tuple((parcel,) for parcel in found)
-    return Schedule(block_mask(mask, batch, queries[place], keys[place]), steps)
+        target, source = (position + turn) % size, (position - turn) % size
+        for sent, received in zip(kv_chunks(position, target), kv_chunks(source, position), strict=True):
+            block = block_mask(mask, batch, queries[position], select(keys[source], received)) if received else None
+            found.append(KVChunk(target, sent, source, block))
+    steps = (tuple(found),) if at_once else tuple((kv_chunk,) for kv_chunk in found)
+    return RingSchedule(block_mask(mask, batch, queries[position], keys[position]), steps)
 
 
 def _parts(size: int, count: int) -> list[range]:

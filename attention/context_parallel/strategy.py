@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshwright.attention.context_parallel.layouts import Arrangement, Sizes, joined, traded
-from meshwright.attention.context_parallel.schedule import demand
+from meshwright.attention.context_parallel.layouts import AttentionSizes, QKVLayouts, ulysses_options, union
+from meshwright.attention.context_parallel.schedule import visible_keys
 from meshwright.attention.masks.mask import Mask, per_mask
 from meshwright.placement.cost_model import NOMINAL_RATES, attention_work, kernel_seconds, transfer_seconds
 from meshwright.placement.region import length, span_of
@@ -15,7 +15,7 @@ from meshwright.tensor.spans import index_array
 STRATEGIES = ("auto", "ring", "ulysses", "hybrid", "all-gather")
 
 
-class Widths(NamedTuple):
+class HeadDims(NamedTuple):
     """What one token of one head comes to."""
 
     q: int
@@ -25,14 +25,14 @@ class Widths(NamedTuple):
 
 
 @per_mask
-def arrangement_for(
-    mask: Mask, strategy: str, start: Arrangement, sizes: Sizes, widths: Widths, topology: Topology | None
-) -> Arrangement:
+def choose_layouts(
+    mask: Mask, strategy: str, start: QKVLayouts, sizes: AttentionSizes, dims: HeadDims, topology: Topology | None
+) -> QKVLayouts:
     """The cheapest arrangement that a strategy allows. It depends on nothing that differs by rank."""
     mesh = start.q.mesh
-    options: list[tuple[tuple[str, ...], Arrangement]] = [((), start)]
+    options: list[tuple[tuple[str, ...], QKVLayouts]] = [((), start)]
     if strategy not in ("ring", "all-gather") and all(sizes):
-        options += traded(start, sizes)
+        options += ulysses_options(start, sizes)
     if strategy == "auto":
         options = [option for option in options if not option[0] or _stays_split(option[1], start, sizes)]
     elif strategy == "ulysses":
@@ -44,10 +44,10 @@ def arrangement_for(
     if len(options) == 1:
         return options[0][1]
     links = topology or Topology(max(mesh.ranks) + 1)
-    return min(options, key=lambda option: _seconds(mask, start, option[0], option[1], sizes, widths, links))[1]
+    return min(options, key=lambda option: _seconds(mask, start, option[0], option[1], sizes, dims, links))[1]
 
 
-def _stays_split(option: Arrangement, start: Arrangement, sizes: Sizes) -> bool:
+def _stays_split(option: QKVLayouts, start: QKVLayouts, sizes: AttentionSizes) -> bool:
     """Whether a rank's keys stay short of all those of its ring, and within twice its share."""
     most, before = _most_heads(option, sizes), _most_heads(start, sizes)
     return most < before * option.ring_size and most * start.ring_size <= 2 * before * option.ring_size
@@ -55,11 +55,11 @@ def _stays_split(option: Arrangement, start: Arrangement, sizes: Sizes) -> bool:
 
 def _seconds(
     mask: Mask,
-    start: Arrangement,
+    start: QKVLayouts,
     inner: tuple[str, ...],
-    option: Arrangement,
-    sizes: Sizes,
-    widths: Widths,
+    option: QKVLayouts,
+    sizes: AttentionSizes,
+    dims: HeadDims,
     links: Topology,
 ) -> float:
     """Forward and backward on the busiest rank. A ring's messages hide behind its compute; an all-to-all does not."""
@@ -74,29 +74,29 @@ def _seconds(
     kv_heads = _most_heads(option, sizes)
     heads = kv_heads * sizes.heads // sizes.kv_heads // option.repeats
     # Every dtype counts at the rate of 16 bits, in which attention nearly always runs.
-    passes = (attention_work(pairs * rows / sizes.batch * heads, widths.q, 2, backward=b) for b in (False, True))
+    passes = (attention_work(pairs * rows / sizes.batch * heads, dims.q, 2, backward=b) for b in (False, True))
     compute = sum(kernel_seconds(work, NOMINAL_RATES) for work in passes)
     # Keys travel forward and backward, and their gradients return in float32.
-    ring_bytes = rows * fetched * kv_heads * widths.kv * (2 * widths.itemsize + max(4, widths.itemsize))
+    ring_bytes = rows * fetched * kv_heads * dims.kv * (2 * dims.itemsize + max(4, dims.itemsize))
     ring = transfer(option.axes, ring_bytes, 3 * (option.ring_size - 1) if fetched else 0)
-    piece = heads * widths.q * queries + kv_heads * widths.kv * keys
-    exchange = transfer(inner, 2 * rows * piece * widths.itemsize * (count - 1), 4) if inner else 0
-    return max(compute, ring) + exchange
+    per_peer = heads * dims.q * queries + kv_heads * dims.kv * keys
+    all_to_all = transfer(inner, 2 * rows * per_peer * dims.itemsize * (count - 1), 4) if inner else 0
+    return max(compute, ring) + all_to_all
 
 
 @per_mask
-def _busiest(mask: Mask, start: Arrangement, sizes: Sizes, count: int) -> tuple[int, int, int, int]:
+def _busiest(mask: Mask, start: QKVLayouts, sizes: AttentionSizes, count: int) -> tuple[int, int, int, int]:
     """The most pairs, and keys from elsewhere, of `count` neighbours together; the most queries and keys of a rank."""
     _, queries, keys = start.sequences(sizes, start.q.mesh.ranks[0])
     pairs = fetched = 0
     for first in range(0, len(queries), count):
-        demands = [demand(mask, span_of([range(sizes.batch)]), span) for span in queries[first : first + count]]
-        needed = joined(tuple(found.keys for found in demands))
+        visible = [visible_keys(mask, span_of([range(sizes.batch)]), span) for span in queries[first : first + count]]
+        needed = union(tuple(found.keys for found in visible))
         edges = [(part.start, part.stop) for part in needed] or [(0, 0)]
         own = sum(int(np.diff(np.searchsorted(index_array(span), edges)).sum()) for span in keys[first : first + count])
-        pairs, fetched = max(pairs, sum(found.pairs for found in demands)), max(fetched, length(needed) - own)
+        pairs, fetched = max(pairs, sum(found.pairs for found in visible)), max(fetched, length(needed) - own)
     return pairs, fetched, max(map(length, queries)), max(map(length, keys))
 
 
-def _most_heads(option: Arrangement, sizes: Sizes) -> int:
+def _most_heads(option: QKVLayouts, sizes: AttentionSizes) -> int:
     return max(map(length, option.kv.partitions(4)[2].spans(sizes.kv_heads * option.repeats, option.kv.mesh)))

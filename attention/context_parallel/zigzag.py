@@ -32,8 +32,8 @@ def from_zigzag(x: torch.Tensor, ranks: int, dim: int = 1) -> torch.Tensor:
 
 
 def _reordered(x: torch.Tensor, dim: int, held: list[range], wanted: list[range]) -> torch.Tensor:
-    pieces = dict(zip(held, x.split([len(part) for part in held], dim), strict=True))
-    return torch.cat([pieces[part] for part in wanted], dim)
+    chunks = dict(zip(held, x.split([len(part) for part in held], dim), strict=True))
+    return torch.cat([chunks[part] for part in wanted], dim)
 
 
 def _parts(x: torch.Tensor, ranks: int, dim: int) -> list[range]:

@@ -15,7 +15,7 @@ from meshwright.attention.attention_call import AttentionCall, call_for, descale
 from meshwright.attention.backends.ascend import Ascend, default_alignment
 from meshwright.attention.executor import run
 from meshwright.attention.flash.probabilities import with_probabilities
-from meshwright.attention.masks.mask_options import Window, integer_array, mask_for, whole_tensor
+from meshwright.attention.masks.mask_options import WindowSize, integer_array, mask_for, whole_tensor
 from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.base.integers import integer
 from meshwright.base.torch_compat import assert_on_device
@@ -30,7 +30,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -44,7 +44,7 @@ def flash_attn_func(
     """
     options |= {"causal": causal, "window_size": window_size, "softcap": softcap, "alibi_slopes": alibi_slopes}
     with_lse = options.pop("return_lse", False) or return_attn_probs
-    options |= _for_vendors(q, options, deterministic)
+    options |= _flash_options(q, options, deterministic)
     options["read_masks"] = bool(return_attn_probs and dropout_p)
     call = call_for(q, k, v, dropout_p=dropout_p, softmax_scale=softmax_scale, return_lse=with_lse, **options)
     results = _results(call, with_lse, return_attn_probs, None)
@@ -62,7 +62,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -98,7 +98,7 @@ def flash_attn_varlen_func(
         mask_for(1, len(q), len(k), cu_seqlens_q=q_edges, cu_seqlens_k=k_edges)
     for side, used, edges, size in [("query", seqused_q, q_edges, len(q)), ("key", seqused_k, k_edges, len(k))]:
         if used is not None:
-            options[f"{side}_padding_mask"] = _in_use(f"seqused_{side[0]}", used, edges.numpy(), size)
+            options[f"{side}_padding_mask"] = _used_tokens(f"seqused_{side[0]}", used, edges.numpy(), size)
     check_tensor("alibi_slopes", alibi_slopes, "(heads,) or (sequences, heads)", q.shape[1:2], (count, q.shape[1]))
     if alibi_slopes is not None and alibi_slopes.ndim == 2:
         alibi_slopes = _by_token(alibi_slopes, q_edges, len(q)).T[None]
@@ -110,7 +110,7 @@ def flash_attn_varlen_func(
         options[name] = x[None]
     options |= {"causal": causal, "window_size": window_size, "softcap": softcap, "alibi_slopes": alibi_slopes}
     with_lse = options.pop("return_lse", False) or return_attn_probs
-    options |= _for_vendors(q, options, deterministic)
+    options |= _flash_options(q, options, deterministic)
     options["alignment"] = options["alignment"] or "bottom-right"  # Said outright, so that seqused_k gives no warning.
     call = call_for(dropout_p=dropout_p, softmax_scale=softmax_scale, return_lse=with_lse, **options)
     packing = (q_edges.numpy(), k_edges.numpy(), int(max_seqlen_q), int(max_seqlen_k)) if read else None
@@ -141,7 +141,7 @@ def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options
     return flash_attn_varlen_func(q, *_unpacked("kv", kv, "tokens"), *args, **options)
 
 
-def _for_vendors(q: Tensor, options: dict[str, Any], deterministic: bool) -> dict[str, Any]:
+def _flash_options(q: Tensor, options: dict[str, Any], deterministic: bool) -> dict[str, Any]:
     default, given = default_alignment(q), options.get("alignment")
     return {"flash_interface": True, "deterministic": deterministic, "alignment": default if given is None else given}
 
@@ -184,7 +184,7 @@ def _check_rank(name: str, shape: tuple[int, ...]) -> None:
         raise LayoutError(f"{name} must be (sequences + 1,), not {tuple(shape)}.")
 
 
-def _in_use(name: str, value: Tensor, edges: np.ndarray, size: int) -> np.ndarray | None:
+def _used_tokens(name: str, value: Tensor, edges: np.ndarray, size: int) -> np.ndarray | None:
     if (used := integer_array(name, value)) is None:
         return None
     if used.shape != (len(edges) - 1,) or ((used < 0) | (used > np.diff(edges))).any():

@@ -5,22 +5,22 @@ import torch
 from torch import Tensor
 
 from meshwright.attention.attention_call import AttentionCall
-from meshwright.attention.backends.portable import scored
+from meshwright.attention.backends.portable import tile_scores
 from meshwright.attention.backends.tile_tensors import rows_of
 from meshwright.attention.context_parallel.ring import block_of
-from meshwright.attention.executor import finished, on_one_device
+from meshwright.attention.executor import prepare_on_one_device, run_ring
 from meshwright.base.errors import UnsupportedError
 
-Packing = tuple[np.ndarray, np.ndarray, int, int]
+VarlenBounds = tuple[np.ndarray, np.ndarray, int, int]
 """The boundaries of packed queries and keys, and the sizes to pad each sequence to."""
 
 
-def with_probabilities(call: AttentionCall, packing: Packing | None) -> tuple[Tensor, Tensor, Tensor]:
+def with_probabilities(call: AttentionCall, packing: VarlenBounds | None) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the lse, and the weights before dropout, negative where they were dropped."""
     if call.mesh is not None:
         raise UnsupportedError("return_attn_probs with dropout needs plain tensors. For the lse, pass return_lse=True.")
-    ring, pieces, padded = on_one_device(call)
-    out, lse = finished(ring, pieces, padded)
+    ring, shards, padded = prepare_on_one_device(call)
+    out, lse = run_ring(ring, shards, padded)
     batch, queries, heads, _ = out.shape
     q_edges, k_edges, *sizes = packing or (
         np.array([0, queries]),
@@ -30,11 +30,11 @@ def with_probabilities(call: AttentionCall, packing: Packing | None) -> tuple[Te
     )
     found = out.new_zeros(len(q_edges) - 1, batch, heads, *sizes)
     with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
-        block = block_of(ring, pieces, ring.schedule.own, pieces.k, pieces.v)
+        block = block_of(ring, shards, ring.schedule.own, shards.k, shards.v)
         shift, dropout = block.scores.shift, block.scores.dropout
         assert dropout is not None
         totals = (lse if shift is None else lse - shift).nan_to_num(neginf=0.0)
-        for tile, scores, _ in scored(block.mask.tiles if found.numel() else (), block):
+        for tile, scores, _ in tile_scores(block.mask.tiles if found.numel() else (), block):
             weights = scores.sub_(rows_of(totals, tile).unsqueeze(-1)).exp_()
             weights = torch.where(dropout.dropped(tile.batch, tile.queries, tile.keys), -weights, weights)
             first, last = np.searchsorted(q_edges, [tile.queries.start, tile.queries.stop - 1], "right") - 1
@@ -43,9 +43,9 @@ def with_probabilities(call: AttentionCall, packing: Packing | None) -> tuple[Te
                     _shared(tile.queries, q_edges, number),
                     _shared(tile.keys, k_edges, number),
                 )
-                home, part = found[number, tile.batch, :, own_rows, own_keys], weights[..., rows, keys]
+                target, part = found[number, tile.batch, :, own_rows, own_keys], weights[..., rows, keys]
                 # Tiles of the window and of the sink tokens may overlap, each with zeros for the other's keys.
-                home.copy_(torch.where(part != 0, part, home))
+                target.copy_(torch.where(part != 0, part, target))
     return out, lse, found.flatten(0, 1)
 
 

@@ -23,7 +23,7 @@ _PADDING = ("query_padding_mask", "key_padding_mask")
 _DOCUMENTS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
 
 
-class Documents(NamedTuple):
+class DeviceDocuments(NamedTuple):
     runs: Tensor
     """int32 (rows, queries, 2): where each query's keys start and stop. Neither falls from one query to the next."""
     queries: Tensor
@@ -37,14 +37,14 @@ class DeviceMask:
 
     kept_queries: Tensor | None = None
     kept_keys: Tensor | None = None
-    documents: Documents | None = None
+    documents: DeviceDocuments | None = None
 
     def of_rows(self, batch: Span) -> "DeviceMask":
         def cut(x: Tensor) -> Tensor:
             return x if len(x) == 1 else taken(x, 0, batch)
 
         queries, keys = (x if x is None else cut(x) for x in (self.kept_queries, self.kept_keys))
-        return DeviceMask(queries, keys, self.documents and Documents(*map(cut, self.documents)))
+        return DeviceMask(queries, keys, self.documents and DeviceDocuments(*map(cut, self.documents)))
 
     def padded_queries(self, queries: Span) -> Tensor | None:
         return _padded([self.kept_queries, self.documents and self.documents.queries], queries)
@@ -117,7 +117,7 @@ def _edges(name: str, value: Tensor, batch: int, size: int, side: str) -> Tensor
     return edges
 
 
-def _documents(rules: Mask, q_edges: Tensor, k_edges: Tensor) -> Documents:
+def _documents(rules: Mask, q_edges: Tensor, k_edges: Tensor) -> DeviceDocuments:
     mask_options.check_document_counts(q_edges.shape[1] - 1, k_edges.shape[1] - 1)
     q_edges, k_edges = torch.broadcast_tensors(q_edges, k_edges)
     index = torch.arange(rules.queries, device=q_edges.device).repeat(len(q_edges), 1)
@@ -129,7 +129,7 @@ def _documents(rules: Mask, q_edges: Tensor, k_edges: Tensor) -> Documents:
     start = first if rules.left is None else (diagonal - rules.left).clamp_(first, last)
     stop = last if rules.right is None else (diagonal + (rules.right + 1)).clamp_(first, last)
     keys = torch.arange(rules.keys, device=k_edges.device) < k_edges[:, -1:]
-    return Documents(torch.stack([start, stop], 2).int(), index < q_edges[:, -1:], keys)
+    return DeviceDocuments(torch.stack([start, stop], 2).int(), index < q_edges[:, -1:], keys)
 
 
 def _within(rules: Mask, longest: int | None) -> Mask:

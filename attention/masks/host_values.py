@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from meshwright.base import torch_compat
 
 
-class _Reading(NamedTuple):
+class _CachedRead(NamedTuple):
     version: int
     values: np.ndarray
     copy: Tensor
@@ -28,7 +28,7 @@ def host_values(name: str, argument: Tensor, whole: Tensor) -> np.ndarray:
     # A checkpoint's second pass must see the operators of its first, whichever of the two reads.
     with torch_compat.hidden_from_checkpoints():
         if known is None or known.version != version:
-            known = _readings[argument] = _Reading(version, whole.numpy(force=True), whole.detach().clone())
+            known = _readings[argument] = _CachedRead(version, whole.numpy(force=True), whole.detach().clone())
         else:
             torch_compat.assert_on_device(
                 torch.eq(whole, known.copy).all(),

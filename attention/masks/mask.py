@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class FrozenArray:
     """Rows of integers or flags as a value that can be hashed. One row stands for every row of the batch."""
 
     data: bytes
@@ -28,15 +28,15 @@ class Table:
     dtype: str
 
     @staticmethod
-    def of(array: np.ndarray) -> "Table":
-        return Table(array.tobytes(), array.shape, array.dtype.str)
+    def of(array: np.ndarray) -> "FrozenArray":
+        return FrozenArray(array.tobytes(), array.shape, array.dtype.str)
 
     @property
     def array(self) -> np.ndarray:
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
-class _Documents(NamedTuple):
+class _DocumentOffsets(NamedTuple):
     """Each is (rows, documents + 1). The last document is empty, and takes the queries after the last boundary."""
 
     starts: np.ndarray
@@ -62,11 +62,11 @@ class Mask:
     sinks: int = 0
     chunk: int = 0
     top_left: bool = False
-    query_edges: Table | None = None
-    key_edges: Table | None = None
-    kept_queries: Table | None = None
-    kept_keys: Table | None = None
-    leftpad: Table | None = None
+    query_edges: FrozenArray | None = None
+    key_edges: FrozenArray | None = None
+    kept_queries: FrozenArray | None = None
+    kept_keys: FrozenArray | None = None
+    leftpad: FrozenArray | None = None
     memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def bounds(self, batch: Span, queries: Span) -> np.ndarray:
@@ -102,7 +102,8 @@ class Mask:
     @cached_property
     def fingerprint(self) -> str:
         values = (getattr(self, part.name) for part in fields(self) if part.compare)
-        return f"mask {zlib.crc32(b','.join(x.data if isinstance(x, Table) else str(x).encode() for x in values)):08x}"
+        encoded = b",".join(x.data if isinstance(x, FrozenArray) else str(x).encode() for x in values)
+        return f"mask {zlib.crc32(encoded):08x}"
 
     def _lookup(self, batch: Span, queries: Span) -> tuple[np.ndarray, ...]:
         *tables, _ = self._documents
@@ -120,11 +121,11 @@ class Mask:
         return (np.arange(self.keys) >= self.leftpad.array) & (True if kept is None else kept)
 
     @cached_property
-    def _documents(self) -> _Documents:
+    def _documents(self) -> _DocumentOffsets:
         tables = (self.query_edges, self.key_edges, self.kept_queries, self.kept_keys, self.leftpad)
         [rows] = np.broadcast_shapes((1,), *(table.shape[:1] for table in tables if table))
 
-        def edges(given: Table | None, size: int) -> np.ndarray:
+        def edges(given: FrozenArray | None, size: int) -> np.ndarray:
             found = given.array if given else np.array([[0, size]])
             return np.broadcast_to(np.hstack([found, found[:, -1:]]), (rows, found.shape[1] + 1))
 
@@ -133,7 +134,9 @@ class Mask:
         k_counts, firsts, stops = _kept_in(k_edges, self._kept_keys)
         origins = np.maximum(k_edges[:, :-1], self.leftpad.array if self.leftpad else 0)
         shifts = origins - q_edges[:, :-1] + (0 if self.top_left else k_counts - q_counts)
-        return _Documents(q_edges[:, :-1], origins, firsts, stops, shifts, bool((stops - firsts > k_counts).any()))
+        return _DocumentOffsets(
+            q_edges[:, :-1], origins, firsts, stops, shifts, bool((stops - firsts > k_counts).any())
+        )
 
 
 @lru_cache(maxsize=16)
@@ -155,7 +158,7 @@ def per_mask(function: Callable[Concatenate[Mask, P], T]) -> Callable[Concatenat
     return remembered
 
 
-def _array(table: Table | None) -> np.ndarray | None:
+def _array(table: FrozenArray | None) -> np.ndarray | None:
     return None if table is None else table.array
 
 
@@ -163,7 +166,7 @@ def _rows(table: np.ndarray, batch: Span) -> np.ndarray:
     return table if len(table) == 1 else table[index_array(batch)]
 
 
-def _padding(kept: np.ndarray | None, edges: Table | None, batch: Span, span: Span) -> np.ndarray | None:
+def _padding(kept: np.ndarray | None, edges: FrozenArray | None, batch: Span, span: Span) -> np.ndarray | None:
     if kept is None and edges is None:
         return None
     index = index_array(span)

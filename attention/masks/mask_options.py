@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from meshwright.attention.masks.host_values import host_values
-from meshwright.attention.masks.mask import Mask, Table, interned
+from meshwright.attention.masks.mask import FrozenArray, Mask, interned
 from meshwright.base.errors import LayoutError
 from meshwright.base.integers import integer
 from meshwright.comm.world import communicator
@@ -15,8 +15,8 @@ from meshwright.placement.layout import Layout
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_for
 
-Window = Sequence[int | None] | None
-Edges = Tensor | Sequence[int] | Sequence[Sequence[int]] | None
+WindowSize = Sequence[int | None] | None
+CuSeqlens = Tensor | Sequence[int] | Sequence[Sequence[int]] | None
 
 
 def mask_for(
@@ -25,12 +25,12 @@ def mask_for(
     keys: int,
     *,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     sink_token_length: int | None = 0,
     attention_chunk: int | None = 0,
-    cu_seqlens: Edges = None,
-    cu_seqlens_q: Edges = None,
-    cu_seqlens_k: Edges = None,
+    cu_seqlens: CuSeqlens = None,
+    cu_seqlens_q: CuSeqlens = None,
+    cu_seqlens_k: CuSeqlens = None,
     query_padding_mask: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
     key_leftpad: Tensor | None = None,
@@ -107,7 +107,7 @@ def only_flags(name: str) -> str:
     return f"{name} must hold only True or 1, which keep, and False or 0. For documents use cu_seqlens."
 
 
-def _window(window: Window, reach: int) -> tuple[int | None, int | None]:
+def _window(window: WindowSize, reach: int) -> tuple[int | None, int | None]:
     if window is None:
         return None, None
     if not isinstance(window, Sequence) or len(window) != 2:
@@ -116,7 +116,7 @@ def _window(window: Window, reach: int) -> tuple[int | None, int | None]:
     return None if left < 0 else min(left, reach), None if right < 0 else min(right, reach)
 
 
-def _edges(name: str, value: Edges, batch: int, size: int, side: str) -> Table | None:
+def _edges(name: str, value: CuSeqlens, batch: int, size: int, side: str) -> FrozenArray | None:
     if value is None or (found := integer_array(name, value)) is None:
         return None
     check_edges_shape(name, found.shape, batch)
@@ -127,21 +127,21 @@ def _edges(name: str, value: Edges, batch: int, size: int, side: str) -> Table |
         raise LayoutError(f"{name} must not decrease, but {edges[row, column + 1]} follows {edges[row, column]}.")
     if edges.max(initial=0) > size:
         raise LayoutError(f"{name} ends at {edges.max()}, but a row of the batch has {size} {side}.")
-    return Table.of(edges)
+    return FrozenArray.of(edges)
 
 
-def _kept(name: str, value: Tensor | None, batch: int, size: int) -> Table | None:
+def _kept(name: str, value: Tensor | None, batch: int, size: int) -> FrozenArray | None:
     if value is None or (found := integer_array(name, value)) is None:
         return None
     check_padding_shape(name, found.shape, batch, size)
     if found.dtype != bool and ((found < 0) | (found > 1)).any():
         raise LayoutError(only_flags(name))
-    return None if found.all() else Table.of(found.astype(bool))
+    return None if found.all() else FrozenArray.of(found.astype(bool))
 
 
-def _leftpad(value: Tensor | None, batch: int, size: int) -> Table | None:
+def _leftpad(value: Tensor | None, batch: int, size: int) -> FrozenArray | None:
     if value is None or (found := integer_array("key_leftpad", value)) is None:
         return None
     if found.shape != (batch,) or ((found < 0) | (found > size)).any():
         raise LayoutError(f"key_leftpad must hold a count from 0 to {size} for each of {batch} rows, not {found}.")
-    return Table.of(found.astype(np.int64)[:, None]) if found.any() else None
+    return FrozenArray.of(found.astype(np.int64)[:, None]) if found.any() else None

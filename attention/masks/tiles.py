@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Kind = Literal["full", "causal", "partial"]
+TileKind = Literal["full", "causal", "partial"]
 
 BAND = 128
 """Rows of a tile along a ragged edge. Fewer would waste less of it, but the CPU's fused kernel slows down on them."""
@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     batch: slice
     queries: slice
     keys: slice
-    kind: Kind
+    kind: TileKind
     run: int
 
 
@@ -54,10 +54,10 @@ def subdivided(tile: Tile, bounds: np.ndarray, height: int, width: int) -> Itera
             yield Tile(tile.batch, queries, keys, "full" if full else "partial", tile.run)
 
 
-_Shape = tuple[slice, slice, Kind]
+_Rectangle = tuple[slice, slice, TileKind]
 
 
-def _shapes(starts: np.ndarray, stops: np.ndarray) -> Iterator[_Shape]:
+def _shapes(starts: np.ndarray, stops: np.ndarray) -> Iterator[_Rectangle]:
     """Rows with one start, whose stops stay or rise by one, need no mask. The rows between them go in bands.
 
     stops  0 0 | 3 4 5 | 5 5        a flat stretch is a full tile; a rising one is a causal
@@ -80,7 +80,7 @@ def _shapes(starts: np.ndarray, stops: np.ndarray) -> Iterator[_Shape]:
     yield from _bands(starts, stops, done, len(stops))
 
 
-def _bands(starts: np.ndarray, stops: np.ndarray, first: int, stop: int) -> Iterator[_Shape]:
+def _bands(starts: np.ndarray, stops: np.ndarray, first: int, stop: int) -> Iterator[_Rectangle]:
     live = first + np.flatnonzero(stops[first:stop])
     # A band across a jump, as between the two pieces of a zigzag, would span keys that neither side sees.
     jumps = np.abs(np.diff([live, starts[live], stops[live]])).max(0, initial=0) > BAND

@@ -101,7 +101,7 @@ def generate_qkv(
 
 
 @dataclass(frozen=True, slots=True)
-class _Side:
+class _Unpadding:
     """Where the kept queries, or keys, lie in a padded batch."""
 
     batch: int
@@ -118,7 +118,7 @@ class _Side:
         return pad_input(tokens, self.indices, self.batch, self.seqlen)
 
 
-def _side(name: str, x: torch.Tensor, mask: torch.Tensor | None, unused: torch.Tensor | None) -> _Side:
+def _side(name: str, x: torch.Tensor, mask: torch.Tensor | None, unused: torch.Tensor | None) -> _Unpadding:
     batch, seqlen = x.shape[:2]
     check_shape(f"{name}_padding_mask", mask, batch=batch, seq=seqlen)
     check_shape(f"{name}_unused_mask", unused, batch=batch, seq=seqlen)
@@ -126,7 +126,7 @@ def _side(name: str, x: torch.Tensor, mask: torch.Tensor | None, unused: torch.T
         raise LayoutError(f"{name}_unused_mask selects among the padding; pass {name}_padding_mask too.")
     kept = x.new_ones(batch, seqlen, dtype=torch.bool) if mask is None else mask
     _, indices, cu_seqlens, max_seqlen, seqused = unpad_input(x, kept, unused)
-    return _Side(batch, seqlen, indices, cu_seqlens, max_seqlen, None if mask is None else seqused)
+    return _Unpadding(batch, seqlen, indices, cu_seqlens, max_seqlen, None if mask is None else seqused)
 
 
 def _leaf(x: torch.Tensor) -> torch.Tensor:

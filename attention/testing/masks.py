@@ -17,14 +17,14 @@ from meshwright.base.integers import integer, integers
 
 Boundaries = torch.Tensor | Sequence[int] | Sequence[Sequence[int]]
 Device = torch.device | str | None
-Window = Sequence[int | None]
+WindowLimits = Sequence[int | None]
 
 PADDING = -1
 """The document of a token that is not kept."""
 
 
 @dataclass(frozen=True, slots=True)
-class Pairs:
+class TokenPositions:
     """The queries' fields are (batch, 1, seq_q, 1) and the keys' (batch, 1, 1, seq_k), so they broadcast to pairs."""
 
     query_document: torch.Tensor
@@ -39,7 +39,7 @@ class Pairs:
         """How far each key lies after each query."""
         return self.key_position - self.query_position
 
-    def in_window(self, window_size: Window, sink_token_length: int) -> torch.Tensor:
+    def in_window(self, window_size: WindowLimits, sink_token_length: int) -> torch.Tensor:
         if not isinstance(window_size, Sequence) or len(window_size) != 2:
             raise LayoutError(f"window_size is {window_size!r}; pass (left, right), with -1 or None for no limit.")
         left, right = (-1 if side is None else integer(side, "Each of window_size", -1) for side in window_size)
@@ -57,7 +57,7 @@ class Pairs:
 def construct_local_mask(
     seqlen_q: int,
     seqlen_k: int,
-    window_size: Window = (-1, -1),
+    window_size: WindowLimits = (-1, -1),
     sink_token_length: int = 0,
     query_padding_mask: torch.Tensor | None = None,
     key_padding_mask: torch.Tensor | None = None,
@@ -106,7 +106,7 @@ def locate(
     key_leftpad: torch.Tensor | None,
     alignment: str,
     device: Device,
-) -> Pairs:
+) -> TokenPositions:
     """Every token's document and position, from each batch row's documents."""
     batch = len(query_documents)
     if alignment not in ("bottom-right", "top-left"):
@@ -133,7 +133,7 @@ def locate(
             key_document[row, 0, 0, kept_keys] = document
             query_position[row, 0, queries.start : queries.stop, 0] = torch.arange(len(queries)) + shift
             key_position[row, 0, 0, keys.start : keys.stop] = torch.arange(keys.start, keys.stop) - first_key
-    return Pairs(*(x.to(device) for x in (query_document, query_position, key_document, key_position)))
+    return TokenPositions(*(x.to(device) for x in (query_document, query_position, key_document, key_position)))
 
 
 def documents(name: str, cu_seqlens: Boundaries | None, batch: int, seq: int) -> list[list[range]]:
@@ -165,7 +165,7 @@ def _one_document(
     key_padding_mask: torch.Tensor | None,
     key_leftpad: torch.Tensor | None,
     device: Device,
-) -> tuple[Pairs, bool]:
+) -> tuple[TokenPositions, bool]:
     """The pairs of rows that are one document each, and whether any argument has a batch dim."""
     seq_q, seq_k = integer(seq_q, "seqlen_q", 0), integer(seq_k, "seqlen_k", 0)
     padding = (query_padding_mask, key_padding_mask, key_leftpad)

@@ -4,7 +4,7 @@ from math import inf, sqrt
 
 import torch
 
-from meshwright.attention.testing.masks import PADDING, Boundaries, Window, documents, locate
+from meshwright.attention.testing.masks import PADDING, Boundaries, WindowLimits, documents, locate
 from meshwright.attention.testing.shapes import check_broadcasts, check_qkv, check_shape
 from meshwright.base.errors import LayoutError
 
@@ -24,7 +24,7 @@ def attention_ref(
     q_descale: torch.Tensor | None = None,
     k_descale: torch.Tensor | None = None,
     v_descale: torch.Tensor | None = None,
-    window_size: Window = (-1, -1),
+    window_size: WindowLimits = (-1, -1),
     attention_chunk: int = 0,
     sink_token_length: int = 0,
     learnable_sink: torch.Tensor | None = None,

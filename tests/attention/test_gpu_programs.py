@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import kernels
-from tests.attention.backends.cuda_mocks import Gpu
+from tests.attention.backends.cuda_mocks import MockGpu
 
 BARE = """
 import sys, pytest
@@ -26,7 +26,7 @@ def test_the_gpu_tests_pass_without_the_other_tests_packages():
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_benchmark_prints_auto_first_and_flex_attention_last(monkeypatch, capsys):
-    Gpu(monkeypatch)
+    MockGpu(monkeypatch)
     monkeypatch.setattr(kernels, "seconds", lambda run: run() is None or 1e-9)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     kernels.report(SimpleNamespace(batch=1, tokens=128, heads=2, kv_heads=1, dims=[8]), "cpu")

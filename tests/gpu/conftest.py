@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from meshwright.attention.masks import device_mask
-from tests.attention.backends.cuda_mocks import Gpu
+from tests.attention.backends.cuda_mocks import MockGpu
 
 collect_ignore = [] if find_spec("hypothesis") else ["test_operators.py"]
 
@@ -14,7 +14,7 @@ collect_ignore = [] if find_spec("hypothesis") else ["test_operators.py"]
 @pytest.fixture
 def device(request, monkeypatch):
     if request.config.getoption("--gpu-stand-ins"):
-        Gpu(monkeypatch)
+        MockGpu(monkeypatch)
         monkeypatch.setattr(device_mask, "HOST_DEVICES", ())
         return torch.device("cpu")
     if not torch.cuda.is_available():

@@ -8,25 +8,25 @@ import triton.language as tl
 
 from meshwright.attention.backends.triton.forward import query_tile
 from meshwright.attention.backends.triton.load_store import add_to, matrix, origin, slots, tiles_in, vector
-from meshwright.attention.backends.triton.operands import Operands, View, Walk
+from meshwright.attention.backends.triton.operands import BlockOperands, DeviceVisits, Strided
 from meshwright.attention.backends.triton.scores import after_dropout, product, scores_of, weights_of
 
 
 @triton.jit
 def query_gradient(
-    block: Operands,
-    walk: Walk,
-    grad: View,
-    lse: View,
-    delta: View,
-    dq: View,
+    block: BlockOperands,
+    visits: DeviceVisits,
+    grad: Strided,
+    lse: Strided,
+    delta: Strided,
+    dq: Strided,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program owns a tile of queries of one head."""
-    batch, head, tile = query_tile(block, walk)
-    edges = slots(walk, batch, tile)
+    batch, head, tile = query_tile(block, visits)
+    edges = slots(visits, batch, tile)
     if edges[0] == edges[2]:
         return
     top = tile * HEIGHT
@@ -34,7 +34,7 @@ def query_gradient(
     total = tl.zeros((HEIGHT, block.width), tl.float32)
     for masked in tl.static_range(2):
         for slot in range(edges[masked], edges[masked + 1]):
-            first, stop = tiles_in(walk, slot)
+            first, stop = tiles_in(visits, slot)
             for other in range(first, stop):
                 left = other * WIDTH
                 at = batch, head, top, left
@@ -48,13 +48,13 @@ def query_gradient(
 
 @triton.jit
 def key_gradients(
-    block: Operands,
-    walk: Walk,
-    grad: View,
-    lse: View,
-    delta: View,
-    dk: View,
-    dv: View,
+    block: BlockOperands,
+    visits: DeviceVisits,
+    grad: Strided,
+    lse: Strided,
+    delta: Strided,
+    dk: Strided,
+    dv: Strided,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -64,9 +64,9 @@ def key_gradients(
     Its tiles are flipped, so that the weights enter the next product as they leave the last, in registers.
     """
     program, kv_heads = tl.program_id(0), block.heads // block.group
-    line, tile = program // walk.tiles, program % walk.tiles
+    line, tile = program // visits.tiles, program % visits.tiles
     batch, kv_head, left = line // kv_heads, line % kv_heads, tile * WIDTH
-    edges = slots(walk, batch, tile)
+    edges = slots(visits, batch, tile)
     if edges[0] == edges[2]:
         return
     k, v = _key_side(block, batch, kv_head, left, block.keys, WIDTH)
@@ -75,7 +75,7 @@ def key_gradients(
     for masked in tl.static_range(2):
         for turn in range(edges[masked] * block.group, edges[masked + 1] * block.group):
             head = kv_head * block.group + turn % block.group
-            first, stop = tiles_in(walk, turn // block.group)
+            first, stop = tiles_in(visits, turn // block.group)
             for other in range(first, stop):
                 top = other * HEIGHT
                 at = batch, head, top, left
@@ -93,12 +93,12 @@ def key_gradients(
 
 @triton.jit
 def bias_gradient(
-    block: Operands,
-    walk: Walk,
-    grad: View,
-    lse: View,
-    delta: View,
-    dbias: View,
+    block: BlockOperands,
+    visits: DeviceVisits,
+    grad: Strided,
+    lse: Strided,
+    delta: Strided,
+    dbias: Strided,
     shape: tl.tuple,
     sharing: tl.tuple,
     HEIGHT: tl.constexpr,
@@ -110,14 +110,14 @@ def bias_gradient(
     `shape` is the bias's (batch, heads, queries), and `sharing` how many of the scores' each entry stands for.
     """
     program, down = tl.program_id(0), (shape[2] + HEIGHT - 1) // HEIGHT
-    tile, own_tile, line = program % walk.tiles, program // walk.tiles % down, program // walk.tiles // down
+    tile, own_tile, line = program % visits.tiles, program // visits.tiles % down, program // visits.tiles // down
     own_batch, own_head, left = line // shape[1], line % shape[1], tile * WIDTH
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for turn in range(sharing[0] * sharing[1]):
         batch, head = own_batch + turn // sharing[1], own_head + turn % sharing[1]
-        edges = slots(walk, batch, tile)
+        edges = slots(visits, batch, tile)
         for slot in range(edges[0], edges[2]):
-            first, stop = tiles_in(walk, slot)
+            first, stop = tiles_in(visits, slot)
             for other in range(tl.maximum(first, own_tile), tl.minimum(stop, own_tile + sharing[2])):
                 top = other * HEIGHT
                 at = batch, head, top, left
@@ -137,10 +137,10 @@ def bias_gradient(
 
 @triton.jit
 def _query_side(
-    block: Operands,
-    grad: View,
-    lse: View,
-    delta: View,
+    block: BlockOperands,
+    grad: Strided,
+    lse: Strided,
+    delta: Strided,
     batch: tl.tensor,
     head: tl.tensor,
     top: tl.tensor,
@@ -154,7 +154,7 @@ def _query_side(
 
 @triton.jit
 def _key_side(
-    block: Operands, batch: tl.tensor, kv_head: tl.tensor, left: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr
+    block: BlockOperands, batch: tl.tensor, kv_head: tl.tensor, left: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tuple:
     k = matrix(block.k, batch, kv_head, left, count, WIDTH, block.dim, block.width)
     return k, matrix(block.v, batch, kv_head, left, count, WIDTH, block.value_dim, block.value_width)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from meshwright.attention.backends.triton.load_store import add_to, matrix, origin, slots, tiles_in, vector
-from meshwright.attention.backends.triton.operands import Operands, View, Walk
+from meshwright.attention.backends.triton.operands import BlockOperands, DeviceVisits, Strided
 from meshwright.attention.backends.triton.scores import after_dropout, product, scores_of, weights_of
 
 FLOOR = tl.constexpr(-1e38)
@@ -12,26 +12,26 @@ FLOOR = tl.constexpr(-1e38)
 
 
 @triton.jit
-def query_tile(block: Operands, walk: Walk) -> tl.tuple:
+def query_tile(block: BlockOperands, visits: DeviceVisits) -> tl.tuple:
     """A program's batch, head and tile. Under a causal mask the last tiles take longest, so they start first."""
     program = tl.program_id(0)
-    line = program // walk.tiles
-    return line // block.heads, line % block.heads, walk.tiles - 1 - program % walk.tiles
+    line = program // visits.tiles
+    return line // block.heads, line % block.heads, visits.tiles - 1 - program % visits.tiles
 
 
 @triton.jit
 def attend(
-    block: Operands,
-    walk: Walk,
-    out: View,
-    lse: View,
+    block: BlockOperands,
+    visits: DeviceVisits,
+    out: Strided,
+    lse: Strided,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """An online softmax over the interior tiles and then the boundary ones, folded into the running (out, lse)."""
-    batch, head, tile = query_tile(block, walk)
-    edges = slots(walk, batch, tile)
+    batch, head, tile = query_tile(block, visits)
+    edges = slots(visits, batch, tile)
     if edges[0] == edges[2]:
         return
     top, kv_head = tile * HEIGHT, head // block.group
@@ -40,7 +40,7 @@ def attend(
     peak, total = tl.full((HEIGHT,), FLOOR, tl.float32), tl.zeros((HEIGHT,), tl.float32)
     for masked in tl.static_range(2):
         for slot in range(edges[masked], edges[masked + 1]):
-            first, stop = tiles_in(walk, slot)
+            first, stop = tiles_in(visits, slot)
             for other in range(first, stop):
                 left = other * WIDTH
                 at = batch, head, top, left

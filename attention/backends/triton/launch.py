@@ -7,30 +7,30 @@ from torch import Tensor
 
 from meshwright.attention.backends.block import Block, Gradients, Upstream
 from meshwright.attention.backends.triton import backward, forward
-from meshwright.attention.backends.triton.operands import Operands, operands_of, rows_contiguous, view, walk_of
-from meshwright.attention.backends.triton.tilings import Kernel, Tiling, tilings
+from meshwright.attention.backends.triton.operands import BlockOperands, operands_of, rows_contiguous, view, visits_of
+from meshwright.attention.backends.triton.tilings import KernelName, TileConfig, tilings
 
 
-class Launch(NamedTuple):
-    kernel: Kernel
+class KernelLaunch(NamedTuple):
+    kernel: KernelName
     block: Block
-    operands: Operands
+    operands: BlockOperands
     inputs: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     """What the kernel adds to. The first has the batch and heads that its programs own."""
 
-    def tilings(self, target: str) -> tuple[Tiling, ...]:
+    def tilings(self, target: str) -> tuple[TileConfig, ...]:
         q, _, v, _, scores = self.block
         extras = any(x is not None for x in (scores.slopes, scores.bias, scores.dropout))
         return tilings(target, self.kernel, max(q.shape[3], v.shape[3]), q.itemsize, extras)
 
-    def start(self, target: str, tiling: Tiling, *, compile_only: bool = False) -> Any:
+    def start(self, target: str, tiling: TileConfig, *, compile_only: bool = False) -> Any:
         """Returns the compiled kernel."""
         q, shape = self.block.q, self.results[0].shape
         by_keys = self.kernel in ("key_gradients", "bias_gradient")
-        walk = walk_of(self.block, tiling.height, tiling.width, by_keys=by_keys)
-        arguments: list[Any] = [self.operands, walk, *map(view, self.inputs + self.results)]
-        programs = prod(shape[:2]) * walk.tiles
+        visits = visits_of(self.block, tiling.height, tiling.width, by_keys=by_keys)
+        arguments: list[Any] = [self.operands, visits, *map(view, self.inputs + self.results)]
+        programs = prod(shape[:2]) * visits.tiles
         if self.kernel == "bias_gradient":
             arguments += [tuple(shape[:3]), tuple(q.shape[dim] // shape[dim] for dim in range(3))]
             programs *= -(-shape[2] // tiling.height)
@@ -50,11 +50,14 @@ class Launch(NamedTuple):
         )
 
 
-def forward_launches(block: Block, out: Tensor, lse: Tensor) -> list[Launch]:
-    return [Launch("attend", block, operands_of(block), (), (out, lse))]
+def forward_launches(block: Block, out: Tensor, lse: Tensor) -> list[KernelLaunch]:
+    return [KernelLaunch("attend", block, operands_of(block), (), (out, lse))]
 
 
-def backward_launches(block: Block, upstream: Upstream, gradients: Gradients) -> list[Launch]:
+def backward_launches(block: Block, upstream: Upstream, gradients: Gradients) -> list[KernelLaunch]:
     shared = block, operands_of(block), (rows_contiguous(upstream.grad), upstream.lse, upstream.delta)
-    found = [Launch("query_gradient", *shared, (gradients.q,)), Launch("key_gradients", *shared, gradients[1:3])]
-    return found if gradients.bias is None else [*found, Launch("bias_gradient", *shared, (gradients.bias,))]
+    found = [
+        KernelLaunch("query_gradient", *shared, (gradients.q,)),
+        KernelLaunch("key_gradients", *shared, gradients[1:3]),
+    ]
+    return found if gradients.bias is None else [*found, KernelLaunch("bias_gradient", *shared, (gradients.bias,))]

@@ -1,20 +1,20 @@
-"""How the kernels read and write a `View`. All offsets have 64 bits: a long sequence has over 2**31 elements."""
+"""How the kernels read and write a `Strided`. All offsets have 64 bits: a long sequence has over 2**31 elements."""
 
 import triton
 import triton.language as tl
 
-from meshwright.attention.backends.triton.operands import View, Walk
+from meshwright.attention.backends.triton.operands import DeviceVisits, Strided
 
 
 @triton.jit
-def origin(view: View, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+def origin(view: Strided, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     offset = tl.cast(batch, tl.int64) * view.batch + tl.cast(head, tl.int64) * view.head
     return view.pointer + offset + tl.cast(row, tl.int64) * view.row
 
 
 @triton.jit
 def vector(
-    view: View,
+    view: Strided,
     batch: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
@@ -29,8 +29,8 @@ def vector(
 
 
 @triton.jit
-def _cells(
-    view: View, batch: tl.tensor, head: tl.tensor, first: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+def _pointers(
+    view: Strided, batch: tl.tensor, head: tl.tensor, first: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     rows, columns = tl.arange(0, SIZE).to(tl.int64), tl.arange(0, WIDTH).to(tl.int64)
     return origin(view, batch, head, first) + (rows[:, None] * view.row + columns[None, :] * view.column)
@@ -48,7 +48,7 @@ def _within(
 
 @triton.jit
 def matrix(
-    view: View,
+    view: Strided,
     batch: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
@@ -58,7 +58,7 @@ def matrix(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """SIZE rows of DIM numbers, padded with zeros to WIDTH. `count` is as in `vector`."""
-    pointers = _cells(view, batch, head, first, SIZE, WIDTH)
+    pointers = _pointers(view, batch, head, first, SIZE, WIDTH)
     if count is not None:
         found = tl.load(pointers, _within(first, count, SIZE, DIM, WIDTH), 0.0)
     elif DIM < WIDTH:
@@ -70,7 +70,7 @@ def matrix(
 
 @triton.jit
 def add_to(
-    view: View,
+    view: Strided,
     batch: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
@@ -87,7 +87,7 @@ def add_to(
     HALF: tl.constexpr = rows.shape[1] // 2
     halves = tl.split(tl.permute(tl.reshape(rows, (SIZE, 2, HALF)), (0, 2, 1)))
     for half in tl.static_range(2):
-        pointers = _cells(view, batch, head, first, SIZE, HALF) + half * HALF * view.column
+        pointers = _pointers(view, batch, head, first, SIZE, HALF) + half * HALF * view.column
         inside = _within(first, count, SIZE, DIM - half * HALF, HALF)
         before = tl.load(pointers, inside, 0.0)
         if factors is not None:
@@ -96,12 +96,12 @@ def add_to(
 
 
 @triton.jit
-def slots(walk: Walk, batch: tl.tensor, tile: tl.tensor) -> tl.tuple:
+def slots(visits: DeviceVisits, batch: tl.tensor, tile: tl.tensor) -> tl.tuple:
     """Where a tile's interior ranges start, where its boundary ranges start, and where those stop."""
-    entry = walk.firsts + 2 * (batch * walk.stride + tile)
+    entry = visits.firsts + 2 * (batch * visits.stride + tile)
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 
 
 @triton.jit
-def tiles_in(walk: Walk, slot: tl.tensor) -> tl.tuple:
-    return tl.load(walk.ranges + 2 * slot), tl.load(walk.ranges + 2 * slot + 1)
+def tiles_in(visits: DeviceVisits, slot: tl.tensor) -> tl.tuple:
+    return tl.load(visits.ranges + 2 * slot), tl.load(visits.ranges + 2 * slot + 1)

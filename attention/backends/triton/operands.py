@@ -11,7 +11,7 @@ from meshwright.attention.backends.triton.visits import visits, visits_on_device
 from meshwright.comm.host_copy import to_device
 
 
-class View(NamedTuple):
+class Strided(NamedTuple):
     """A tensor of (batch, heads, rows, columns), and its strides. Those of dims that broadcast are 0."""
 
     pointer: Any
@@ -21,8 +21,8 @@ class View(NamedTuple):
     column: Any
 
 
-class Operands(NamedTuple):
-    """Tensors are `View`s, and the last five fields are known to the compiler."""
+class BlockOperands(NamedTuple):
+    """Tensors are `Strided`s, and the last five fields are known to the compiler."""
 
     q: Any
     k: Any
@@ -59,7 +59,7 @@ class Operands(NamedTuple):
     """Whether scores are left as bare products, whose scale joins the multiplication that the exponential needs."""
 
 
-class Walk(NamedTuple):
+class DeviceVisits(NamedTuple):
     """`Visits` on the device."""
 
     firsts: Any
@@ -70,12 +70,12 @@ class Walk(NamedTuple):
     """The owners from one row of the batch to the next; 0 if all share a mask."""
 
 
-def view(x: Tensor | None) -> View | None:
+def view(x: Tensor | None) -> Strided | None:
     """Missing dims are the last ones."""
     if x is None:
         return None
     strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]
-    return View(x.view(torch.uint8) if x.dtype == torch.bool else x, *strides, *[0] * (4 - x.ndim))
+    return Strided(x.view(torch.uint8) if x.dtype == torch.bool else x, *strides, *[0] * (4 - x.ndim))
 
 
 def rows_contiguous(x: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def padded(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def operands_of(block: Block) -> Operands:
+def operands_of(block: Block) -> BlockOperands:
     q, k, v, mask, scores = block
     bounds = (mask.tensor("bounds", q.device) if scores.runs is None else scores.runs[None])[:, :, None]
     bias, dropout = scores.bias, scores.dropout
@@ -97,7 +97,7 @@ def operands_of(block: Block) -> Operands:
         bias = bias.float()
     # A fused multiply-add leaves a row's largest score a rounding error away from 0, which a huge bias would blow up.
     late_scale = scores.scale > 0 and q.itemsize == 2 and not (scores.softcap or alibi or additive)
-    return Operands(
+    return BlockOperands(
         q=view(rows_contiguous(q)),
         k=view(rows_contiguous(k)),
         v=view(rows_contiguous(v)),
@@ -129,14 +129,14 @@ def operands_of(block: Block) -> Operands:
     )
 
 
-def walk_of(block: Block, height: int, width: int, *, by_keys: bool) -> Walk:
+def visits_of(block: Block, height: int, width: int, *, by_keys: bool) -> DeviceVisits:
     mask, runs, device, keys = block.mask, block.scores.runs, block.q.device, block.k.shape[2]
     tiles = -(-keys // width) if by_keys else -(-block.q.shape[2] // height)
     if runs is not None:
         tables = visits_on_device(runs, keys, height, width, by_keys=by_keys)
     else:
-        if (key := (Walk, device, height, width, by_keys)) not in mask.memo:
+        if (key := (DeviceVisits, device, height, width, by_keys)) not in mask.memo:
             found = visits(mask.bounds, mask.holes, keys, height, width, by_keys=by_keys)
             mask.memo[key] = [to_device(torch.from_numpy(x), device) for x in found]
         tables = mask.memo[key]
-    return Walk(*tables, tiles, tiles if len(tables[0]) > 2 * tiles + 1 else 0)
+    return DeviceVisits(*tables, tiles, tiles if len(tables[0]) > 2 * tiles + 1 else 0)

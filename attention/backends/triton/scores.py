@@ -9,7 +9,7 @@ import triton.language as tl
 
 from meshwright.attention.backends import dropout
 from meshwright.attention.backends.triton.load_store import origin, vector
-from meshwright.attention.backends.triton.operands import Operands, View
+from meshwright.attention.backends.triton.operands import BlockOperands, Strided
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 FIRST, SECOND = tl.constexpr(dropout.FIRST), tl.constexpr(dropout.SECOND)
@@ -22,7 +22,7 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.c
 
 @triton.jit
 def scores_of(
-    block: Operands, at: tl.tuple, products: tl.tensor, MASKED: tl.constexpr, FLIPPED: tl.constexpr
+    block: BlockOperands, at: tl.tuple, products: tl.tensor, MASKED: tl.constexpr, FLIPPED: tl.constexpr
 ) -> tl.tuple:
     """The scores, with -inf for hidden pairs, and the softcap's derivative."""
     scores, derivative = products, 1.0
@@ -54,7 +54,7 @@ def scores_of(
 
 
 @triton.jit
-def weights_of(block: Operands, scores: tl.tensor, level: tl.tensor) -> tl.tensor:
+def weights_of(block: BlockOperands, scores: tl.tensor, level: tl.tensor) -> tl.tensor:
     """exp(score - level), for a finite level."""
     if block.late_scale:
         found = tl.exp2(scores * (block.scale * LOG2_E) - level * LOG2_E)
@@ -64,7 +64,7 @@ def weights_of(block: Operands, scores: tl.tensor, level: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def after_dropout(block: Operands, at: tl.tuple, values: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
+def after_dropout(block: BlockOperands, at: tl.tuple, values: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
     """The hash is that of `Dropout.dropped`."""
     if block.query_bits is not None:
         bits = _of_queries(block.query_bits, block, at, values, FLIPPED)
@@ -86,7 +86,7 @@ def _tanh(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _in_run(run: View, block: Operands, at: tl.tuple, tile: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
+def _in_run(run: Strided, block: BlockOperands, at: tl.tuple, tile: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
     keys = _indices(tile, 0 if FLIPPED else 1)
     start, stop = _of_queries(run, block, at, tile, FLIPPED, 0), _of_queries(run, block, at, tile, FLIPPED, 1)
     return (keys >= start - at[3]) & (keys < stop - at[3])
@@ -99,20 +99,20 @@ def _indices(tile: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _of_queries(
-    view: View, block: Operands, at: tl.tuple, tile: tl.tensor, FLIPPED: tl.constexpr, column: tl.constexpr = 0
+    view: Strided, block: BlockOperands, at: tl.tuple, tile: tl.tensor, FLIPPED: tl.constexpr, column: tl.constexpr = 0
 ) -> tl.tensor:
     found = vector(view, at[0], at[1], at[2], block.queries, tile.shape[1 if FLIPPED else 0], column)
     return tl.expand_dims(found, 0 if FLIPPED else 1)
 
 
 @triton.jit
-def _of_keys(view: View, block: Operands, at: tl.tuple, tile: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
+def _of_keys(view: Strided, block: BlockOperands, at: tl.tuple, tile: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
     found = vector(view, at[0], at[1], at[3], block.keys, tile.shape[0 if FLIPPED else 1])
     return tl.expand_dims(found, 1 if FLIPPED else 0)
 
 
 @triton.jit
-def _of_pairs(view: View, block: Operands, at: tl.tuple, tile: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
+def _of_pairs(view: Strided, block: BlockOperands, at: tl.tuple, tile: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
     queries, keys = _indices(tile, 1 if FLIPPED else 0), _indices(tile, 0 if FLIPPED else 1)
     corner = origin(view, at[0], at[1], at[2]) + tl.cast(at[3], tl.int64) * view.column
     pointers = corner + (queries.to(tl.int64) * view.row + keys.to(tl.int64) * view.column)

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-Kernel = Literal["attend", "query_gradient", "key_gradients", "bias_gradient"]
+KernelName = Literal["attend", "query_gradient", "key_gradients", "bias_gradient"]
 
 
-class Tiling(NamedTuple):
+class TileConfig(NamedTuple):
     height: int
     """Queries."""
     width: int
@@ -18,9 +18,9 @@ class Tiling(NamedTuple):
     """The depth of the pipeline of loads."""
 
 
-_Row = tuple[tuple[int, int, int, int], ...]
+_ByHeadDim = tuple[tuple[int, int, int, int], ...]
 
-_HALF: dict[str, dict[Kernel, _Row]] = {
+_HALF: dict[str, dict[KernelName, _ByHeadDim]] = {
     "sm_80": {
         "attend": ((128, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 2)),
         "query_gradient": ((128, 32, 4, 3), (128, 32, 8, 3), (64, 32, 8, 2)),
@@ -44,10 +44,10 @@ _HALF: dict[str, dict[Kernel, _Row]] = {
 }
 """For 16-bit inputs, and head dims up to 64, 128 and 256."""
 
-_SMALL: _Row = ((32, 32, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1))
+_SMALL: _ByHeadDim = ((32, 32, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1))
 """For float32, whose products take three passes on NVIDIA's tensor cores, and for the gradient of a bias."""
 
-_SMALLEST = Tiling(16, 16, 4, 1)
+_SMALLEST = TileConfig(16, 16, 4, 1)
 
 
 @cache
@@ -60,26 +60,26 @@ def architecture(device: torch.device) -> str:
 
 
 @cache
-def tilings(target: str, kernel: Kernel, dim: int, itemsize: int, extras: bool) -> tuple[Tiling, ...]:
+def tilings(target: str, kernel: KernelName, dim: int, itemsize: int, extras: bool) -> tuple[TileConfig, ...]:
     """The default, then ever smaller ones for a GPU with less shared memory.
 
     `extras` says that ALiBi, a bias or dropout need registers and shared memory too.
     """
     column = (dim > 64) + (dim > 128)
     if itemsize > 2 or kernel == "bias_gradient":
-        first = Tiling(*_SMALL[column])
+        first = TileConfig(*_SMALL[column])
     else:
         family = "gfx942" if target.startswith("gfx") else "sm_100" if target.startswith("sm_10") else "sm_80"
-        first = Tiling(*_HALF.get(target, _HALF[family])[kernel][column])
+        first = TileConfig(*_HALF.get(target, _HALF[family])[kernel][column])
     if extras:
         walked = {"height": min(first.height, 32)} if kernel == "key_gradients" else {"width": min(first.width, 32)}
         first = first._replace(**walked, stages=min(first.stages, 2))
     shallow = first._replace(stages=min(first.stages, 2))
-    halved = Tiling(max(first.height // 2, 16), max(first.width // 2, 16), 4, shallow.stages)
+    halved = TileConfig(max(first.height // 2, 16), max(first.width // 2, 16), 4, shallow.stages)
     return tuple(dict.fromkeys([first, shallow, halved, _SMALLEST]))
 
 
-def rivals(default: Tiling) -> list[Tiling]:
+def tuning_candidates(default: TileConfig) -> list[TileConfig]:
     """What autotuning tries: the default, and the default with one choice changed."""
     height, width, warps, stages = default
     found = [default, default._replace(warps=12 - warps), default._replace(height=height // 2, width=width // 2)]

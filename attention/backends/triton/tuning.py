@@ -13,28 +13,28 @@ import triton
 from triton.errors import TritonError
 from triton.runtime.errors import OutOfResources
 
-from meshwright.attention.backends.triton.launch import Launch
-from meshwright.attention.backends.triton.tilings import Tiling, architecture, rivals
+from meshwright.attention.backends.triton.launch import KernelLaunch
+from meshwright.attention.backends.triton.tilings import TileConfig, architecture, tuning_candidates
 from meshwright.base.errors import UnsupportedError
 
 _WORTH_TUNING = 2**24
 """Pairs of a query and a key, in all heads. With fewer, a timing would measure the launch."""
 
-_fastest: dict[Hashable, Tiling] = {}
+_fastest: dict[Hashable, TileConfig] = {}
 
 
-def run(launches: list[Launch]) -> None:
+def run(launches: list[KernelLaunch]) -> None:
     for launch in launches:
         device = launch.block.q.device
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             _start(launch, architecture(device))
 
 
-def _start(launch: Launch, target: str) -> None:
+def _start(launch: KernelLaunch, target: str) -> None:
     candidates = launch.tilings(target)
     if _may_tune(launch):
-        if (key := _kind(launch)) not in _fastest:
-            tried = dict.fromkeys([*rivals(candidates[0]), *candidates])
+        if (key := _tuning_key(launch)) not in _fastest:
+            tried = dict.fromkeys([*tuning_candidates(candidates[0]), *candidates])
             _fastest[key] = min(tried, key=partial(_milliseconds, _on_scratch(launch), target))
         candidates = _fastest[key], *candidates
     for tiling in candidates:
@@ -45,7 +45,7 @@ def _start(launch: Launch, target: str) -> None:
     raise UnsupportedError(f'No tiling of the kernel {launch.kernel} fits this {target} GPU. Use backend="portable".')
 
 
-def _may_tune(launch: Launch) -> bool:
+def _may_tune(launch: KernelLaunch) -> bool:
     """A tiling changes the rounding, so a choice by timing may change a result's last bits from run to run."""
     if os.environ.get("MESHWRIGHT_AUTOTUNE") != "1" or torch.are_deterministic_algorithms_enabled():
         return False
@@ -54,22 +54,22 @@ def _may_tune(launch: Launch) -> bool:
     return large and not (q.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _kind(launch: Launch) -> Hashable:
+def _tuning_key(launch: KernelLaunch) -> Hashable:
     """Launches share a choice if they have the same terms, and sizes within a power of two."""
     q, k, v, mask, _ = launch.block
-    if _kind not in mask.memo:
-        mask.memo[_kind] = int((mask.bounds[..., 1] - mask.bounds[..., 0]).mean()).bit_length()
+    if _tuning_key not in mask.memo:
+        mask.memo[_tuning_key] = int((mask.bounds[..., 1] - mask.bounds[..., 0]).mean()).bit_length()
     sizes = tuple(size.bit_length() for size in (q.shape[:2].numel(), k.shape[1], q.shape[2], k.shape[2]))
-    terms = tuple(x is None for x in launch.operands)
-    return launch.kernel, q.device, q.dtype, q.shape[3], v.shape[3], terms, sizes, mask.memo[_kind]
+    options = tuple(x is None for x in launch.operands)
+    return launch.kernel, q.device, q.dtype, q.shape[3], v.shape[3], options, sizes, mask.memo[_tuning_key]
 
 
-def _on_scratch(launch: Launch) -> Launch:
+def _on_scratch(launch: KernelLaunch) -> KernelLaunch:
     """The kernels add to their results, so trials must not touch the real ones."""
     return launch._replace(results=tuple(x.clone() for x in launch.results))
 
 
-def _milliseconds(launch: Launch, target: str, tiling: Tiling) -> float:
+def _milliseconds(launch: KernelLaunch, target: str, tiling: TileConfig) -> float:
     try:
         return triton.testing.do_bench(partial(launch.start, target, tiling), warmup=5, rep=25, return_mode="median")
     except (TritonError, RuntimeError):

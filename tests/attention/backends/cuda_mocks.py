@@ -8,7 +8,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
 from meshwright.attention.backends import fastest, registry
-from meshwright.attention.backends.backend import lacking
+from meshwright.attention.backends.backend import refuse_options
 from meshwright.attention.backends.cuda import FusedOnCuda
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.backends.tiled import UNSUPPORTED
@@ -16,7 +16,7 @@ from meshwright.attention.backends.triton.backend import Triton
 from meshwright.base import torch_compat
 
 
-class Operators:
+class MockOperators:
     """Computes what a kernel's two operators specify, and holds each call to their schemas and meta kernels."""
 
     def __init__(self, patch, kernel, calls):
@@ -66,17 +66,17 @@ class Operators:
         return dscores @ key.repeat_interleave(group, 1), dk, dv
 
 
-class Gpu:
+class MockGpu:
     """`calls` counts by (kernel, direction). The portable kernel stands in for Triton."""
 
     def __init__(self, patch, prefers="cudnn", triton=True, trials=False):
         self.calls, self.prefers = Counter(), prefers
         for kernel in ("flash", "cudnn"):
-            Operators(patch, kernel, self.calls)
+            MockOperators(patch, kernel, self.calls)
         patch.setattr(cuda, "can_use_flash_attention", self.can_use_flash)
         patch.setattr(cuda, "can_use_cudnn_attention", self.can_use_cudnn)
         patch.setattr(torch_compat, "attention_choice", self.choice)
-        patch.setattr(FusedOnCuda, "refusal", lambda _, request: lacking(request, UNSUPPORTED))
+        patch.setattr(FusedOnCuda, "refusal", lambda _, request: refuse_options(request, UNSUPPORTED))
         patch.setitem(registry._backends, "fused", FusedOnCuda())
         patch.setattr(Triton, "refusal", lambda *_: None if triton else "triton is not installed")
         patch.setattr(Triton, "preferred", lambda *_: triton)

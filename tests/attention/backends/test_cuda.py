@@ -17,7 +17,7 @@ from meshwright.attention.backends.backend import Backend
 from meshwright.attention.backends.portable import Portable
 from meshwright.attention.masks import device_mask
 from meshwright.base import torch_compat
-from tests.attention.backends.cuda_mocks import Gpu
+from tests.attention.backends.cuda_mocks import MockGpu
 from tests.attention.backends.triton_cases import assert_solved
 from tests.attention.problems import on_ring, sized, split_as
 from tests.attention.strategies import masks
@@ -41,14 +41,14 @@ def deterministic_mode(**options):
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_fused_gives_the_full_and_causal_tiles_to_the_kernel_that_is_on(kernel, ranks, monkeypatch):
-    gpu, problem = Gpu(monkeypatch), sized(400, 430, batch=1, heads=4, dim=12, v_dim=16, causal=True, with_lse=True)
+    gpu, problem = MockGpu(monkeypatch), sized(400, 430, batch=1, heads=4, dim=12, v_dim=16, causal=True, with_lse=True)
     with sdpa_kernel(KERNELS[kernel]):
         assert_close(on_ring(problem, ranks, backend="fused", strategy="ring"), problem.expected())
     assert gpu.used("forward") == gpu.used("backward") == {kernel}
 
 
 def test_fused_takes_flash_first_and_the_portable_kernel_last(monkeypatch):
-    gpu, problem = Gpu(monkeypatch), small(128, causal=True)
+    gpu, problem = MockGpu(monkeypatch), small(128, causal=True)
     with sdpa_kernel(SDPBackend.MATH):
         assert_close(problem.solve(backend="fused"), problem.expected())
     assert not gpu.calls
@@ -59,7 +59,7 @@ def test_fused_takes_flash_first_and_the_portable_kernel_last(monkeypatch):
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("padding", [(1, 2), (8, 0)])
 def test_the_operators_get_aligned_copies_of_unaligned_inputs(kernel, padding, monkeypatch):
-    gpu, problem = Gpu(monkeypatch, kernel), small(128, causal=True)
+    gpu, problem = MockGpu(monkeypatch, kernel), small(128, causal=True)
     found = problem.solve(place=lambda _, x: torch.nn.functional.pad(x, padding).narrow(3, padding[0], 8))
     assert_close(found, problem.expected())
     assert gpu.calls == {(kernel, "forward"): 1, (kernel, "backward"): 1}
@@ -70,7 +70,7 @@ def test_the_operators_get_aligned_copies_of_unaligned_inputs(kernel, padding, m
 def test_any_mask(data, q_len, k_len, backend, triton):
     problem = small(q_len, k_len, batch=2, **data.draw(masks(2, q_len, k_len)))
     with pytest.MonkeyPatch.context() as patch, sdpa_kernel(data.draw(st.sampled_from([*KERNELS.values()]))):
-        Gpu(patch, triton=triton)
+        MockGpu(patch, triton=triton)
         assert_close(problem.solve(backend=backend), problem.expected())
 
 
@@ -94,13 +94,13 @@ def test_any_mask(data, q_len, k_len, backend, triton):
     ],
 )
 def test_the_calls_that_auto_makes_for_a_block(problem, forward, backward, monkeypatch):
-    gpu = Gpu(monkeypatch)
+    gpu = MockGpu(monkeypatch)
     assert_close(problem.solve(), problem.expected())
     assert [*gpu.calls.elements()] == [(x, "forward") for x in forward] + [(x, "backward") for x in backward]
 
 
 def test_many_tiles_go_to_the_operators_once_they_are_large(monkeypatch):
-    gpu, problem = Gpu(monkeypatch), small(384, cu_seqlens=[0, 128, 256, 384])
+    gpu, problem = MockGpu(monkeypatch), small(384, cu_seqlens=[0, 128, 256, 384])
     monkeypatch.setattr(fastest, "_LARGE", 2 * 128 * 128)
     assert_close(problem.solve(), problem.expected())
     assert gpu.calls == {("cudnn", "forward"): 3, ("cudnn", "backward"): 3}
@@ -108,20 +108,20 @@ def test_many_tiles_go_to_the_operators_once_they_are_large(monkeypatch):
 
 @pytest.mark.parametrize(("ranks", "tokens", "blocks"), [(4, 1024, 16), (2, 2048, 8)])
 def test_each_block_of_a_zigzag_ring_is_one_call_of_cudnn(ranks, tokens, blocks, monkeypatch):
-    gpu, problem = Gpu(monkeypatch), small(tokens, heads=1, causal=True)
+    gpu, problem = MockGpu(monkeypatch), small(tokens, heads=1, causal=True)
     assert_close(on_ring(problem, ranks, strategy="ring"), problem.expected())
     assert gpu.used("forward") == gpu.used("backward") == {"cudnn"}
     assert gpu.calls["cudnn", "forward"] == gpu.calls["cudnn", "backward"] <= blocks
 
 
 def test_the_blocks_of_one_ring_go_to_different_kernels(monkeypatch):
-    gpu, problem = Gpu(monkeypatch, trials=True), small(512, window_size=(300, 0), dtype=torch.bfloat16)
+    gpu, problem = MockGpu(monkeypatch, trials=True), small(512, window_size=(300, 0), dtype=torch.bfloat16)
     assert_solved(on_ring(problem, 4, "cp", strategy="ring"), problem)
     assert gpu.used("forward") == gpu.used("backward") >= {"cudnn", "triton"}
 
 
 def test_a_call_of_one_tile_merges_nothing_and_may_be_written_to(monkeypatch):
-    Gpu(monkeypatch)
+    MockGpu(monkeypatch)
     monkeypatch.delattr(Backend, "merge")
     out = mw.ring_attention(*(x.requires_grad_() for x in small(128).arguments.values()), causal=True)
     out.sum().backward()
@@ -143,7 +143,7 @@ def test_sdpa_kernel_around_forward_also_holds_for_backward(prefers, allowed, ex
         with sdpa_kernel(allowed):
             return mw.ring_attention(**arguments)
 
-    gpu, problem = Gpu(monkeypatch, prefers), small(128, causal=True)
+    gpu, problem = MockGpu(monkeypatch, prefers), small(128, causal=True)
     assert_close(problem.solve(attention), problem.expected())
     assert gpu.used("forward") == gpu.used("backward") == {expected}
 
@@ -151,7 +151,7 @@ def test_sdpa_kernel_around_forward_also_holds_for_backward(prefers, allowed, ex
 @pytest.mark.parametrize("triton", [True, False])
 @pytest.mark.parametrize("when", ["argument", "varlen", "forward", "backward", "warn only", "checkpoint"])
 def test_a_deterministic_backward_has_no_atomics(when, triton, monkeypatch):
-    gpu, problem = Gpu(monkeypatch, triton=triton), small(128)
+    gpu, problem = MockGpu(monkeypatch, triton=triton), small(128)
     q, k, v = inputs = [x.requires_grad_() for x in problem.arguments.values()]
     edges, warn = torch.tensor([0, 128]), when == "warn only"
     with deterministic_mode(warn_only=warn) if when == "forward" or warn else nullcontext():
@@ -169,13 +169,13 @@ def test_a_deterministic_backward_has_no_atomics(when, triton, monkeypatch):
 
 
 def test_without_triton_the_operators_still_take_their_tiles(monkeypatch):
-    gpu, problem = Gpu(monkeypatch, triton=False), small(512, window_size=(300, 0))
+    gpu, problem = MockGpu(monkeypatch, triton=False), small(512, window_size=(300, 0))
     assert_close(problem.solve(), problem.expected())
     assert gpu.used("forward") == gpu.used("backward") == {"flash"}
 
 
 def test_an_operator_that_fails_its_trial_gives_way_to_the_next(monkeypatch):
-    gpu, problem = Gpu(monkeypatch, trials=True), small(128, causal=True, dtype=torch.float16)
+    gpu, problem = MockGpu(monkeypatch, trials=True), small(128, causal=True, dtype=torch.float16)
     right = torch_compat.cudnn_attention_backward
     monkeypatch.setattr(torch_compat, "cudnn_attention_backward", lambda *a, **k: [2 * x for x in right(*a, **k)])
     with pytest.warns(UserWarning, match="cuDNN kernel failed its trial .* dq and dk and dv differ"):
@@ -191,7 +191,7 @@ def test_a_registered_back_end_comes_before_the_operators(monkeypatch):
             return "it is only causal" if request.options != {"causal"} else None
 
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
-    gpu, arguments = Gpu(monkeypatch), small(128).arguments
+    gpu, arguments = MockGpu(monkeypatch), small(128).arguments
     register_backend("own", Own())
     flash_attn_func(**arguments, causal=True, deterministic=True)
     assert not gpu.calls
@@ -201,7 +201,7 @@ def test_a_registered_back_end_comes_before_the_operators(monkeypatch):
 
 def on_a_process(problem):
     with pytest.MonkeyPatch.context() as patch:
-        gpu = Gpu(patch)
+        gpu = MockGpu(patch)
         patch.setattr(device_mask, "HOST_DEVICES", ())
         found = problem.solve(place=split_as(mw.Layout(mw.Mesh({"cp": 4}), "_, cp")), strategy="ring")
     return found, gpu.used("backward")

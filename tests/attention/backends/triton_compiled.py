@@ -57,7 +57,7 @@ def test_the_common_calls(target, dim, kernel):
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "dim", "terms"),
+    ("target", "dtype", "dim", "variant"),
     [
         (target, *call)
         for target in NATIVE
@@ -70,8 +70,8 @@ def test_the_common_calls(target, dim, kernel):
     ],
 )
 @only_long
-def test_every_other_default(target, dtype, dim, terms):
-    for launch in launches(dtype, dim, terms).values():
+def test_every_other_default(target, dtype, dim, variant):
+    for launch in launches(dtype, dim, variant).values():
         assert_runnable(report(launch, target), target)
 
 

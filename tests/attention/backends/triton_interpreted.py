@@ -14,8 +14,8 @@ from triton.runtime.errors import OutOfResources
 import meshwright as mw
 from meshwright.attention import flash_attn_varlen_func
 from meshwright.attention.backends.triton import backend, forward, tuning
-from meshwright.attention.backends.triton.launch import Launch
-from meshwright.attention.backends.triton.tilings import Tiling
+from meshwright.attention.backends.triton.launch import KernelLaunch
+from meshwright.attention.backends.triton.tilings import TileConfig
 from meshwright.attention.masks import device_mask
 from tests.attention.backends.triton_cases import FLOAT32_ONLY, assert_solved, case, options
 from tests.attention.problems import on_ring, sized
@@ -58,13 +58,13 @@ def _faster_interpreter():
 @pytest.fixture
 def started(monkeypatch):
     """Each launch's kernel and tiling."""
-    found, start = [], Launch.start
+    found, start = [], KernelLaunch.start
 
     def watched(self, target, tiling):
         found.append((self.kernel, tiling))
         return start(self, target, tiling)
 
-    monkeypatch.setattr(Launch, "start", watched)
+    monkeypatch.setattr(KernelLaunch, "start", watched)
     return found
 
 
@@ -167,14 +167,14 @@ def test_a_mask_first_met_in_inference_mode_still_trains():
 
 
 def test_a_tiling_that_does_not_fit_gives_way_to_a_smaller_one(started, monkeypatch):
-    problem, start, most = case("causal", tokens=22, batch=1, heads=1), Launch.start, 16
+    problem, start, most = case("causal", tokens=22, batch=1, heads=1), KernelLaunch.start, 16
 
     def on_a_small_gpu(self, target, tiling):
         if tiling.height > most:
             raise OutOfResources(2, 1, "shared memory")
         return start(self, target, tiling)
 
-    monkeypatch.setattr(Launch, "start", on_a_small_gpu)
+    monkeypatch.setattr(KernelLaunch, "start", on_a_small_gpu)
     assert_solved(problem.solve(backend="triton"), problem)
     assert [tiling.height for _, tiling in started] == [16] * 3
     most = 0
@@ -183,7 +183,7 @@ def test_a_tiling_that_does_not_fit_gives_way_to_a_smaller_one(started, monkeypa
 
 
 def test_autotuning_keeps_the_fastest_tiling_and_its_trials_leave_no_trace(started, monkeypatch):
-    problem, best, timed = case("causal", tokens=16, batch=1, heads=1), Tiling(32, 16, 4, 2), []
+    problem, best, timed = case("causal", tokens=16, batch=1, heads=1), TileConfig(32, 16, 4, 2), []
 
     def clock(run, **_):
         timed.append(run.args[1])

@@ -29,7 +29,7 @@ TARGETS = {
 }
 
 
-class Report(NamedTuple):
+class CompilerReport(NamedTuple):
     tiling: tuple
     shared: int
     tensor_memory: int
@@ -42,7 +42,7 @@ class Report(NamedTuple):
     atomics: bool
 
 
-class Recorder(Backend):
+class LaunchRecorder(Backend):
     def __init__(self):
         self.launches = []
 
@@ -59,32 +59,32 @@ class Recorder(Backend):
         self.launches += backward_launches(*arguments)
 
 
-RECORDER = Recorder()
+RECORDER = LaunchRecorder()
 
 
-def launches(dtype, dim, terms="causal"):
+def launches(dtype, dim, variant="causal"):
     """The launches of a call, by kernel. "all" turns on every term, and "ones" makes every size 1.
 
     "unread" has padding and documents that stay on the device.
     """
     if not RECORDER.launches:
         register_backend("recorder", RECORDER)
-    batch, tokens, heads, kv_heads = (1, 1, 1, 1) if terms == "ones" else (2, 512, 8, 2)
+    batch, tokens, heads, kv_heads = (1, 1, 1, 1) if variant == "ones" else (2, 512, 8, 2)
     q, k, v = (torch.zeros(batch, tokens, n, dim, dtype=dtype, requires_grad=True) for n in (heads, kv_heads, kv_heads))
     options = {"causal": True}
-    if terms in ("all", "ones"):
+    if variant in ("all", "ones"):
         options |= {"softcap": 30.0, "alibi_slopes": torch.ones(heads), "dropout_p": 0.1}
         options["attn_mask"] = torch.full((heads, tokens, tokens), -1e4, requires_grad=True)
-    if terms in ("all", "masks"):
+    if variant in ("all", "masks"):
         kept = (torch.arange(tokens) != 100).expand(batch, -1)
         options |= {"window_size": (200, 0), "sink_token_length": 4, "key_padding_mask": kept, "alignment": "top-left"}
         options.setdefault("attn_mask", torch.ones(tokens, tokens, dtype=torch.bool))
-    if terms == "unread":
+    if variant == "unread":
         options |= {"key_padding_mask": torch.ones(batch, tokens) > 0, "cu_seqlens": torch.tensor([0, 9, tokens])}
         options["alignment"] = "top-left"
     with (
         patch.object(device_mask, "HOST_DEVICES", ()),
-        patch.object(attention_call, "takes_device_masks", lambda *_: terms == "unread"),
+        patch.object(attention_call, "takes_device_masks", lambda *_: variant == "unread"),
     ):
         mw.ring_attention(q, k, v, **options, backend="recorder").sum().backward()
     return {launch.kernel: launch for launch in RECORDER.launches}
@@ -108,7 +108,7 @@ def report(launch, target, tiling=None):
             file.flush()
             listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         usage = re.search(r"REG:(?P<used>\d+) STACK:(?P<stack>\d+)", listing)
-    return Report(
+    return CompilerReport(
         tuple(tiling),
         kernel.metadata.shared,
         getattr(kernel.metadata, "tmem_size", None) or 0,

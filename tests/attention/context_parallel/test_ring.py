@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import meshwright as mw
-from meshwright.attention.backends.cpu import Fused
+from meshwright.attention.backends.cpu import FusedOnCpu
 from meshwright.attention.context_parallel import ring
 from tests.attention.dense import dense_attention, needs_redispatch
 from tests.attention.problems import on_ring, sized, split_as
@@ -152,7 +152,7 @@ def test_no_rank_holds_all_keys_and_messages_travel_during_compute(ranks, monkey
 
     monkeypatch.setattr(ring, "post", watched_post)
     for name in ("forward", "backward"):
-        monkeypatch.setattr(Fused, name, watched(name, getattr(Fused, name)))
+        monkeypatch.setattr(FusedOnCpu, name, watched(name, getattr(FusedOnCpu, name)))
     on_ring(sized(72, dtype=torch.bfloat16), ranks, strategy="ring")
     assert all(max(held) < 72 for held in peak)
     steps = {2: 3, 3: 4, 4: 3}[ranks]
@@ -174,7 +174,7 @@ def test_values_that_are_not_finite_come_out_as_on_one_device(which, rows, value
     assert_close(mw.simulate(lambda: program().full(), 2)[0], dense_attention(*inputs).float(), equal_nan=True)
 
 
-def traffic(problem, layout, measure=bytes_moved, topology=None, **more):
+def communication(problem, layout, measure=bytes_moved, topology=None, **more):
     def program():
         mw.set_topology(topology)
         arguments = {name: split_as(layout)(name, x) for name, x in problem.arguments.items()}
@@ -198,13 +198,13 @@ def traffic(problem, layout, measure=bytes_moved, topology=None, **more):
 @pytest.mark.parametrize("strategy", ["ring", "all-gather"])
 def test_keys_go_only_to_ranks_that_see_them(mask, tokens, strategy):
     token = 2 * 2 * 2 * 8 * 8
-    assert traffic(sized(40, **mask), on({"cp": 4}, "_, cp"), strategy=strategy) == [token * n for n in tokens]
+    assert communication(sized(40, **mask), on({"cp": 4}, "_, cp"), strategy=strategy) == [token * n for n in tokens]
 
 
 def test_an_all_gather_is_one_round(monkeypatch):
     rounds, post = [], ring.post
     monkeypatch.setattr(ring, "post", lambda sends, *rest: (rounds.append(len(sends)), post(sends, *rest))[1])
-    traffic(sized(40), on({"cp": 4}, "_, cp"), strategy="all-gather")
+    communication(sized(40), on({"cp": 4}, "_, cp"), strategy="all-gather")
     assert rounds == [6] * 4
 
 
@@ -212,21 +212,21 @@ def test_an_all_gather_is_one_round(monkeypatch):
     ("heads", "kv_heads", "each"), [(8, 8, [2] * 4), (8, 2, [2] * 4), (7, 7, [2, 2, 2, 1]), (3, 1, [1, 1, 1, 0])]
 )
 def test_ulysses_deals_out_heads_that_do_not_divide(heads, kv_heads, each, monkeypatch):
-    seen, forward = [0] * 4, Fused.forward
+    seen, forward = [0] * 4, FusedOnCpu.forward
 
     def watched(self, block, *results):
         assert block.q.shape[2] == block.k.shape[2] == 40
         seen[mw.rank()] += block.q.shape[1]
         forward(self, block, *results)
 
-    monkeypatch.setattr(Fused, "forward", watched)
-    traffic(sized(40, heads=heads, kv_heads=kv_heads), on({"cp": 4}, "_, zigzag(cp)"), strategy="ulysses")
+    monkeypatch.setattr(FusedOnCpu, "forward", watched)
+    communication(sized(40, heads=heads, kv_heads=kv_heads), on({"cp": 4}, "_, zigzag(cp)"), strategy="ulysses")
     assert seen == each
 
 
 @pytest.mark.parametrize("layout", [on({"ring": 3, "heads": 2}, "_, ring*heads"), on({"cp": 4}, "_, cp")])
 def test_a_hybrid_trades_heads_along_the_inner_axis_and_rings_along_the_outer(layout):
-    for rank, messages in enumerate(traffic(sized(24), layout, messages_to, strategy="hybrid")):
+    for rank, messages in enumerate(communication(sized(24), layout, messages_to, strategy="hybrid")):
         assert {peer for peer, _ in messages} == {rank ^ 1, *range(rank % 2, layout.mesh.size, 2)} - {rank}
 
 
@@ -241,7 +241,7 @@ def test_a_hybrid_trades_heads_along_the_inner_axis_and_rings_along_the_outer(la
     ],
 )
 def test_the_default_takes_the_cheapest_strategy_that_keeps_the_keys_split(problem, hosts, expected):
-    found = partial(traffic, problem, on({"cp": 4}, "_, cp"), messages_to, hosts)
+    found = partial(communication, problem, on({"cp": 4}, "_, cp"), messages_to, hosts)
     assert [name for name in ("ring", "ulysses", "hybrid") if found(strategy=name) == found()] == [expected]
 
 

@@ -62,7 +62,10 @@ def test_tiles_cover_each_visible_pair_once(data, size, split):
 def tiles_by_step(ranks, split, size, rank, **options):
     spans = tuple(on({"cp": ranks}, split).region((size,), peer)[0] for peer in range(ranks))
     schedule = schedule_for(mask_for(1, size, size, **options), ROW, spans, spans, rank)
-    return [schedule.own.tiles, *(parcel.received.tiles if parcel.received else () for [parcel] in schedule.steps)]
+    return [
+        schedule.own.tiles,
+        *(kv_chunk.received.tiles if kv_chunk.received else () for [kv_chunk] in schedule.steps),
+    ]
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])

@@ -9,8 +9,8 @@ from meshwright.base.errors import LayoutError
 def test_rank_i_has_pieces_i_from_each_end_at_any_length(ranks):
     for length in range(35):
         x = torch.randn(2, length, 3)
-        pieces = x.tensor_split(2 * ranks, dim=1)
-        expected = torch.cat([piece for i in range(ranks) for piece in (pieces[i], pieces[-1 - i])], dim=1)
+        chunks = x.tensor_split(2 * ranks, dim=1)
+        expected = torch.cat([chunk for i in range(ranks) for chunk in (chunks[i], chunks[-1 - i])], dim=1)
         assert torch.equal(to_zigzag(x, ranks), expected)
         assert torch.equal(from_zigzag(expected, ranks), x)
 
