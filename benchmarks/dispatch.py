@@ -41,7 +41,7 @@ def main():
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     mesh = mw.Mesh({"x": 2})
     for tracked in (False, True):
-        print(f"Microseconds per call on 8x8 pieces, {'with' if tracked else 'without'} autograd: ours, DTensor, ratio")
+        print(f"Microseconds per call on 8x8 shards, {'with' if tracked else 'without'} autograd: ours, DTensor, ratio")
         ours = [mw.ones((16, 8), mw.Layout(mesh, "x")) for _ in range(2)] + [mw.ones((8, 8), mw.Layout(mesh, "_"))]
         theirs = [mw.to_dtensor(x.clone()) for x in ours]
         for tensors in (ours, theirs):

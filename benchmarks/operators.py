@@ -3,7 +3,7 @@
     python -m benchmarks.operators [EVERY]
 
 Both get the same two samples of every EVERY-th operator, in the same layouts. Those are the ones that DTensor has:
-uneven chunks, replicas and pending reductions. An operator counts under its worst sample.
+uneven chunks, replicas and Partial layouts. An operator counts under its worst sample.
 """
 
 import logging
@@ -53,10 +53,10 @@ def on_dtensor(case, device_mesh):
         with mode.disable():
             x = plain(x).detach()
             layout = random_layout(rng, x, CHUNKS)
-            pieces = {rank: exact_term(x, layout, rank).contiguous() for rank in MESH.ranks}
+            shards = {rank: exact_term(x, layout, rank).contiguous() for rank in MESH.ranks}
             stride = torch.empty(x.shape, device="meta").stride()
         placements = list(map(their_placement, layout.placements))
-        return dtensor.DTensor.from_local(LocalTensor(pieces), device_mesh, placements, shape=x.shape, stride=stride)
+        return dtensor.DTensor.from_local(LocalTensor(shards), device_mesh, placements, shape=x.shape, stride=stride)
 
     def plain(x):
         return x._local_tensors[0] if isinstance(x, LocalTensor) else x

@@ -35,8 +35,8 @@ def forward_and_backward(attention, q, k, v, grad, **mask):
 
 
 def on_ring(layout, tokens=TOKENS, **mask):
-    pieces = [mw.randn(1, tokens, heads, DIM, layout=layout) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)]
-    return partial(forward_and_backward, mw.ring_attention, *pieces, **mask)
+    shards = [mw.randn(1, tokens, heads, DIM, layout=layout) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)]
+    return partial(forward_and_backward, mw.ring_attention, *shards, **mask)
 
 
 def scaling(causal, split):

@@ -33,7 +33,7 @@ def on(ranks, notation):
     return mw.Layout(mw.Mesh({"dp": ranks // 8, "tp": 8}), notation)
 
 
-def holding(tensors):
+def module_with(tensors):
     module = torch.nn.Module()
     for number, tensor in enumerate(tensors):
         module.register_buffer(f"t{number}", tensor)
@@ -83,7 +83,7 @@ def _(n, folder):
 
 @case("ranks: inspect a checkpoint", 8)
 def _(n, folder):
-    mw.simulate(lambda: mw.save(folder, holding(mw.zeros(n, 2, layout=on(n, "dp*tp")) for _ in range(4))), n)
+    mw.simulate(lambda: mw.save(folder, module_with(mw.zeros(n, 2, layout=on(n, "dp*tp")) for _ in range(4))), n)
     return partial(inspect, folder)
 
 
@@ -110,11 +110,11 @@ def _(n, folder):
 
 
 def saving(make, n, folder):
-    return partial(mw.save, folder, holding(make(n)), progress=False)
+    return partial(mw.save, folder, module_with(make(n)), progress=False)
 
 
 def loading(make, n, folder):
-    mw.save(folder, model := holding(make(n)), progress=False)
+    mw.save(folder, model := module_with(make(n)), progress=False)
     return partial(mw.load, folder, model, progress=False)
 
 
@@ -134,13 +134,13 @@ case("MiB in a tensor: load", 16)(partial(loading, large))
 
 @case("tensors: inspect", 100)
 def _(n, folder):
-    mw.save(folder, holding(many(n)))
+    mw.save(folder, module_with(many(n)))
     return partial(inspect, folder)
 
 
 @case("tensors: export and load", 200)
 def _(n, folder):
-    model = holding(many(n))
+    model = module_with(many(n))
     return lambda: (mw.export(folder, model, progress=False), mw.load(folder, model, progress=False))
 
 

@@ -1,4 +1,8 @@
-"""Say where a tensor's pieces live; Meshwright does the rest, with the result that one device would give."""
+"""Sharded tensors, ring attention and parallel models for PyTorch, with the result that one device would give.
+
+To train a model on many devices, start with `Mesh` and `parallelize`. To shard tensors yourself, start with `Layout`
+and `distribute`. `simulate` runs either on any number of ranks in one process.
+"""
 
 from meshwright.advise.search import advise
 from meshwright.attention import ring_attention

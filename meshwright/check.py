@@ -1,4 +1,4 @@
-"""One training step on a mesh, beside the same step on one device."""
+"""`check`: runs one training step on a mesh and on one device, and reports where they differ."""
 
 import copy
 import math
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from meshwright.base.errors import LayoutError
 from meshwright.comm.simulate import simulate
 from meshwright.comm.world import communicator
-from meshwright.example_step import called, loss_of
+from meshwright.example_step import call_model, loss_of
 from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.parallelize import parallelize
 from meshwright.placement.mesh import Mesh
@@ -29,7 +29,7 @@ _SHOWN = 5
 class Difference(NamedTuple):
     name: str
     error: float
-    """The norm of the difference, over that of the one-device value."""
+    """The norm of the difference, divided by the norm of the one-device value."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +43,7 @@ class Report:
     """The first module to finish whose output differs. The model itself is named "the model"."""
     fallbacks: list[str]
     reshards: list[Event]
-    """The largest that the mesh's first rank received, largest first."""
+    """The reshards in which the mesh's first rank received most, largest first."""
     tolerance: float
     reference: str
 
@@ -67,20 +67,33 @@ class Report:
         return "\n".join(lines)
 
 
-class _Step(NamedTuple):
+class _StepResult(NamedTuple):
     loss: float
     outputs: dict[tuple[str, int, Any], Tensor]
-    """By module, call and place in the result, in the order in which they were finished."""
+    """Each is keyed by its module, the number of the call and its path in the result, in order of completion."""
     gradients: dict[str, Tensor | None]
 
 
 def check(
     make_model: Callable[[], nn.Module], batch: Any, mesh: Mesh, *, tolerance: float | None = None, **options: Any
 ) -> Report:
-    """Run forward and backward under `simulate` and on one device, and compare them. `options` are `parallelize`'s.
+    """Run forward and backward on a simulated mesh and on one device, and compare loss, outputs and gradients.
 
-    `batch` is a dict of keyword arguments, a tuple of positional ones, or one argument. The loss is the model's result
-    if that is a scalar, or its "loss", or else a fixed weighted mean of its first float tensor.
+    The loss is the model's result if that is a scalar, or its "loss", or else a fixed weighted mean of its first float
+    tensor. The report is true if both runs agree. Printed, it names the first module whose output differs, the
+    operators that ran replicated and the largest reshards.
+
+    Args:
+        make_model: A function that builds the model. It is called once for each rank, under the same seed.
+        batch: The model's arguments: a dict of keyword arguments, a tuple of positional ones, or one argument.
+        mesh: The mesh to try.
+        tolerance: The relative error to allow. The default is 1e-4, or 0.05 if the model computes in 16 bits.
+        **options: Further arguments for `parallelize`.
+
+    Example:
+        >>> report = mw.check(lambda: nn.Linear(4, 3), torch.randn(5, 4), mw.Mesh({"fsdp": 2}))
+        >>> bool(report), report.fallbacks
+        (True, [])
     """
     if isinstance(make_model, nn.Module) or not callable(make_model) or not isinstance(mesh, Mesh):
         raise LayoutError("check takes a function that builds the model, a batch and a Mesh: check(Net, batch, mesh).")
@@ -105,7 +118,7 @@ def check(
 
 
 def _fresh(make_model: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
-    """`make_model`, or if it gives the same parameters each time, copies of its model."""
+    """Return `make_model`, wrapped to copy its model if it gives the same parameters each time."""
     first, second = make_model(), make_model()
     if not isinstance(first, nn.Module):
         raise LayoutError(f"check's make_model must return a Module, not {type(first).__name__}.")
@@ -113,8 +126,10 @@ def _fresh(make_model: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
     return (lambda: copy.deepcopy(make_model())) if shared else make_model
 
 
-def _on_one_device(make: Callable[[], nn.Module], options: Mapping[str, Any], batch: Any) -> tuple[_Step, str, bool]:
-    """The step, what ran it, and whether any of it had 16 bits."""
+def _on_one_device(
+    make: Callable[[], nn.Module], options: Mapping[str, Any], batch: Any
+) -> tuple[_StepResult, str, bool]:
+    """Run the reference step. Return its result, a description of what ran it, and whether it computed in 16 bits."""
     start, model, dtype = torch.get_rng_state(), make(), options.get("compute_dtype")
     coarse = any(x.is_floating_point() and (dtype or x.dtype).itemsize < 4 for x in model.parameters())
     with unsplit():
@@ -134,18 +149,18 @@ def _random_state(model: nn.Module) -> Tensor:
     return torch.cat([torch.get_rng_state(), *(torch.get_device_module(x).get_rng_state(x) for x in devices)])
 
 
-def _step(model: nn.Module, batch: Any) -> tuple[_Step, list[Event]]:
+def _step(model: nn.Module, batch: Any) -> tuple[_StepResult, list[Event]]:
     model.zero_grad()
     with trace() as traced, torch.enable_grad():
         with _recorded(model) as outputs:
-            loss = loss_of(called(model, batch))
+            loss = loss_of(call_model(model, batch))
         if loss.requires_grad:
             loss.backward()
-    gradients = {name: None if x.grad is None else _whole(x.grad) for name, x in model.named_parameters()}
+    gradients = {name: None if x.grad is None else _full(x.grad) for name, x in model.named_parameters()}
     # Under a mesh, a plain output is one rank's own, as inside experts, or needed no other rank.
-    spread = isinstance(loss, DistTensor) and loss.layout.mesh.size > 1
-    wholes = {key: _whole(x) for key, x in outputs.items() if isinstance(x, DistTensor) or not spread}
-    return _Step(loss.item(), wholes, gradients), traced.events
+    distributed = isinstance(loss, DistTensor) and loss.layout.mesh.size > 1
+    full_outputs = {key: _full(x) for key, x in outputs.items() if isinstance(x, DistTensor) or not distributed}
+    return _StepResult(loss.item(), full_outputs, gradients), traced.events
 
 
 @contextmanager
@@ -167,7 +182,7 @@ def _recorded(model: nn.Module) -> Iterator[dict[tuple[str, int, Any], Tensor]]:
             hook.remove()
 
 
-def _whole(x: Tensor) -> Tensor:
+def _full(x: Tensor) -> Tensor:
     return (x.full() if isinstance(x, DistTensor) else x).detach().to_dense()
 
 
@@ -180,7 +195,7 @@ def _error(found: Tensor | None, expected: Tensor | None, floor: float = 0.0) ->
     return 0.0 if not distance else distance / size if size and not math.isnan(distance) else math.inf
 
 
-def _worst_gradient(found: _Step, expected: _Step) -> Difference | None:
+def _worst_gradient(found: _StepResult, expected: _StepResult) -> Difference | None:
     # A gradient that is zero but for rounding, such as that of a key's bias, is measured against the others.
     norms = [float(x.double().nan_to_num(0, 0, 0).norm()) for x in expected.gradients.values() if x is not None]
     floor = max(norms, default=0) / 100
@@ -188,7 +203,7 @@ def _worst_gradient(found: _Step, expected: _Step) -> Difference | None:
     return max(errors, key=lambda difference: difference.error, default=None)
 
 
-def _first_difference(found: _Step, expected: _Step, tolerance: float) -> Difference | None:
+def _first_difference(found: _StepResult, expected: _StepResult, tolerance: float) -> Difference | None:
     errors = (
         Difference(key[0], _error(x, expected.outputs[key]))
         for key, x in found.outputs.items()

@@ -23,7 +23,7 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu-stand-ins", action="store_true", help="run tests/gpu on the CPU, to check those tests")
+    parser.addoption("--mock-gpu", action="store_true", help="run tests/gpu on the CPU, to check those tests")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,1 +1,1 @@
-"""Choosing a mesh, by running the real program on shapes alone."""
+"""Chooses a mesh by dry runs: the real program runs as one rank, on fake tensors and a fake back end."""

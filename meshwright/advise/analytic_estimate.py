@@ -1,4 +1,7 @@
-"""Rough costs of every mesh, which only decide which of them are rehearsed. No candidate's figure comes from here."""
+"""Estimates the time and memory of every mesh by formulas, to decide which meshes are worth a dry run.
+
+No figure of a candidate comes from here.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from meshwright.advise.dry_run import Job
+from meshwright.advise.dry_run import Workload
 from meshwright.comm.hardware import Profile
-from meshwright.example_step import called, loss_of
+from meshwright.example_step import call_model, loss_of
 from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.expert_parallel.experts import is_fused_experts
 from meshwright.parallel.fsdp.unit import repeated_blocks
@@ -20,57 +23,56 @@ from meshwright.placement.topology import Topology
 
 
 @dataclass(frozen=True)
-class Totals:
-    """Of one step on one rank. Those that grow with the batch are for one row of it."""
+class ModelTotals:
+    """What a dry run on one rank shows of a model. Figures that grow with the batch are for one row of it."""
 
     elements: int
     experts: int
-    """The elements that are experts'."""
+    """The number of parameter elements that belong to experts."""
     largest_block: int
     outside_blocks: int
     blocks: int
     most_experts: int
-    stored: int
-    """Bytes of an element at rest."""
-    used: int
+    sharded_itemsize: int
+    unsharded_itemsize: int
     seconds: float
     host_seconds: float
     activations: float
     boundaries: float
-    """Bytes of the blocks' results."""
+    """The bytes of the blocks' outputs, which activation checkpointing keeps."""
     tokens: int
 
 
-class Guess(NamedTuple):
+class Estimate(NamedTuple):
     seconds: float
     peak_bytes: float
     axes: tuple[tuple[str, int], ...]
     recompute: bool
 
 
-def totals_of(job: Job, rows: int, tokens: int) -> Totals:
+def totals_of(workload: Workload, rows: int, tokens: int) -> ModelTotals:
     boundaries = [0]
 
-    def note(module: nn.Module, args: Any, output: Any) -> None:
+    def count_output(module: nn.Module, args: Any, output: Any) -> None:
         boundaries[0] += next((x.nbytes for _, x in tensor_paths(output)), 0)
 
     def elements(*modules: nn.Module) -> int:
         return sum(map(Tensor.numel, {x: None for module in modules for x in module.parameters()}))
 
-    source, blocks = job.model, list(repeated_blocks(job.model))
+    source, blocks = workload.model, list(repeated_blocks(workload.model))
     experts: list[Any] = [module for module in source.modules() if is_fused_experts(module)]
     count = max(elements(source), 1)
-    with job.wrapped(Mesh({"dp": 1}), False) as (model, rehearsal):
+    with workload.wrapped(Mesh({"dp": 1}), False) as (model, backend):
         stored = max((x.itemsize for x in model.parameters()), default=4)
-        used = job.compute_dtype.itemsize if job.compute_dtype else stored
+        used = workload.compute_dtype.itemsize if workload.compute_dtype else stored
         for block in repeated_blocks(model):
-            block.register_forward_hook(note)
-        rehearsal.restart()
-        before, loss = rehearsal.mode.bytes, loss_of(called(model, job.batch))
-        saved = max(rehearsal.mode.peak - before - count * used * (used != stored), 0)
+            block.register_forward_hook(count_output)
+        backend.restart()
+        before, loss = backend.mode.bytes, loss_of(call_model(model, workload.batch))
+        saved = max(backend.mode.peak - before - count * used * (used != stored), 0)
         if loss.requires_grad:
             loss.backward()
-    return Totals(
+    return ModelTotals(
         count,
         elements(*experts),
         max(map(elements, blocks), default=0),
@@ -79,16 +81,16 @@ def totals_of(job: Job, rows: int, tokens: int) -> Totals:
         max((module.num_experts for module in experts), default=1),
         stored,
         used,
-        rehearsal.computing / rows,
-        rehearsal.host - (0 if job.profile.accelerator else rehearsal.computing),
+        backend.computing / rows,
+        backend.host - (0 if workload.profile.accelerator else backend.computing),
         saved / rows,
         boundaries[0] / rows,
         tokens,
     )
 
 
-def guesses(totals: Totals, size: int, rows: int, profile: Profile, links: Topology) -> list[Guess]:
-    """For each set of degrees, its best order, without checkpointing and with. The fastest come first."""
+def estimates(totals: ModelTotals, size: int, rows: int, profile: Profile, links: Topology) -> list[Estimate]:
+    """Estimate each set of axis sizes in its best order, without checkpointing and with. The fastest come first."""
     found = []
     for degrees in _degrees(size, ["ep", "cp", "tp", "fsdp", "dp"]):
         if degrees["ep"] <= totals.most_experts and degrees["cp"] <= totals.tokens:
@@ -97,8 +99,8 @@ def guesses(totals: Totals, size: int, rows: int, profile: Profile, links: Topol
             active = active or [("dp", 1)]
             orders = list(permutations(active)) if size > links.ranks_per_host else [tuple(active)]
             for recompute in (False, True):
-                options = (_guess(totals, axes, recompute, rows, profile, links) for axes in orders)
-                found.append(min(options, key=lambda guess: guess.seconds))
+                options = (_estimate(totals, axes, recompute, rows, profile, links) for axes in orders)
+                found.append(min(options, key=lambda estimate: estimate.seconds))
     return sorted(found)
 
 
@@ -111,41 +113,46 @@ def _degrees(size: int, axes: list[str]) -> Iterator[dict[str, int]]:
         yield from ({axes[0]: degree} | rest for rest in _degrees(size // degree, axes[1:]))
 
 
-def _guess(
-    totals: Totals, axes: tuple[tuple[str, int], ...], recompute: bool, batch: int, profile: Profile, links: Topology
-) -> Guess:
+def _estimate(
+    totals: ModelTotals,
+    axes: tuple[tuple[str, int], ...],
+    recompute: bool,
+    batch: int,
+    profile: Profile,
+    links: Topology,
+) -> Estimate:
     degrees = dict(axes)
     dp, fsdp, ep, cp, tp = (degrees.get(axis, 1) for axis in ("dp", "fsdp", "ep", "cp", "tp"))
     near, room = {}, links.ranks_per_host
     for axis, degree in reversed(axes):
         near[axis], room = min(degree, room), max(room // degree, 1)
 
-    def moved(nbytes: float, names: tuple[str, ...], rounds: float, *, pooled: bool = True) -> float:
-        """A collective along these axes. What the ranks of a host all need crosses to it once."""
+    def collective(nbytes: float, names: tuple[str, ...], rounds: float, *, shared: bool = True) -> float:
+        """Time a collective along these axes. What all ranks of a host need is sent to that host once if `shared`."""
         count, local = (prod(sizes.get(name, 1) for name in names) for sizes in (degrees, near))
-        inter_node = nbytes * (1 - local / count) / (local if pooled else 1)
+        inter_node = nbytes * (1 - local / count) / (local if shared else 1)
         # The exchange between hosts and the one inside each follow one another.
         intra_node = nbytes * (1 - 1 / local)
         return transfer_seconds(links, intra_node, 0, rounds) + transfer_seconds(links, 0, inter_node, rounds)
 
     rows, again, blocks = -(-batch // (dp * fsdp * ep)), 4 / 3 if recompute else 1, totals.blocks
-    own, dense = totals.elements / (tp * fsdp * cp * ep), (totals.elements - totals.experts) / tp
-    stream, wire = rows * totals.boundaries / cp, 2 * totals.used + totals.stored
+    shard_bytes = totals.sharded_itemsize * totals.elements / (tp * fsdp * cp * ep)
+    dense = (totals.elements - totals.experts) / tp
+    stream, wire = rows * totals.boundaries / cp, 2 * totals.unsharded_itemsize + totals.sharded_itemsize
     compute = rows * totals.seconds * again / (tp * cp)
-    exposed = moved(8 * stream * (1.5 if recompute else 1), ("tp",), 8 * blocks)
-    exposed += moved(8 * stream * again / tp, ("ep",), 4 * blocks, pooled=False)
-    hidden = moved(wire * dense, ("fsdp", "cp", "ep"), 3 * blocks)
-    hidden += moved(wire * totals.experts / (ep * tp), ("fsdp", "cp"), 0)
-    hidden += moved(2 * totals.stored * own, ("dp",), 2 * blocks)
-    hidden += moved(min(2 * cp, 6) * stream / tp, ("cp",), 3 * blocks * min(cp - 1, 4), pooled=False)
-    step, host = kernel_seconds(Work(20 * totals.stored * own), profile.rates), totals.host_seconds * again
+    exposed = collective(8 * stream * (1.5 if recompute else 1), ("tp",), 8 * blocks)
+    exposed += collective(8 * stream * again / tp, ("ep",), 4 * blocks, shared=False)
+    hidden = collective(wire * dense, ("fsdp", "cp", "ep"), 3 * blocks)
+    hidden += collective(wire * totals.experts / (ep * tp), ("fsdp", "cp"), 0)
+    hidden += collective(2 * shard_bytes, ("dp",), 2 * blocks)
+    hidden += collective(min(2 * cp, 6) * stream / tp, ("cp",), 3 * blocks * min(cp - 1, 4), shared=False)
+    step, host = kernel_seconds(Work(20 * shard_bytes), profile.rates), totals.host_seconds * again
     if profile.accelerator:
         seconds = max(max(compute + exposed, hidden) + 0.1 * min(compute, hidden), host) + step + 1e-3 * hidden
     else:
         seconds = compute + exposed + hidden + step + host
     kept = totals.boundaries + 2 * totals.activations / blocks if recompute else totals.activations
-    in_use = (totals.outside_blocks + 2 * totals.largest_block) / tp * wire
-    transient = max(
-        rows * min(kept, totals.activations) / (tp * cp) + in_use * (fsdp * cp * ep > 1), 2 * totals.stored * own
-    )
-    return Guess(seconds, 3 * totals.stored * own + transient, axes, recompute)
+    unsharded = (totals.outside_blocks + 2 * totals.largest_block) / tp * wire
+    activations = rows * min(kept, totals.activations) / (tp * cp)
+    transient = max(activations + unsharded * (fsdp * cp * ep > 1), 2 * shard_bytes)
+    return Estimate(seconds, 3 * shard_bytes + transient, axes, recompute)

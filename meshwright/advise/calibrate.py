@@ -21,7 +21,10 @@ from meshwright.tensor.factories import ones
 
 
 def calibrate() -> Profile:
-    """Every rank calls it, and gets the same profile. A link that no two ranks share keeps its nominal rate."""
+    """Measure the device and the links. All ranks call it, and get the same profile.
+
+    A link that no two ranks share keeps its nominal rate.
+    """
     here = communicator()
     local = int(os.environ.get("LOCAL_WORLD_SIZE", here.world_size))
     on_gpu = torch.cuda.is_available() and torch.cuda.device_count() >= local
@@ -53,23 +56,23 @@ def calibrate() -> Profile:
 
 
 def _link(device: torch.device, data: torch.Tensor, step: int, group: int) -> tuple[float, float] | None:
-    """The bandwidth and latency of a ring, in each `group` of ranks, between ranks that are `step` apart."""
+    """Measure bandwidth and latency between ranks that are `step` apart, in rings inside each `group` of ranks."""
     if step >= group:
         return None
-    rank, room = communicator().rank, torch.empty_like(data)
+    rank, received = communicator().rank, torch.empty_like(data)
     after, before = (rank - rank % group + (rank + shift) % group for shift in (step, -step))
     ring = Group.of(range(rank - rank % group, rank - rank % group + group), device)
 
     def exchange(count: int, times: int) -> None:
         for _ in range(times):
-            post([(after, data[:count])], [(before, room[:count])], ("calibrating",), ring)()
+            post([(after, data[:count])], [(before, received[:count])], ("calibrating",), ring)()
 
     latency = _seconds(device, partial(exchange, 1, 20)) / 20
     return data.nbytes / _seconds(device, partial(exchange, len(data), 1)), latency
 
 
 def _seconds(device: torch.device, work: Callable[[], object]) -> float:
-    """The median over some runs, and then over the ranks."""
+    """Time `work`, and return the median over several runs and then over the ranks."""
     here, times = communicator(), []
     for _ in range(8):
         all_values(None, range(here.world_size), "calibrating")

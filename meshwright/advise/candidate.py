@@ -1,4 +1,4 @@
-"""One way to run a model, with what it would cost."""
+"""`Candidate`: one way to parallelize a model, with its predicted time, memory and traffic."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from meshwright.placement.mesh import Mesh
 
 
 class Memory(NamedTuple):
-    """A rank's bytes at its peak."""
+    """What a rank's memory holds at its peak, in bytes."""
 
     parameters: int
     gradients: int
     optimizer: int
     activations: int
-    """With all else that comes and goes in a step: gathered parameters, messages, the optimizer's temporaries."""
+    """It includes all else that comes and goes in a step: unsharded parameters, buffers, optimizer temporaries."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,11 +27,12 @@ class Candidate:
     sequence_parallel: bool
     compute_dtype: torch.dtype | None
     attention: str
-    """"ring", "ulysses" or "hybrid", as attention's cost model picks them; "local" if no sequence is split."""
+    """The strategy that attention picks: "ring", "ulysses" or "hybrid", or "local" if no sequence is split."""
     memory: Memory
     bytes_inside_host: int
-    """Received."""
+    """The bytes that the rank receives from ranks of its own host."""
     bytes_between_hosts: int
+    """The bytes that it receives from other hosts."""
     seconds: float
 
     @property

@@ -1,4 +1,4 @@
-"""A training step of the real wrapper, rules and planner, rehearsed for one mesh."""
+"""The dry run: a training step of the real wrapper, rules and planner, on fake tensors and a fake back end."""
 
 import copy
 import warnings
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.advise.candidate import Candidate, Memory
-from meshwright.advise.fake_backend import Rehearsal
-from meshwright.advise.fake_tensors import hollow
+from meshwright.advise.fake_backend import FakeBackend
+from meshwright.advise.fake_tensors import fake_tensor
 from meshwright.comm.hardware import Profile
-from meshwright.example_step import called, loss_of
+from meshwright.example_step import call_model, loss_of
 from meshwright.parallel.apply import spread
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
@@ -23,7 +23,9 @@ from meshwright.tensor.dist_tensor import local_of
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
+    """The model, batch and hardware that `advise` was asked about."""
+
     model: nn.Module
     batch: Any
     profile: Profile
@@ -31,22 +33,22 @@ class Job:
     compute_dtype: torch.dtype | None
 
     @contextmanager
-    def wrapped(self, mesh: Mesh, recompute: bool) -> Iterator[tuple[nn.Module, Rehearsal]]:
-        """A hollow copy of the model on the mesh."""
-        twins: dict[int, Any] = {id(x): hollow(x.shape, x.dtype) for x in self.model.buffers()}
-        twins |= {id(x): nn.Parameter(hollow(x.shape, x.dtype), x.requires_grad) for x in self.model.parameters()}
-        model, rehearsal = copy.deepcopy(self.model, twins).train(), Rehearsal(mesh.size, self.profile, self.topology)
-        del twins
-        with rehearsal.running(), fallbacks(), warnings.catch_warnings(action="ignore"):
+    def wrapped(self, mesh: Mesh, recompute: bool) -> Iterator[tuple[nn.Module, FakeBackend]]:
+        """Parallelize a copy of the model that has fake tensors. Inside the block, the back end is fake too."""
+        fakes: dict[int, Any] = {id(x): fake_tensor(x.shape, x.dtype) for x in self.model.buffers()}
+        fakes |= {id(x): nn.Parameter(fake_tensor(x.shape, x.dtype), x.requires_grad) for x in self.model.parameters()}
+        model, backend = copy.deepcopy(self.model, fakes).train(), FakeBackend(mesh.size, self.profile, self.topology)
+        del fakes
+        with backend.running(), fallbacks(), warnings.catch_warnings(action="ignore"):
             options: dict[str, Any] = {"recompute": recompute, "compute_dtype": self.compute_dtype}
-            yield spread(model, mesh, sequence_parallel="tp" in mesh.axes, **options), rehearsal
+            yield spread(model, mesh, sequence_parallel="tp" in mesh.axes, **options), backend
 
 
-def predict(job: Job, mesh: Mesh, recompute: bool) -> Candidate:
-    """The second step counts, since the first prefetches nothing and has no optimizer state."""
-    with job.wrapped(mesh, recompute) as (model, rehearsal):
+def dry_run(workload: Workload, mesh: Mesh, recompute: bool) -> Candidate:
+    """Dry-run two steps and measure the second, since the first prefetches nothing and has no optimizer state."""
+    with workload.wrapped(mesh, recompute) as (model, backend):
         trained = [x for x in model.parameters() if x.requires_grad]
-        optimizer = torch.optim.AdamW(trained, foreach=job.profile.accelerator) if trained else None
+        optimizer = torch.optim.AdamW(trained, foreach=workload.profile.accelerator) if trained else None
         gradients, at_peak = [0], [0]
 
         def arrived(parameter: Tensor) -> None:
@@ -54,11 +56,11 @@ def predict(job: Job, mesh: Mesh, recompute: bool) -> Candidate:
 
         for parameter in trained:
             parameter.register_post_accumulate_grad_hook(arrived)
-        rehearsal.mode.on_peak = lambda: at_peak.__setitem__(0, gradients[0])
+        backend.mode.on_peak = lambda: at_peak.__setitem__(0, gradients[0])
         for _ in range(2):
-            rehearsal.restart()
+            backend.restart()
             gradients[0] = at_peak[0] = 0
-            loss = loss_of(called(model, job.batch))
+            loss = loss_of(call_model(model, workload.batch))
             if optimizer:
                 loss.backward()
                 optimizer.step()
@@ -66,8 +68,8 @@ def predict(job: Job, mesh: Mesh, recompute: bool) -> Candidate:
             del loss
         states = [x for state in optimizer.state.values() for x in state.values()] if optimizer else []
         own, moments = (sum(local_of(x).nbytes for x in tensors) for tensors in (model.parameters(), states))
-    held = min(at_peak[0], rehearsal.mode.peak - own - moments)
-    memory = Memory(own, held, moments, rehearsal.mode.peak - own - held - moments)
-    strategy = "hybrid" if len(rehearsal.strategies) > 1 else min(rehearsal.strategies, default="local")
-    options = recompute, "tp" in mesh.axes, job.compute_dtype, strategy
-    return Candidate(mesh, *options, memory, rehearsal.inside, rehearsal.between, rehearsal.seconds)
+    held = min(at_peak[0], backend.mode.peak - own - moments)
+    memory = Memory(own, held, moments, backend.mode.peak - own - held - moments)
+    strategy = "hybrid" if len(backend.strategies) > 1 else min(backend.strategies, default="local")
+    options = recompute, "tp" in mesh.axes, workload.compute_dtype, strategy
+    return Candidate(mesh, *options, memory, backend.intra_node_bytes, backend.inter_node_bytes, backend.seconds)

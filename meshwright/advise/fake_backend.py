@@ -1,4 +1,4 @@
-"""The first rank of a job, alone: its messages go nowhere, and a clock stands in for the hardware."""
+"""The dry run's fake back end. It plays rank 0 of a job: it sends nothing, and counts bytes and predicted seconds."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.advise.fake_tensors import ShapesOnly, is_hollow
+from meshwright.advise.fake_tensors import FakeTensorMode, is_fake
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.block import Block, Gradients, Upstream
 from meshwright.attention.backends.registry import backend_for
@@ -29,33 +29,36 @@ from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.step import Step
 from meshwright.tensor import random
 
-_LISTED = 8
-"""Up to this many ranks, every message is made. With more, only each step's bytes are counted."""
+_MOST_LISTED_RANKS = 8
+"""Up to this many ranks the real executor lists every message. With more, only each step's bytes are counted."""
 
 
 @dataclass
-class _Summary:
-    """A round of several plans."""
+class _CountedRound:
+    """The intra-node and inter-node bytes of a round that several plans share."""
 
     sizes: Sequence[int] = (0, 0)
     wait: Wait | None = None
 
 
-class Rehearsal(Communicator, Backend, Watcher):
-    """It is also the attention kernel, since real ones would walk through every tile."""
+class FakeBackend(Communicator, Backend, Watcher):
+    """A communicator that advances three clocks instead of sending: the host's, the device's and the links'.
+
+    It also serves as the attention kernel, since a real one would walk through every tile.
+    """
 
     def __init__(self, world_size: int, profile: Profile, topology: Topology | None) -> None:
         super().__init__(0, world_size)
         self.profile, self.topology = profile, topology
         self.links = topology or profile.topology
-        self.mode = ShapesOnly(self._work, self._wrapper)
-        self._round: _Summary | None = None
+        self.mode = FakeTensorMode(self._work, self._dispatch)
+        self._round: _CountedRound | None = None
         self.watchers = (self,)
         self.restart()
 
     def restart(self) -> None:
         self.host = self.device_done = self.links_done = self.computing = 0.0
-        self.inside = self.between = 0
+        self.intra_node_bytes = self.inter_node_bytes = 0
         self.strategies: set[str] = set()
         self.mode.peak = self.mode.bytes
 
@@ -84,7 +87,7 @@ class Rehearsal(Communicator, Backend, Watcher):
     def attends(self, strategy: str) -> None:
         self.strategies.add(strategy)
 
-    def _wrapper(self) -> None:
+    def _dispatch(self) -> None:
         self.host += self.profile.operator_seconds
 
     def _work(self, work: Work) -> None:
@@ -95,37 +98,38 @@ class Rehearsal(Communicator, Backend, Watcher):
         self.host = self.host if profile.accelerator else self.device_done
 
     def _carrier(self, device: torch.device) -> torch.device:
-        """Its tensors are on the CPU, whatever the profile describes."""
+        """Return the profile's kind of device, although the fake tensors are on the CPU."""
         return torch.device("cuda" if self.profile.accelerator else "cpu")
 
     def connect(self, group: Group, tag: Tag) -> None:
         """There is nobody to connect to."""
 
     def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
-        """All ranks say what this one says. A steady step shares nothing, so the clock leaves it out."""
+        """Answer as if all ranks had this text. A steady step shares nothing, so it takes no time."""
         return {text: list(ranks)}
 
     def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
-        if not is_hollow(call.output):
+        if not is_fake(call.output):
             call.output.zero_()
         hosts = [rank // self.links.ranks_per_host for rank in group.ranks]
         far = sum(map(bool, hosts)) if call.kind == "all-to-all" else len(set(hosts)) - 1
         sizes = [nbytes - (between := nbytes * far // (len(hosts) - 1)), between]
-        return self._travel(sizes, sizes)
+        return self._transfer(sizes, sizes)
 
     def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
         for _, data in receives:
-            if not is_hollow(data):
+            if not is_fake(data):
                 data.zero_()
         sizes = [[0, 0], [0, 0]]
         for side, messages in zip(sizes, (sends, receives), strict=True):
             for peer, data in messages:
                 side[peer >= self.links.ranks_per_host] += data.numel()
-        return self._travel(sizes[0], sizes[1])
+        return self._transfer(sizes[0], sizes[1])
 
-    def _travel(self, sent: Sequence[int], received: Sequence[int]) -> Wait:
-        """Each is (inside the host, between hosts). Rounds take turns, and both links work at once."""
-        self.inside, self.between = self.inside + received[0], self.between + received[1]
+    def _transfer(self, sent: Sequence[int], received: Sequence[int]) -> Wait:
+        """Time a round. Both arguments are (intra-node, inter-node) bytes. Rounds follow one another."""
+        self.intra_node_bytes += received[0]
+        self.inter_node_bytes += received[1]
         seconds = transfer_seconds(self.links, max(sent[0], received[0]), max(sent[1], received[1]))
         done = self.links_done = max(self.seconds if self.profile.accelerator else 0, self.host) + seconds
         if not self.profile.accelerator:
@@ -137,36 +141,36 @@ class Rehearsal(Communicator, Backend, Watcher):
         return wait
 
     def _all_gather(self, own: Tensor, ranks: Sequence[int], tag: Tag) -> Callable[[], Tensor]:
-        """All ranks say what this one says."""
+        """Answer as if all ranks had this tensor."""
         if len(ranks) == 1:
             return lambda: own.unsqueeze(0)
         near = int((np.array(ranks) < self.links.ranks_per_host).sum())
         sizes = [(near - 1) * own.nbytes, (len(ranks) - near) * own.nbytes]
-        self._travel(sizes, sizes)
+        self._transfer(sizes, sizes)
         return lambda: own.expand(len(ranks), *own.shape)
 
-    def _rounds_for(self, plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
-        if self.world_size <= _LISTED or not plan.rounds:
-            return inspect.unwrap(rounds_for)(plan, rank, piece, into)
-        result = fresh(piece, plan.dst.local_shape(plan.shape, 0)) if into is None else into
-        if not is_hollow(result) and not is_hollow(piece) and result.shape == piece.shape:
-            result.copy_(piece)
-        return result, self._summary([step for step in plan.steps if step.cost.rounds], piece)
+    def _rounds_for(self, plan: Plan, rank: int, shard: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
+        if self.world_size <= _MOST_LISTED_RANKS or not plan.rounds:
+            return inspect.unwrap(rounds_for)(plan, rank, shard, into)
+        result = fresh(shard, plan.dst.local_shape(plan.shape, 0)) if into is None else into
+        if not is_fake(result) and not is_fake(shard) and result.shape == shard.shape:
+            result.copy_(shard)
+        return result, self._counted_rounds([step for step in plan.steps if step.cost.rounds], shard)
 
-    def _summary(self, steps: list[Step], piece: Tensor) -> Rounds:
-        """`piece` lives for as long as it would be sent from."""
+    def _counted_rounds(self, steps: list[Step], shard: Tensor) -> Rounds:
+        """Count the steps' bytes. The argument `shard` keeps the source alive for as long as a real reshard would."""
         for step in steps:
             assert step.received is not None
             total = int(step.received[step.dst.mesh.place(0)]) if 0 in step.dst.mesh else 0
             far = round(total * step.crossing / step.cost.total)
             far = total if not self.topology and self.world_size > self.links.ranks_per_host else far
-            self._round = round_ = self._round or _Summary()
+            self._round = round_ = self._round or _CountedRound()
             round_.sizes = [round_.sizes[0] + total - far, round_.sizes[1] + far]
             staged = self.mode.allocate(total)
             yield Round(step, [], [])
             # All the plans of this round have been asked for their messages.
             if round_.wait is None:
-                round_.wait, self._round = self._travel(round_.sizes, round_.sizes), None
+                round_.wait, self._round = self._transfer(round_.sizes, round_.sizes), None
             yield None
             round_.wait()
             del staged
@@ -182,9 +186,9 @@ class Rehearsal(Communicator, Backend, Watcher):
 
     def _attend(self, block: Block, totals: Sequence[Tensor], *, backward: bool) -> None:
         q, _, v, mask, _ = block
-        if Rehearsal not in mask.memo:
-            mask.memo[Rehearsal] = int(np.diff(mask.bounds).sum(dtype=np.int64)) / mask.bounds.shape[1]
-        pairs = int(mask.memo[Rehearsal] * q.shape[0] * q.shape[1])
+        if FakeBackend not in mask.memo:
+            mask.memo[FakeBackend] = int(np.diff(mask.bounds).sum(dtype=np.int64)) / mask.bounds.shape[1]
+        pairs = int(mask.memo[FakeBackend] * q.shape[0] * q.shape[1])
         self._work(attention_work(pairs, q.shape[3] + v.shape[3], q.itemsize, backward=backward))
         if not self.profile.accelerator:
             # torch's kernel returns results of its own, which are then added in.

@@ -1,7 +1,7 @@
 """Runs a program on shapes alone, and counts its memory and work.
 
 On the meta device a model could not read even its own positions. So tensors stay on the CPU, and those that would cost
-anything are hollow: they all lie on one range of addresses that is never touched, and operators on them only work out
+anything are fake: they all lie on one range of addresses that is never touched, and operators on them only work out
 their results' shapes. Small tensors that follow from no parameter or input keep their values.
 """
 
@@ -29,26 +29,27 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 _ranges: list[mmap.mmap] = []
 _addresses: set[int] = set()
-_watched: ContextVar[weakref.WeakSet[Any] | None] = ContextVar("watched", default=None)
+_tracked: ContextVar[weakref.WeakSet[Any] | None] = ContextVar("tracked", default=None)
 
 
-class _Shape(NamedTuple):
+class _TensorMeta(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
     nbytes: int
 
 
-def hollow(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def fake_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Make a CPU tensor that takes addresses but no memory."""
     with torch_compat.without_dispatch_modes():
-        return _made(_shape_of(torch.empty(shape, dtype=dtype, device="meta")))
+        return _allocate(_meta_of(torch.empty(shape, dtype=dtype, device="meta")))
 
 
-def _shape_of(x: Tensor) -> _Shape:
-    return _Shape(tuple(x.shape), x.stride(), x.dtype, x.untyped_storage().nbytes())
+def _meta_of(x: Tensor) -> _TensorMeta:
+    return _TensorMeta(tuple(x.shape), x.stride(), x.dtype, x.untyped_storage().nbytes())
 
 
-def _made(shape: _Shape) -> Tensor:
+def _allocate(shape: _TensorMeta) -> Tensor:
     if not shape.nbytes:
         return torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype, device="cpu")
     if not _ranges or len(_ranges[-1]) < shape.nbytes:
@@ -62,20 +63,20 @@ def _made(shape: _Shape) -> Tensor:
             ) from error
     memory = torch.frombuffer(_ranges[-1], dtype=torch.uint8, count=shape.nbytes).untyped_storage()
     _addresses.add(memory.data_ptr())
-    if (made := _watched.get()) is not None:
+    if (made := _tracked.get()) is not None:
         made.add(memory)
     return torch.empty(0, dtype=shape.dtype, device="cpu").set_(memory, 0, shape.size, shape.stride)
 
 
 @contextmanager
-def none_kept() -> Iterator[None]:
-    """Raise if a hollow tensor outlives the block. In a model's global cache it would later be read as zeros."""
+def no_fake_tensor_escapes() -> Iterator[None]:
+    """Raise if a fake tensor outlives the block. In a model's global cache it would later be read as zeros."""
     made: weakref.WeakSet[Any] = weakref.WeakSet()
-    token = _watched.set(made)
+    token = _tracked.set(made)
     try:
         yield
     finally:
-        _watched.reset(token)
+        _tracked.reset(token)
     gc.collect()
     if made:
         raise UnsupportedError(
@@ -85,27 +86,35 @@ def none_kept() -> Iterator[None]:
         )
 
 
-def is_hollow(x: Tensor) -> bool:
+def is_fake(x: Tensor) -> bool:
     return x.untyped_storage().data_ptr() in _addresses
 
 
-class _Outcome(NamedTuple):
+class _OpOutcome(NamedTuple):
+    """What an operator does with operands of certain shapes."""
+
     results: Any
-    """As the operator returns them, with a `_Shape` for each new tensor and an operand's number for each other."""
+    """The results are nested as the operator returns them, with a `_TensorMeta` for each new tensor.
+
+    An operand that is returned appears as its index.
+    """
     costly: bool
-    """Whether the results are hollow even if no operand is."""
+    """Whether the results are fake even if no operand is."""
     work: Work
 
 
-_outcomes: dict[Any, _Outcome | None] = {}
+_outcomes: dict[Any, _OpOutcome | None] = {}
 
 
-class ShapesOnly(torch_compat.DispatchMode):
-    """Tells `on_work` of each operator on plain tensors, and `on_wrapper` of each on DistTensors."""
+class FakeTensorMode(torch_compat.DispatchMode):
+    """Runs operators on fake tensors, and tracks the bytes that are alive and their peak.
 
-    def __init__(self, on_work: Callable[[Work], None], on_wrapper: Callable[[], None]) -> None:
+    It calls `on_work` for each operator on plain tensors, and `on_dispatch` for each on DistTensors.
+    """
+
+    def __init__(self, on_work: Callable[[Work], None], on_dispatch: Callable[[], None]) -> None:
         super().__init__()
-        self._on_work, self._on_wrapper = on_work, on_wrapper
+        self._on_work, self._on_dispatch = on_work, on_dispatch
         self._live: dict[int, Any] = {}
         self.bytes = self.peak = 0
         self.on_peak: Callable[[], None] = lambda: None
@@ -127,12 +136,12 @@ class ShapesOnly(torch_compat.DispatchMode):
 
     def allocate(self, nbytes: int) -> Tensor:
         with torch_compat.without_dispatch_modes():
-            self.count(x := _made(_Shape((nbytes,), (1,), torch.uint8, nbytes)))
+            self.count(x := _allocate(_TensorMeta((nbytes,), (1,), torch.uint8, nbytes)))
         return x
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (Tensor, nn.Parameter) for kind in types):
-            self._on_wrapper()
+            self._on_dispatch()
             return NotImplemented
         kwargs = kwargs or {}
         if op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
@@ -140,14 +149,14 @@ class ShapesOnly(torch_compat.DispatchMode):
         operands = list(tensors_in([*args, *kwargs.values()]))
         if any(x.is_meta for x in operands) or str(kwargs.get("device")) == "meta":
             return op(*args, **kwargs)
-        empty = any(map(is_hollow, operands))
-        if empty and op in (aten._local_scalar_dense.default, aten.equal.default):
+        has_fake = any(map(is_fake, operands))
+        if has_fake and op in (aten._local_scalar_dense.default, aten.equal.default):
             return True if op is aten.equal.default else torch.ones((), dtype=args[0].dtype).item()
         outcome = _outcome(op, args, kwargs, operands)
-        if outcome and (empty or outcome.costly):
-            result = _mapped(outcome.results, lambda x: _made(x) if type(x) is _Shape else operands[x])
+        if outcome and (has_fake or outcome.costly):
+            result = _mapped(outcome.results, lambda x: _allocate(x) if type(x) is _TensorMeta else operands[x])
         else:
-            # Without a shape function, a hollow operand is read as the zeros that its addresses hold.
+            # Without a shape function, a fake operand is read as the zeros that its addresses hold.
             result = op(*args, **kwargs)
         self._on_work(outcome.work if outcome else Work(0))
         for x in tensors_in(result):
@@ -161,7 +170,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     return None if value is None else change(value)
 
 
-def _outcome(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> _Outcome | None:
+def _outcome(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> _OpOutcome | None:
     def described(x: Any) -> Any:
         if isinstance(x, list | tuple):
             return tuple(map(described, x))
@@ -178,9 +187,9 @@ def _outcome(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor])
     return _outcomes[key]
 
 
-def _on_meta(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> _Outcome:
-    twins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in operands]
-    supply = iter(twins)
+def _on_meta(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> _OpOutcome:
+    on_meta = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in operands]
+    supply = iter(on_meta)
 
     def meta(x: Any) -> Any:
         return next(supply) if isinstance(x, Tensor) else torch.device("meta") if isinstance(x, torch.device) else x
@@ -188,18 +197,18 @@ def _on_meta(op: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor])
     given = {name: _mapped(x, meta) for name, x in (("", list(args)), *kwargs.items()) if name != "pin_memory"}
     positional = given.pop("")
     if op.overloadpacket.__name__ == "_grouped_mm":
-        found = _grouped_product(*twins)
+        found = _grouped_product(*on_meta)
     else:
         found = op(*positional, **(given if operands else given | {"device": "meta"}))
-    numbers = {id(x): i for i, x in enumerate(twins)}
-    results = _mapped(found, lambda x: numbers[id(x)] if id(x) in numbers else _shape_of(x))
+    numbers = {id(x): i for i, x in enumerate(on_meta)}
+    results = _mapped(found, lambda x: numbers[id(x)] if id(x) in numbers else _meta_of(x))
     new = [x for x in tensors_in(found) if id(x) not in numbers]
     costly = any(x.nbytes > _MOST_REAL for x in new)
-    return _Outcome(results, costly, work_of(op, positional, twins, list(tensors_in(found)) or twins))
+    return _OpOutcome(results, costly, work_of(op, positional, on_meta, list(tensors_in(found)) or on_meta))
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Tensor) -> Tensor:
-    """torch's own shape function takes only what its CUDA kernel does."""
+    """Give the result's shape for `_grouped_mm`, whose own shape function accepts only what its CUDA kernel does."""
     groups = (
         [len(offsets)] if offsets is not None and left.ndim == right.ndim == 2 else left.shape[:-2][: right.ndim - 2]
     )

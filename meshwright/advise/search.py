@@ -1,4 +1,4 @@
-"""The search for the meshes that fit, fastest first."""
+"""`advise`: searches for the meshes on which a model fits, and ranks them by speed."""
 
 import inspect
 import os
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.advise.analytic_estimate import Guess, guesses, totals_of
+from meshwright.advise.analytic_estimate import Estimate, estimates, totals_of
 from meshwright.advise.candidate import Candidate, in_units
-from meshwright.advise.dry_run import Job, predict
-from meshwright.advise.fake_tensors import hollow, none_kept
+from meshwright.advise.dry_run import Workload, dry_run
+from meshwright.advise.fake_tensors import fake_tensor, no_fake_tensor_escapes
 from meshwright.base.errors import LayoutError
 from meshwright.base.integers import integer
 from meshwright.base.limits import ADVISED_RANKS, ADVISED_TOKENS
@@ -37,12 +37,30 @@ def advise(
     meshes: Sequence[Mesh] | None = None,
     count: int | None = None,
 ) -> list[Candidate]:
-    """The ways to train a model that fit in `memory` bytes per rank, fastest first. It raises if there is none.
+    """Return the meshes on which a model's training step fits in memory, fastest first.
 
-    The model may be on meta, and is left as it is. It gets token ids of (batch_size, seq_len), for all ranks together,
-    or else the example `batch`. `profile` is "a100", "h100", "h200" or a file of `meshwright calibrate`, and gives the
-    default memory and links. Up to `count` meshes are returned: by default 10, and fewer on many ranks, where each
-    takes longer. `meshes` names those to try, in place of a search.
+    It runs in one process and needs no accelerator. Pass a candidate to `parallelize` to use it. If nothing fits, a
+    `LayoutError` says by how much, and what would.
+
+    Args:
+        model: A module that is not wrapped yet. It may be on the meta device, and is not changed.
+        world_size: The number of ranks that will train it.
+        batch_size, seq_len: The shape of the token ids of one step, for all ranks together.
+        memory: The bytes that each rank may use. The default is the profile's.
+        topology: The hosts and their links. The default is the profile's.
+        batch: An example of the model's arguments, in place of `batch_size` and `seq_len`: a dict of keyword arguments,
+            a tuple of positional ones, or one argument.
+        profile: The hardware: "a100", "h100", "h200", or a file that `meshwright calibrate` wrote.
+        compute_dtype: The dtype of forward and backward, as in `parallelize`.
+        meshes: The meshes to compare, in place of a search.
+        count: The most candidates to return. The default is 10, and fewer on many ranks, where each takes longer.
+
+    Example:
+        >>> model = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 100))
+        >>> ids = torch.zeros(8, 16, dtype=torch.long)
+        >>> [best] = mw.advise(model, world_size=2, batch=ids, profile="h100", meshes=[mw.Mesh({"fsdp": 2})])
+        >>> best.memory.parameters  # half of the 6,500 float32 numbers
+        13000
     """
     if not isinstance(model, nn.Module) or any(isinstance(x, DistTensor) for x in model.parameters()):
         raise LayoutError(f"advise takes a Module that is not wrapped yet, not this {type(model).__name__}.")
@@ -55,20 +73,24 @@ def advise(
         raise LayoutError(f"memory must be a positive number of bytes, as in 80 * 2**30, not {memory!r}.")
     links = topology or device.topology
     example, rows, tokens = _example(model, batch, batch_size, seq_len)
-    job = Job(model, example, device, topology or (links if size > links.ranks_per_host else None), compute_dtype)
+    workload = Workload(
+        model, example, device, topology or (links if size > links.ranks_per_host else None), compute_dtype
+    )
     wanted = (10 if size <= 16 else 3 if size <= 1024 else 2) if count is None else integer(count, "count", 1)
     if meshes is not None:
-        with none_kept():
-            tried = [_fitting(job, _checked(mesh, size), limit) for mesh in meshes]
+        with no_fake_tensor_escapes():
+            tried = [_fitting(workload, _checked(mesh, size), limit) for mesh in meshes]
         return _ranked(tried, limit, lambda _: "")[: len(tried) if count is None else wanted]
-    one_row = job if batch is not None else replace(job, batch=_example(model, None, 1, seq_len)[0])
-    with none_kept():
+    one_row = workload if batch is not None else replace(workload, batch=_example(model, None, 1, seq_len)[0])
+    with no_fake_tensor_escapes():
         totals = totals_of(one_row, 1 if batch is None else rows, tokens)
-        tried, error = _search(job, guesses(totals, size, rows, device, links), limit, wanted)
+        tried, error = _search(workload, estimates(totals, size, rows, device, links), limit, wanted)
 
     def remedies(leanest: Candidate) -> str:
         def fits(size: int, rows: int) -> bool:
-            return min(guess.peak_bytes for guess in guesses(totals, size, rows, device, links)) * error <= limit
+            return (
+                min(estimate.peak_bytes for estimate in estimates(totals, size, rows, device, links)) * error <= limit
+            )
 
         ranks = next((size << i for i in range(1, 11) if size << i <= most and fits(size << i, rows)), None)
         fewer = next((rows >> i for i in range(1, rows.bit_length()) if fits(size, rows >> i)), None)
@@ -79,30 +101,33 @@ def advise(
     return _ranked(tried, limit, remedies)[:wanted]
 
 
-def _search(job: Job, options: list[Guess], limit: float, wanted: int) -> tuple[list[Candidate], float]:
-    """What was rehearsed, and by what factor the leanest guess was off. Each rehearsal corrects the next guesses."""
+def _search(workload: Workload, options: list[Estimate], limit: float, wanted: int) -> tuple[list[Candidate], float]:
+    """Dry-run the most promising meshes, correcting the estimates of memory by each result.
+
+    Return the candidates, and the factor by which the smallest estimate was off if none of them fits.
+    """
     tried: list[Candidate] = []
     errors, left = {False: 1.0, True: 1.0}, list(options)
     while sum(found.peak_bytes <= limit for found in tried) < wanted and len(tried) < 2 * wanted + 1:
         # Checkpointing is never faster, so a mesh that fits without it is not tried with it.
         done = {found.mesh for found in tried if found.peak_bytes <= limit}
         likely = (x for x in left if x.peak_bytes * errors[x.recompute] <= 1.1 * limit)
-        guess = next((x for x in likely if not done or Mesh(dict(x.axes)) not in done), None)
-        if guess is None:
+        estimate = next((x for x in likely if not done or Mesh(dict(x.axes)) not in done), None)
+        if estimate is None:
             break
-        left.remove(guess)
-        tried.append(predict(job, Mesh(dict(guess.axes)), guess.recompute))
-        errors[guess.recompute] = tried[-1].peak_bytes / guess.peak_bytes
+        left.remove(estimate)
+        tried.append(dry_run(workload, Mesh(dict(estimate.axes)), estimate.recompute))
+        errors[estimate.recompute] = tried[-1].peak_bytes / estimate.peak_bytes
     if all(found.peak_bytes > limit for found in tried):
-        guess = min(options, key=lambda x: x.peak_bytes)
-        tried.append(predict(job, Mesh(dict(guess.axes)), guess.recompute))
-        return tried, tried[-1].peak_bytes / guess.peak_bytes
+        estimate = min(options, key=lambda x: x.peak_bytes)
+        tried.append(dry_run(workload, Mesh(dict(estimate.axes)), estimate.recompute))
+        return tried, tried[-1].peak_bytes / estimate.peak_bytes
     return tried, 1.0
 
 
-def _fitting(job: Job, mesh: Mesh, limit: float) -> Candidate:
-    plain = predict(job, mesh, False)
-    return plain if plain.peak_bytes <= limit else min(plain, predict(job, mesh, True), key=lambda x: x.peak_bytes)
+def _fitting(workload: Workload, mesh: Mesh, limit: float) -> Candidate:
+    plain = dry_run(workload, mesh, False)
+    return plain if plain.peak_bytes <= limit else min(plain, dry_run(workload, mesh, True), key=lambda x: x.peak_bytes)
 
 
 def _ranked(tried: list[Candidate], limit: float, remedies: Callable[[Candidate], str]) -> list[Candidate]:
@@ -124,12 +149,14 @@ def _checked(mesh: Mesh, size: int) -> Mesh:
 
 
 def _example(model: nn.Module, batch: Any, batch_size: int | None, seq_len: int | None) -> tuple[Any, int, int]:
-    """The model's arguments, their rows and their tokens."""
+    """Return the model's arguments, with their batch size and sequence length."""
     if batch is not None:
         main = next((x for _, x in tensor_paths(batch) if x.ndim), None)
         if main is None or not len(main) or batch_size is not None or seq_len is not None:
             raise LayoutError("Give advise either batch_size and seq_len, or an example batch that has rows.")
-        on_host = replaced(batch, lambda x: hollow(x.shape, x.dtype) if x.is_floating_point() or x.is_meta else x.cpu())
+        on_host = replaced(
+            batch, lambda x: fake_tensor(x.shape, x.dtype) if x.is_floating_point() or x.is_meta else x.cpu()
+        )
         return on_host, len(main), main.shape[1] if main.ndim > 1 and main.ndim < 4 else 1
     shape = integer(batch_size, "batch_size", 1), integer(seq_len, "seq_len", 1)
     ADVISED_TOKENS.check(shape[0] * shape[1], "batch_size times seq_len")
@@ -137,6 +164,6 @@ def _example(model: nn.Module, batch: Any, batch_size: int | None, seq_len: int 
     first = getattr(model, "main_input_name", "input_ids")
     if not names or first != "input_ids" or not any(isinstance(module, nn.Embedding) for module in model.modules()):
         raise LayoutError(f"{type(model).__name__} does not seem to take token ids. Give advise an example batch=.")
-    ids = hollow(shape, torch.int64)
+    ids = fake_tensor(shape, torch.int64)
     extras = {"labels": ids, "targets": ids, "use_cache": False}
     return {names[0]: ids} | {name: x for name, x in extras.items() if name in names[1:]}, *shape

@@ -1,4 +1,4 @@
-"""The bytes and floating-point operations that an operator takes."""
+"""Counts the bytes and floating-point operations of an operator, from the shapes of its tensors."""
 
 from collections.abc import Sequence
 from math import prod

@@ -17,7 +17,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0 on success, 1 if losses differ, tensors are damaged or a check fails, and 2 on bad input."""
+    """Run a command and return its exit status.
+
+    That is 0 on success, 1 if losses differ, tensors are damaged or a check fails, and 2 on bad input.
+    """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A name may have letters that the terminal's encoding lacks.
             stream.reconfigure(errors="backslashreplace")

@@ -75,7 +75,7 @@ def _faults(checkpoint: CheckpointIndex, tensors: list[StoredTensor]) -> list[st
 
 
 def _show_tensors(console: Terminal, tensors: dict[str, StoredTensor]) -> None:
-    table = Table(Column("tensor", overflow="fold"), "dtype", "shape", "pieces", box=None)
+    table = Table(Column("tensor", overflow="fold"), "dtype", "shape", "chunks", box=None)
     for key, stored in tensors.items():
         table.add_row(key, str(stored.dtype).removeprefix("torch."), str(stored.shape), str(len(stored.chunks)))
     console.print(table)

@@ -1,4 +1,4 @@
-"""Files that a command writes."""
+"""Writes a command's output file, or says why it cannot."""
 
 from pathlib import Path
 

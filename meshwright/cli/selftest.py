@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from meshwright.selftest.report import Report
+from meshwright.selftest.report import SelftestReport
 from meshwright.selftest.run import selftest
 
 
@@ -21,4 +21,4 @@ def _run(options: Namespace) -> int:
         # NCCL and gloo log to file descriptor 1, at exit too. From now on only Python's stdout leads where that did.
         sys.stdout = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
-    return selftest(options.folder, Report.print_json if options.json else Report.print_table)
+    return selftest(options.folder, SelftestReport.print_json if options.json else SelftestReport.print_table)

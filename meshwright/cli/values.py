@@ -1,4 +1,4 @@
-"""Arguments as people type them."""
+"""Parses command-line arguments in the forms that people type."""
 
 import re
 from argparse import ArgumentTypeError
@@ -18,7 +18,7 @@ def positive(text: str) -> int:
 
 
 def count(text: str) -> int:
-    """8192, 8,192 or 8k. As in the lengths of contexts, k is 1024 and M is 1024k."""
+    """Parse 8192, 8,192 or 8k. As in the lengths of contexts, k is 1024 and M is 1024k."""
     match = re.fullmatch(r"\s*(\d{1,3}(?:[,_]\d{3}){1,4}|\d{1,15})\s*([kKmM]?)\s*", text)
     if not match or not (number := int(re.sub("[,_]", "", match[1]))):
         raise ArgumentTypeError(f"{text!r} is not a positive whole number such as 8192 or 64k")
@@ -36,7 +36,7 @@ def axes(text: str) -> dict[str, int]:
 
 
 def shape(text: str) -> tuple[int, ...]:
-    """8x16, 8,16 or (8, 16); () is a 0-d tensor."""
+    """Parse 8x16, 8,16 or (8, 16). The text () is the shape of a 0-d tensor."""
     inner = text.strip().strip("()[]").strip().removesuffix(",")
     sizes = re.split(r"\s*[,xX]\s*|\s+", inner) if inner else []
     if not all(size.isdecimal() and len(size) < 19 for size in sizes):
@@ -45,7 +45,7 @@ def shape(text: str) -> tuple[int, ...]:
 
 
 def ranks(text: str) -> list[int]:
-    """4,5 or 4-7, both ends included."""
+    """Parse 4,5 or 4-7. A range includes both its ends."""
     found: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", part)
@@ -66,7 +66,7 @@ def dtype(text: str) -> torch.dtype:
 
 
 def size(text: str) -> int:
-    """Bytes, as 4096, 50e9, 64MB or 64 MiB. A bandwidth may end in /s. Bits, as in 400Gb, are refused."""
+    """Parse bytes, as 4096, 50e9, 64MB or 64 MiB. A bandwidth may end in /s. Bits, as in 400Gb, are refused."""
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d{0,20})?(?:[eE]\d\d?)?)\s*(?:([kKmMgGtT])([iI])?)?B?(?:/s)?\s*", text)
     if not match:
         raise ArgumentTypeError(f"{text!r} is not a number of bytes such as 4096, 64MB or 64MiB")

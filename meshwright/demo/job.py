@@ -22,7 +22,9 @@ class DemoError(MeshwrightError):
 
 
 @dataclass(frozen=True)
-class Job:
+class DemoTask:
+    """What the demo trains, and on which tokens. `model_name` is None for the built-in model."""
+
     model_name: str | None
     tokens: Tensor
     steps: int
@@ -30,7 +32,7 @@ class Job:
     seq_len: int
 
     @staticmethod
-    def of(model_name: str | None, file: Path | None, steps: int, batch_size: int, seq_len: int) -> "Job":
+    def of(model_name: str | None, file: Path | None, steps: int, batch_size: int, seq_len: int) -> "DemoTask":
         if seq_len < 2:
             raise DemoError("--seq-len must be at least 2: one token to read and one to predict.")
         limits.DEMO_TOKENS.check(batch_size * seq_len, f"The number of tokens in {batch_size} sequences", DemoError)
@@ -47,7 +49,7 @@ class Job:
             ids = tokenizer(text, verbose=False)["input_ids"]
         if not ids:
             raise DemoError(f"The tokenizer of {model_name} finds no tokens in the text. Are its files in that folder?")
-        return Job(model_name, torch.tensor(ids), steps, batch_size, seq_len)
+        return DemoTask(model_name, torch.tensor(ids), steps, batch_size, seq_len)
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -77,7 +79,7 @@ class Job:
 
 
 def read_text(path: Path | None) -> str:
-    """The user's text, or the built-in one."""
+    """Read the user's text, or the built-in one if there is no path."""
     if path is None:
         return (resources.files("meshwright.demo") / "sample.txt").read_text(encoding="utf-8")
     if not (text := text_file.read_text(path, limits.DEMO_TEXT_BYTES, DemoError)).strip():
@@ -87,7 +89,7 @@ def read_text(path: Path | None) -> str:
 
 @contextmanager
 def _loading(name: str) -> Iterator[ModuleType]:
-    """Gives transformers, which raises errors of many kinds for files that it cannot use."""
+    """Import transformers, and turn the many errors that it raises for unusable files into a `DemoError`."""
     transformers = import_transformers("--model")
     transformers.logging.disable_progress_bar()
     try:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int, heads: int, kv_heads: int) -> None:
         super().__init__()
         self.head_dim = width // heads
@@ -27,12 +27,12 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
-    """Called as a causal LM of transformers is, and with its head tied to its embedding too."""
+    """A causal language model that is called as those of transformers are. Its head is tied to its embedding."""
 
     def __init__(self, seq_len: int, width: int = 96, layers: int = 2, heads: int = 6, kv_heads: int = 2) -> None:
         super().__init__()
         self.embedding, self.positions = nn.Embedding(256, width), nn.Embedding(seq_len, width)
-        self.blocks = nn.ModuleList(Block(width, heads, kv_heads) for _ in range(layers))
+        self.blocks = nn.ModuleList(TransformerBlock(width, heads, kv_heads) for _ in range(layers))
         self.norm = nn.RMSNorm(width)
         self.head = nn.Linear(width, 256, bias=False)
         self.head.weight = self.embedding.weight

@@ -18,7 +18,7 @@ from meshwright.checkpoint.load import load
 from meshwright.checkpoint.save import save
 from meshwright.comm.launch import launch
 from meshwright.comm.world import counters, rank
-from meshwright.demo.job import DemoError, Job
+from meshwright.demo.job import DemoError, DemoTask
 from meshwright.parallel.parallelize import parallelize
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
@@ -29,16 +29,16 @@ TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Run:
-    """What one rank, or the lone process, saw."""
+class DemoRun:
+    """What one rank measured, or the single process that it is compared with."""
 
     start: int
-    """The steps that were taken before it resumed."""
+    """The number of steps that were taken before it resumed."""
     losses: list[float]
     held: list[int]
-    """Bytes of parameters, gradients and optimizer state after the last step."""
+    """The bytes of parameters, gradients and optimizer state after the last step."""
     moved: list[int]
-    """Bytes sent and received per step."""
+    """The bytes sent and received per step."""
     layouts: dict[str, tuple[Shape, Layout]]
 
 
@@ -51,11 +51,14 @@ def run_demo(
     resume: Path | None,
     folder: Path | None,
 ) -> bool:
-    """Whether the mesh's losses are the one process's. Both start from `resume`, and the mesh saves to `folder`."""
+    """Train on one process and on the mesh, and return whether their losses agree.
+
+    Both start from the checkpoint `resume`, if there is one, and the mesh saves to `folder`.
+    """
     console = Terminal()
     limits.LAUNCHED_RANKS.check(mesh.size, "The number of processes to start", DemoError)
     batch_size = max(2, mesh.count(axis for axis in mesh.axes if axis != "cp"))
-    job = Job.of(model_name, text_file, steps, batch_size, seq_len)
+    job = DemoTask.of(model_name, text_file, steps, batch_size, seq_len)
     name = model_name or "a built-in transformer"
     console.print(f"Training {name}: {steps} steps of {batch_size} x {seq_len} tokens", style="bold")
     alone = _run(job, None, resume, None)
@@ -70,7 +73,7 @@ def run_demo(
     return show_losses(console, alone.losses, [run.losses for run in ranks], alone.start)
 
 
-def _run(job: Job, mesh: Mesh | None, resume: Path | None, folder: Path | None) -> Run:
+def _run(job: DemoTask, mesh: Mesh | None, resume: Path | None, folder: Path | None) -> DemoRun:
     model = job.model() if mesh is None else parallelize(job.model(), mesh)
     optimizer = job.optimizer(model)
     start = load(resume, model, optimizer).get("step") if resume else 0
@@ -88,7 +91,7 @@ def _run(job: Job, mesh: Mesh | None, resume: Path | None, folder: Path | None) 
     held = [_bytes(parameters.values()), _bytes(p.grad for p in parameters.values()), _bytes(state)]
     samples = [*parameters.items()][:1] + [*parameters.items()][-3:] + [("logits", output["logits"])]
     layouts = {name: (tuple(x.shape), x.layout) for name, x in samples if isinstance(x, DistTensor)}
-    return Run(start, losses, held, [traffic.bytes_sent // steps, traffic.bytes_received // steps], layouts)
+    return DemoRun(start, losses, held, [traffic.bytes_sent // steps, traffic.bytes_received // steps], layouts)
 
 
 def _bytes(tensors: Iterable[torch.Tensor | None]) -> int:
@@ -99,7 +102,7 @@ def _table(title: str, *columns: str) -> Table:
     return Table(*columns, title=Text(f"\n{title}", "bold"), title_justify="left")
 
 
-def _show_layouts(console: Console, run: Run) -> None:
+def _show_layouts(console: Console, run: DemoRun) -> None:
     table = _table("Layouts", "tensor", "shape", "layout", "on rank 0")
     for name, (shape, layout) in run.layouts.items():
         table.add_row(name, str(shape), layout.notation(len(shape)), str(layout.local_shape(shape, 0)))
@@ -111,7 +114,7 @@ def _show_layouts(console: Console, run: Run) -> None:
     console.print(*str(plan_reshard(shape, summed, layout)).splitlines(), sep="\n", soft_wrap=True)
 
 
-def _show_memory(console: Console, alone: Run, ranks: list[Run]) -> None:
+def _show_memory(console: Console, alone: DemoRun, ranks: list[DemoRun]) -> None:
     title = "Memory held between steps, and bytes moved per step"
     table = _table(title, "", "parameters", "gradients", "optimizer", "sent", "received")
     for label, run in [("one process", alone), *((f"rank {number}", run) for number, run in enumerate(ranks))]:

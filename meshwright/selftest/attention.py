@@ -1,4 +1,4 @@
-"""Attention over a split sequence, with every back end, against dense attention in float64."""
+"""Checks attention over a split sequence, with every back end, against dense attention in float64."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 
 import meshwright as mw
 from meshwright.attention.backends import registry
-from meshwright.selftest.check import Check, Comparison, Findings, Setup, Skip, group, line
+from meshwright.selftest.check import Check, CheckSetup, Comparison, Findings, SkipCheck, group, line
 
 _HEADS, _KV_HEADS = 4, 2
 
@@ -20,7 +20,7 @@ _CASES: dict[str, tuple[str, Callable[[int], dict[str, Any]]]] = {
     "documents": ("_, striped(cp)", lambda tokens: {"causal": True, "cu_seqlens": [0, 7, tokens // 2, tokens]}),
     "softcap": ("_, zigzag(cp)", lambda _: {"causal": True, "softcap": 2.0}),
 }
-"""For each, the layout, and the options for a number of tokens."""
+"""Each case has a layout, and a function that gives its options for a number of tokens."""
 
 
 def checks() -> dict[str, Check]:
@@ -33,7 +33,7 @@ def checks() -> dict[str, Check]:
     return found | {"attention, a ring of all ranks": _all_ranks}
 
 
-def _backend(setup: Setup, backend: str, dtype: torch.dtype) -> Findings:
+def _backend(setup: CheckSetup, backend: str, dtype: torch.dtype) -> Findings:
     refused = {}
     for case in _CASES:
         try:
@@ -45,21 +45,21 @@ def _backend(setup: Setup, backend: str, dtype: torch.dtype) -> Findings:
             refused[case] = reason.partition(". Use ")[0]
     reasons = "; ".join(dict.fromkeys(refused.values()))
     if len(refused) == len(_CASES):
-        raise Skip(reasons)
+        raise SkipCheck(reasons)
     if refused:
         yield f"skipped {', '.join(refused)}: {reasons}"
 
 
-def _strategy(setup: Setup, strategy: str) -> Findings:
+def _strategy(setup: CheckSetup, strategy: str) -> Findings:
     return _attend(setup, group("cp"), "causal", torch.bfloat16 if setup.on_gpu else torch.float32, strategy=strategy)
 
 
-def _all_ranks(setup: Setup) -> Findings:
+def _all_ranks(setup: CheckSetup) -> Findings:
     return _attend(setup, line("cp"), "causal", torch.float32, strategy="ring")
 
 
-def _attend(setup: Setup, mesh: mw.Mesh, case: str, dtype: torch.dtype, **how: Any) -> Findings:
-    """The length is odd, and on a GPU gives each of 8 ranks several of a kernel's tiles."""
+def _attend(setup: CheckSetup, mesh: mw.Mesh, case: str, dtype: torch.dtype, **how: Any) -> Findings:
+    """Compare one case. The length is odd, and on a GPU gives each of 8 ranks several of a kernel's tiles."""
     tokens, dim = (2053, 64) if setup.on_gpu else (101, 16)
     notation, options_for = _CASES[case]
     layout, options = mw.Layout(mesh, notation), options_for(tokens)

@@ -19,12 +19,12 @@ _MESSAGE = 600
 """The most characters of an exception that a row shows."""
 
 
-class Skip(Exception):
+class SkipCheck(Exception):
     """Raised on all ranks, with the reason, by a check that cannot run here."""
 
 
 class Comparison(NamedTuple):
-    """The tolerance is a share of the expected values' norm. With 0, dtype and bits must be equal."""
+    """A result and its reference. The tolerance is relative to the reference's norm; 0 demands the same bits."""
 
     subject: str
     found: Tensor
@@ -44,7 +44,7 @@ Findings = Iterator[Comparison | Timing | str]
 
 
 @dataclass(frozen=True)
-class Setup:
+class CheckSetup:
     """Where the checks run."""
 
     device: torch.device
@@ -58,7 +58,7 @@ class Setup:
         return self.device.type != "cpu"
 
     def tolerance(self, dtype: torch.dtype, *, whole_model: bool = False) -> float:
-        """For attention, or for a model's gradients after a few steps.
+        """Return the relative error allowed in attention, or in a whole model's gradients after a few steps.
 
         In bfloat16, plain torch's own errors reach 6e-3 in the first and 4e-2 in the second. TF32 has three more bits,
         but may truncate. Tensor cores also truncate their sums, so float32 gets more room on a GPU.
@@ -67,7 +67,7 @@ class Setup:
         return (1.5e-2 if dtype == torch.bfloat16 else single) * (5 if whole_model else 1)
 
     def randn(self, *shape: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The same values on every rank. They are drawn on the CPU, since kinds of GPU differ in what they draw."""
+        """Draw the same values on every rank. They come from the CPU, since kinds of GPU differ in what they draw."""
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(self.device, dtype)
 
     def randint(self, low: int, high: int, *shape: int, seed: int) -> Tensor:
@@ -78,32 +78,35 @@ class Setup:
             torch.accelerator.synchronize(self.device)
 
 
-Check = Callable[[Setup], Findings]
-"""All ranks run it together. It goes on after a wrong value, which keeps them in step."""
+Check = Callable[[CheckSetup], Findings]
+"""All ranks run a check together. It goes on after a wrong value, which keeps them in step."""
 
 
 def line(axis: str) -> mw.Mesh:
-    """All ranks along one axis."""
+    """Return a mesh of all ranks along one axis."""
     return mw.Mesh({axis: mw.world_size()})
 
 
 def grid(outer: str, inner: str) -> mw.Mesh:
-    """All ranks on two axes, neither of size 1."""
+    """Return a mesh of all ranks on two axes, neither of size 1."""
     size = mw.world_size()
     if not (widths := [width for width in range(2, _GROUP + 1) if not size % width and width < size]):
-        raise Skip(f"a job of {size} does not split into several groups of 2 to {_GROUP} ranks")
+        raise SkipCheck(f"a job of {size} does not split into several groups of 2 to {_GROUP} ranks")
     return mw.Mesh({outer: size // widths[-1], inner: widths[-1]})
 
 
 def group(axis: str) -> mw.Mesh:
-    """This rank among at most 8, for work that would grow with the job. They are far apart, so as to span hosts."""
+    """Return a mesh of this rank and at most 7 others, for work that would grow with the job.
+
+    The ranks are far apart, so that the mesh spans hosts.
+    """
     count = math.ceil(mw.world_size() / _GROUP)
     ranks = range(mw.rank() % count, mw.world_size(), count)
     return mw.Mesh({axis: len(ranks)}, ranks)
 
 
 @dataclass
-class Result:
+class CheckResult:
     """How a check went, on one rank or on all."""
 
     status: Literal["passed", "failed", "skipped", "not run"] = "passed"
@@ -114,39 +117,41 @@ class Result:
     note: str = ""
 
 
-class Attempt(NamedTuple):
-    result: Result
+class CheckAttempt(NamedTuple):
+    """How a check ended on one rank."""
+
+    result: CheckResult
     raised: str = ""
     """The type and the place of the exception that ended the check, which ranks compare."""
     fatal: bool = False
     """Whether that exception leaves the device or the connections unusable."""
 
 
-def attempt(check: Check, setup: Setup) -> Attempt:
+def attempt(check: Check, setup: CheckSetup) -> CheckAttempt:
     """Run a check on this rank."""
     try:
         findings = list(check(setup))
         setup.synchronize()
-        return Attempt(_judged(findings))
-    except Skip as reason:
-        return Attempt(Result("skipped", note=str(reason)), "Skip")
+        return CheckAttempt(_judged(findings))
+    except SkipCheck as reason:
+        return CheckAttempt(CheckResult("skipped", note=str(reason)), "SkipCheck")
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raised = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
         fatal = isinstance(error, mw.CommunicationError | torch.distributed.DistError | torch.AcceleratorError)
         message = textwrap.shorten(str(error), _MESSAGE)
-        return Attempt(Result("failed", note=f"{raised}: {message}"), raised, fatal)
+        return CheckAttempt(CheckResult("failed", note=f"{raised}: {message}"), raised, fatal)
 
 
 def severity(error: float, tolerance: float) -> float:
-    """Above 1, an error is too large."""
+    """Return the error as a multiple of the tolerance. Above 1, it is too large."""
     return error / tolerance if tolerance else math.inf if error else 0.0
 
 
-def _judged(findings: list[Comparison | Timing | str]) -> Result:
+def _judged(findings: list[Comparison | Timing | str]) -> CheckResult:
     errors = [(_error(x), x.tolerance, x.subject) for x in findings if isinstance(x, Comparison)]
     error, tolerance, subject = max(errors, key=lambda entry: severity(*entry[:2]))
-    result = Result(error=error, tolerance=tolerance, note="; ".join(x for x in findings if isinstance(x, str)))
+    result = CheckResult(error=error, tolerance=tolerance, note="; ".join(x for x in findings if isinstance(x, str)))
     result.seconds, result.torch_seconds = next((x for x in findings if isinstance(x, Timing)), (None, None))
     if severity(error, tolerance) > 1:
         result.status, result.note = "failed", f"wrong {subject}"
@@ -154,7 +159,7 @@ def _judged(findings: list[Comparison | Timing | str]) -> Result:
 
 
 def _error(comparison: Comparison) -> float:
-    """The norm of the difference over that of the expected values. It is infinite for a NaN or a wrong shape."""
+    """Return the relative error in norm. It is infinite for a NaN or a wrong shape."""
     found, expected, exact = comparison.found.detach(), comparison.expected.detach(), not comparison.tolerance
     if found.shape != expected.shape or (exact and found.dtype != expected.dtype):
         return math.inf

@@ -1,4 +1,4 @@
-"""Reshards that are the four collectives, and some that are not, against slices of a whole tensor."""
+"""Checks the four collectives, and reshards that are none of them, against slices of a full tensor."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import meshwright as mw
-from meshwright.selftest.check import Check, Comparison, Findings, Setup, Skip, grid, line
+from meshwright.selftest.check import Check, CheckSetup, Comparison, Findings, SkipCheck, grid, line
 
 Placements = Sequence[mw.Replicate | mw.Shard | mw.Partial]
 
@@ -36,7 +36,7 @@ def checks() -> dict[str, Check]:
     }
 
 
-def _on_a_line(setup: Setup, kind: str, extra: int) -> Findings:
+def _on_a_line(setup: CheckSetup, kind: str, extra: int) -> Findings:
     """With one row and column too many, the last shards are short, and on several ranks empty."""
     mesh, (src, dst) = line("x"), _KINDS[kind]
     shape = (2 * mesh.size + extra, mesh.size + extra if dst == _COLUMNS else 5)
@@ -44,32 +44,32 @@ def _on_a_line(setup: Setup, kind: str, extra: int) -> Findings:
         yield _reshard(setup, shape, dtype, mesh, [src], mesh, [dst])
 
 
-def _other_reductions(setup: Setup) -> Findings:
+def _other_reductions(setup: CheckSetup) -> Findings:
     mesh = line("x")
     for op, dtypes in [("avg", [torch.float32]), ("max", _DTYPES), ("min", _DTYPES)]:
         for dtype in dtypes:
             yield _reshard(setup, (2 * mesh.size, 5), dtype, mesh, [mw.Partial(op)], mesh, [_WHOLE])
 
 
-def _large(setup: Setup) -> Findings:
+def _large(setup: CheckSetup) -> Findings:
     """NCCL chooses other algorithms and protocols as messages grow."""
     side = 2048 if setup.on_gpu else 256
     yield from _each_kind(setup, partial(line, "x"), max(side // mw.world_size(), 1))
 
 
 def _permuted() -> mw.Mesh:
-    """Odd ranks first. An order that is its own inverse would hide a mix-up of the two."""
+    """Put the odd ranks first. An order that is its own inverse would hide a mix-up of the two."""
     ranks = range(mw.world_size())
     return mw.Mesh({"x": len(ranks)}, [*ranks[1::2], *ranks[::2]] if len(ranks) != 3 else [1, 2, 0])
 
 
-def _each_kind(setup: Setup, mesh: Callable[[], mw.Mesh], share: int = 1) -> Findings:
+def _each_kind(setup: CheckSetup, mesh: Callable[[], mw.Mesh], share: int = 1) -> Findings:
     on = mesh()
     for src, dst in _KINDS.values():
         yield _reshard(setup, (share * on.size, share * on.size), torch.float32, on, [src], on, [dst])
 
 
-def _on_a_grid(setup: Setup) -> Findings:
+def _on_a_grid(setup: CheckSetup) -> Findings:
     """The other axis splits a third dim, so that each group has values of its own."""
     mesh, other = grid("x", "y"), mw.Shard(2)
     outer, inner = mesh.shape
@@ -79,10 +79,10 @@ def _on_a_grid(setup: Setup) -> Findings:
     yield _reshard(setup, (2 * outer + 1, 2 * inner + 1), torch.float32, mesh, [_ROWS, _SUM], mesh, [_COLUMNS, _ROWS])
 
 
-def _between_meshes(setup: Setup) -> Findings:
+def _between_meshes(setup: CheckSetup) -> Findings:
     size = mw.world_size()
     if size == 1:
-        raise Skip("it needs 2 ranks")
+        raise SkipCheck("it needs 2 ranks")
     first, second = (mw.Mesh({"x": len(ranks)}, ranks) for ranks in (range(size // 2), range(size // 2, size)))
     for target in (second, _permuted()):
         for src, dst in _KINDS.values():
@@ -90,7 +90,7 @@ def _between_meshes(setup: Setup) -> Findings:
 
 
 def _reshard(
-    setup: Setup,
+    setup: CheckSetup,
     shape: tuple[int, ...],
     dtype: torch.dtype,
     mesh: mw.Mesh,
@@ -101,16 +101,16 @@ def _reshard(
     whole, own = _whole_and_own(setup, shape, dtype, mesh, src)
     old, new = mw.Layout(mesh, src), mw.Layout(target, dst)
     found = mw.from_local(_shard(own, mesh, src), old, shape).reshard(new).to_local()
-    # A back end may divide each term before it adds them.
+    # A back end may divide each rank's value before it adds them.
     tolerance = 1e-6 if mw.Partial("avg") in src else 0.0
     found = found if mw.rank() in target.ranks else found.flatten()
     return Comparison(f'{dtype} values from "{old}" to "{new}"', found, _shard(whole, target, dst), tolerance)
 
 
 def _whole_and_own(
-    setup: Setup, shape: tuple[int, ...], dtype: torch.dtype, mesh: mw.Mesh, src: Placements
+    setup: CheckSetup, shape: tuple[int, ...], dtype: torch.dtype, mesh: mw.Mesh, src: Placements
 ) -> tuple[Tensor, Tensor]:
-    """A tensor, and this rank's term of it.
+    """Return a tensor and this rank's partial value of it.
 
     In a reduction, three ranks contribute a small integer to each element, and they take turns from one element to the
     next. So the sum is exact in any dtype and order, and the work does not grow with the number of ranks.
@@ -123,11 +123,11 @@ def _whole_and_own(
     [(axis, op)] = partials
     count, place = mesh.shape[mesh.axes.index(axis)], _place(mesh, axis)
     top = 2 if dtype == torch.bool else 6
-    terms = setup.randint(0, top, 3, *shape, seed=0)
-    turns = torch.arange(terms[0].numel(), device=setup.device).view(shape)
-    own = terms.where(torch.stack([(turns + i) % count == place for i in range(3)]), top - 1 if op == "min" else 0)
+    addends = setup.randint(0, top, 3, *shape, seed=0)
+    turns = torch.arange(addends[0].numel(), device=setup.device).view(shape)
+    own = addends.where(torch.stack([(turns + i) % count == place for i in range(3)]), top - 1 if op == "min" else 0)
     reduce = {"max": torch.amax, "min": torch.amin}.get(op, torch.sum)
-    whole = reduce(terms, 0) / (count if op == "avg" else 1)
+    whole = reduce(addends, 0) / (count if op == "avg" else 1)
     return whole.to(dtype), reduce(own, 0).to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""The device that the checks run on, and the facts about it that head the report."""
+"""Picks the device that the checks run on, and gathers the facts about it that head the report."""
 
 import os
 import platform
@@ -21,7 +21,7 @@ from meshwright.comm.settings import collectives
 def connected() -> Iterator[torch.device]:
     """Start the default group as any program would, and give this rank's device.
 
-    A lone process gets a group of one for the time being, because FSDP2 needs it.
+    A single process gets a group of one for the time being, because FSDP2 needs it.
     """
     mw.zeros(1, layout=mw.Layout(mw.Mesh({"x": mw.world_size()}), "_"))
     if alone := not dist.is_initialized():
@@ -38,19 +38,19 @@ def connected() -> Iterator[torch.device]:
 
 
 def uses_tf32(device: torch.device) -> bool:
-    """Whether float32 products are rounded, as some containers' variables make them whatever torch is told."""
+    """Test whether float32 products are rounded, as some containers' variables make them whatever torch is told."""
     x = torch.randn(512, 512, generator=torch.Generator().manual_seed(0)).to(device)
     exact = x.double() @ x.double()
     return bool((x @ x - exact).norm() > 2e-5 * exact.norm())
 
 
 def host() -> str:
-    """Containers on different hosts may share a name, but not torchrun's number for their node."""
+    """Identify this host. Containers on different hosts may share a name, but not torchrun's node rank."""
     return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}"
 
 
 def facts(device: torch.device, tf32: bool) -> dict[str, str | None]:
-    """Those of this rank."""
+    """Describe this rank's hardware and software."""
     on_gpu = device.type == "cuda"
     unused = ", since this host has no GPU with NCCL for each rank" if torch.cuda.is_available() else ""
     return {
@@ -74,7 +74,7 @@ def _processor() -> str:
 
 
 def _own_version() -> str | None:
-    """A checkout need not be installed, and another release may be."""
+    """Prefer a checkout's own version, since the checkout need not be installed, and another release may be."""
     with suppress(OSError, ValueError, KeyError):
         project = tomllib.loads((Path(mw.__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
         if project["name"] == "meshwright":

@@ -1,4 +1,4 @@
-"""The results as a table, or as JSON."""
+"""Prints the results as a table, or as JSON."""
 
 import json
 import math
@@ -11,15 +11,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from meshwright.base.terminal import Terminal
-from meshwright.selftest.check import Result
+from meshwright.selftest.check import CheckResult
 
 _COLOURS = {"passed": "green", "failed": "bold red"}
 
 
 @dataclass(frozen=True)
-class Report:
+class SelftestReport:
     machine: dict[str, Any]
-    results: dict[str, Result]
+    results: dict[str, CheckResult]
 
     @property
     def passed(self) -> bool:

@@ -22,17 +22,17 @@ import torch.distributed as dist
 import meshwright as mw
 from meshwright.comm.settings import timeout_of
 from meshwright.selftest import attention, collectives, machine, timings, training
-from meshwright.selftest.board import Board
-from meshwright.selftest.check import Check, Result, Setup, attempt, severity
-from meshwright.selftest.report import Report
+from meshwright.selftest.check import Check, CheckResult, CheckSetup, attempt, severity
+from meshwright.selftest.report import SelftestReport
+from meshwright.selftest.store_channel import StoreChannel
 
 
 def checks() -> dict[str, Check]:
-    """All checks in order. Later ones rely on what earlier ones test."""
+    """Return all checks in order. Later ones rely on what earlier ones test."""
     return collectives.checks() | attention.checks() | training.checks() | timings.checks()
 
 
-def selftest(folder: Path | None, show: Callable[[Report], None]) -> int:
+def selftest(folder: Path | None, show: Callable[[SelftestReport], None]) -> int:
     """Run every check, have rank 0 show the report, and return the exit status, which is the same on all ranks.
 
     After a failure in a job of several ranks, or with a check that is stuck, this ends the process with 1 instead:
@@ -45,9 +45,9 @@ def selftest(folder: Path | None, show: Callable[[Report], None]) -> int:
         if mw.rank():
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would not run during a wait for rank 0.
         try:
-            board = Board(dist.group.WORLD.get_group_store(), seconds)
+            channel = StoreChannel(dist.group.WORLD.get_group_store(), seconds)
             with redirect_stdout(sys.stderr):
-                report, stuck = _run(board, device, folder)
+                report, stuck = _run(channel, device, folder)
         except KeyboardInterrupt:
             _leave(130)
         except dist.DistError as error:
@@ -60,39 +60,39 @@ def selftest(folder: Path | None, show: Callable[[Report], None]) -> int:
             sys.stdout.flush()
         # Nobody exits before the report is out, and rank 0, which may hold the store, not before all know the verdict.
         with suppress(dist.DistError):
-            board.post("end", None, alarm=True)
-            board.announce("end", partial(board.collect, "end"))
+            channel.post("end", None, alarm=True)
+            channel.broadcast("end", partial(channel.collect, "end"))
         if must_leave:
             _leave(1)
     return 0 if report.passed else 1
 
 
-def _run(board: Board, device: torch.device, parent: Path | None) -> tuple[Report, bool]:
-    """The report, and whether this rank is still inside a check."""
+def _run(channel: StoreChannel, device: torch.device, parent: Path | None) -> tuple[SelftestReport, bool]:
+    """Run the checks. Return the report, and whether this rank is still stuck inside one."""
     torch.set_float32_matmul_precision("highest")
     # Each thread has a current GPU of its own.
     worker = ThreadPoolExecutor(1, initializer=partial(torch.cuda.set_device, device) if device.index else None)
-    with _new_folder(board, parent) as folder:
+    with _new_folder(channel, parent) as folder:
         tf32 = machine.uses_tf32(device)
-        board.post("start", [machine.host(), os.path.isdir(folder), machine.facts(device, tf32)])
-        facts, shared = board.announce("start", partial(_summary, board))
-        setup, todo = Setup(device, folder if shared else None, tf32), checks()
-        results = {name: Result("not run") for name in todo}
+        channel.post("start", [machine.host(), os.path.isdir(folder), machine.facts(device, tf32)])
+        facts, shared = channel.broadcast("start", partial(_summary, channel))
+        setup, todo = CheckSetup(device, folder if shared else None, tf32), checks()
+        results = {name: CheckResult("not run") for name in todo}
         for number, (name, check) in enumerate(todo.items(), 1):
             if not mw.rank():  # If a check kills the process, only this says which.
                 print(f"[{number}/{len(todo)}] {name}", flush=True)
-            work = worker.submit(_attempt_and_post, board, name, check, setup)
-            result, goes_on = board.announce(name, partial(_verdict, board, name))
-            results[name] = Result(**result)
+            work = worker.submit(_attempt_and_post, channel, name, check, setup)
+            result, goes_on = channel.broadcast(name, partial(_verdict, channel, name))
+            results[name] = CheckResult(**result)
             if not goes_on:
                 break
     worker.shutdown(wait=False)
-    return Report(facts, results), not goes_on and not wait([work], timeout=1).done
+    return SelftestReport(facts, results), not goes_on and not wait([work], timeout=1).done
 
 
 @contextmanager
-def _new_folder(board: Board, parent: Path | None) -> Iterator[Path]:
-    """One that rank 0 makes and removes."""
+def _new_folder(channel: StoreChannel, parent: Path | None) -> Iterator[Path]:
+    """Give all ranks a temporary folder, which rank 0 makes and removes."""
 
     def make() -> tuple[str, str]:
         try:
@@ -103,7 +103,7 @@ def _new_folder(board: Board, parent: Path | None) -> Iterator[Path]:
                 f"Cannot write in {parent or 'a temporary folder'}: {error.strerror}. Name another with --folder.",
             )
 
-    path, problem = board.announce("folder", make)
+    path, problem = channel.broadcast("folder", make)
     if problem:
         raise mw.MeshwrightError(problem)
     try:
@@ -113,28 +113,28 @@ def _new_folder(board: Board, parent: Path | None) -> Iterator[Path]:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _summary(board: Board) -> tuple[dict[str, Any], bool]:
-    """The job's facts, with every value that some rank has, and whether all ranks see the folder."""
-    hosts, sees, facts = zip(*board.collect("start").values(), strict=True)
+def _summary(channel: StoreChannel) -> tuple[dict[str, Any], bool]:
+    """Return the job's facts, with every value that some rank has, and whether all ranks see the folder."""
+    hosts, sees, facts = zip(*channel.collect("start").values(), strict=True)
     values = {name: " | ".join(dict.fromkeys(x[name] for x in facts if x[name])) or None for name in facts[0]}
     return {"ranks": mw.world_size(), "hosts": len(set(hosts)), **values}, all(sees)
 
 
-def _attempt_and_post(board: Board, name: str, check: Check, setup: Setup) -> None:
+def _attempt_and_post(channel: StoreChannel, name: str, check: Check, setup: CheckSetup) -> None:
     before = mw.counters()
     result, raised, fatal = attempt(check, setup)
     traffic = mw.counters() - before
     post = {"result": asdict(result), "raised": raised, "fatal": fatal}
-    board.post(name, post | {"surplus": traffic.bytes_sent - traffic.bytes_received}, alarm=bool(raised))
+    channel.post(name, post | {"surplus": traffic.bytes_sent - traffic.bytes_received}, alarm=bool(raised))
 
 
-def _verdict(board: Board, name: str) -> tuple[dict[str, Any], bool]:
-    """The worst rank's result with the slowest rank's times, and whether the next check can run.
+def _verdict(channel: StoreChannel, name: str) -> tuple[dict[str, Any], bool]:
+    """Return the worst rank's result with the slowest rank's times, and whether the next check can run.
 
     After an exception it can only if all ranks raised in the same place, and left no message without a receiver.
     """
-    posts = board.collect(name)
-    results = {rank: Result(**post["result"]) for rank, post in posts.items()}
+    posts = channel.collect(name)
+    results = {rank: CheckResult(**post["result"]) for rank, post in posts.items()}
     missing = [rank for rank in range(mw.world_size()) if rank not in posts]
     raisers = [rank for rank, post in posts.items() if post["raised"]]
     if missing or len({post["raised"] for post in posts.values()}) > 1:
@@ -142,8 +142,8 @@ def _verdict(board: Board, name: str) -> tuple[dict[str, Any], bool]:
         first = min(raisers, key=lambda rank: posts[rank]["fatal"], default=None)
         notes = [] if first is None else [f"rank {first}: {results[first].note}"]
         notes += [f"{_named(missing)} did not finish"] if missing else []
-        notes += [] if raisers else [f"the limit is {board.seconds:g} s, half of MESHWRIGHT_TIMEOUT"]
-        return asdict(Result("failed", note="; ".join(notes))), False
+        notes += [] if raisers else [f"the limit is {channel.seconds:g} s, half of MESHWRIGHT_TIMEOUT"]
+        return asdict(CheckResult("failed", note="; ".join(notes))), False
     if raisers:
         in_flight = sum(post["surplus"] for post in posts.values())
         safe = not in_flight and not any(post["fatal"] for post in posts.values())

@@ -1,4 +1,4 @@
-"""Gathers, attention and a training step, timed beside torch's own. The results of the two must agree as well."""
+"""Times gathers, attention and a training step beside torch's own. The results of the two must agree as well."""
 
 import copy
 import statistics
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import meshwright as mw
 from meshwright.demo.model import ByteTransformer
-from meshwright.selftest.check import Check, Comparison, Findings, Setup, Skip, Timing, group, line
+from meshwright.selftest.check import Check, CheckSetup, Comparison, Findings, SkipCheck, Timing, group, line
 
 _WARMUPS, _ROUNDS = 2, 3
 
@@ -28,8 +28,10 @@ def checks() -> dict[str, Check]:
     }
 
 
-def _race(setup: Setup, ours: Callable[[], Tensor], theirs: Callable[[], Tensor], tolerance: float = 0) -> Findings:
-    """The median seconds of a call, and the last results. The two take turns, so that drift slows both.
+def _race(
+    setup: CheckSetup, ours: Callable[[], Tensor], theirs: Callable[[], Tensor], tolerance: float = 0
+) -> Findings:
+    """Time both functions and compare their last results. The two take turns, so that drift slows both.
 
     On a GPU a turn has several calls, so that the host runs ahead of the device as it does in a real loop.
     """
@@ -50,14 +52,14 @@ def _race(setup: Setup, ours: Callable[[], Tensor], theirs: Callable[[], Tensor]
     yield Comparison("result, beside torch's,", found, last[theirs], tolerance)
 
 
-def _dtype(setup: Setup) -> torch.dtype:
+def _dtype(setup: CheckSetup) -> torch.dtype:
     return torch.bfloat16 if setup.on_gpu else torch.float32
 
 
-def _gather(setup: Setup, cpu_bytes: int, gpu_bytes: int) -> Findings:
+def _gather(setup: CheckSetup, cpu_bytes: int, gpu_bytes: int) -> Findings:
     size = mw.world_size()
     if size == 1:
-        raise Skip("it needs 2 ranks")
+        raise SkipCheck("it needs 2 ranks")
     own = setup.randn(max((gpu_bytes if setup.on_gpu else cpu_bytes) // 4 // size, 1), seed=mw.rank())
     ours = mw.from_local(own, mw.Layout(line("x"), "x"), (size * len(own),)).full
     # torch 2.14 deprecates the older name.
@@ -71,8 +73,8 @@ def _gather(setup: Setup, cpu_bytes: int, gpu_bytes: int) -> Findings:
     yield f"{size * own.nbytes:,} bytes in all, beside torch.distributed"
 
 
-def _attention(setup: Setup, mesh: mw.Mesh | None = None) -> Findings:
-    """Causal, forward and backward. torch has the whole sequence on each device."""
+def _attention(setup: CheckSetup, mesh: mw.Mesh | None = None) -> Findings:
+    """Time causal attention, forward and backward. torch has the whole sequence on each device."""
     share, heads, dim = (4096, 16, 128) if setup.on_gpu else (128, 4, 32)
     tokens, dtype = share * (mesh.size if mesh else 2), _dtype(setup)
     generator = torch.Generator(setup.device).manual_seed(0)
@@ -94,9 +96,9 @@ def _attention(setup: Setup, mesh: mw.Mesh | None = None) -> Findings:
     yield f"{tokens:,} tokens, {where}"
 
 
-def _ring_attention(setup: Setup) -> Findings:
+def _ring_attention(setup: CheckSetup) -> Findings:
     if mw.world_size() == 1:
-        raise Skip("it needs 2 ranks")
+        raise SkipCheck("it needs 2 ranks")
     return _attention(setup, group("cp"))
 
 
@@ -105,7 +107,7 @@ def _sdpa(*inputs: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
-def _step(setup: Setup) -> Findings:
+def _step(setup: CheckSetup) -> Findings:
     from torch.distributed import fsdp  # The import takes a second, which other commands should not pay.
 
     tokens, width, heads = (2048, 2048, 16) if setup.on_gpu else (32, 128, 4)

@@ -1,4 +1,4 @@
-"""Training steps under both wrappers, and a checkpoint, against the same steps in float64 on one device."""
+"""Checks training steps under both wrappers, and a checkpoint, against the same steps in float64 on one device."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import meshwright as mw
 from meshwright.demo.model import ByteTransformer
-from meshwright.selftest.check import Check, Comparison, Findings, Setup, Skip, grid, group, line
+from meshwright.selftest.check import Check, CheckSetup, Comparison, Findings, SkipCheck, grid, group, line
 
 _STEPS, _TOKENS = 3, 19
 """The first step records the order of the units, and the others prefetch by it."""
@@ -39,7 +39,7 @@ def checks() -> dict[str, Check]:
 
 
 def _wrapper(wrap: Callable[..., nn.Module], mesh: Callable[[], mw.Mesh], **options: Any) -> Check:
-    def check(setup: Setup) -> Findings:
+    def check(setup: CheckSetup) -> Findings:
         on, model = mesh(), _transformer(setup)
         expected = copy.deepcopy(model).double()
         own_batches, dtype = wrap is mw.fully_shard, options.get("compute_dtype", torch.float32)
@@ -48,17 +48,17 @@ def _wrapper(wrap: Callable[..., nn.Module], mesh: Callable[[], mw.Mesh], **opti
     return check
 
 
-def _experts(setup: Setup) -> Findings:
+def _experts(setup: CheckSetup) -> Findings:
     torch.manual_seed(0)
-    mesh, model = line("ep"), _Mixture().to(setup.device)
+    mesh, model = line("ep"), _MixtureOfExperts().to(setup.device)
     expected = copy.deepcopy(model).double()
     model.mesh = mesh
     return _steps(setup, mw.parallelize(model, mesh, plan={"experts": "ep"}), expected, mesh)
 
 
-def _checkpoint(setup: Setup) -> Findings:
+def _checkpoint(setup: CheckSetup) -> Findings:
     if setup.folder is None:
-        raise Skip("the hosts share no folder; name one that they do share with --folder")
+        raise SkipCheck("the hosts share no folder; name one that they do share with --folder")
     size, model = mw.world_size(), _transformer(setup)
     batches, expected = _batches(setup, size + 1), copy.deepcopy(model).double()
     model = mw.parallelize(model, line("fsdp"))
@@ -81,7 +81,7 @@ def _checkpoint(setup: Setup) -> Findings:
 
 
 def _steps(
-    setup: Setup,
+    setup: CheckSetup,
     model: nn.Module,
     expected: nn.Module,
     mesh: mw.Mesh,
@@ -100,7 +100,7 @@ def _steps(
 def _train(
     model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Tensor], rows: slice | None = None
 ) -> dict[str, Tensor]:
-    """Each step's gradients and its logits for the given rows of the batch, and the last weights."""
+    """Return each step's gradients, its logits for the given rows of the batch, and the last weights."""
     seen = {}
     for step, ids in enumerate(batches, 1):
         output = model(input_ids=ids, labels=ids)
@@ -114,7 +114,7 @@ def _train(
     return seen | _weights(model, "after the last step")
 
 
-def _transformer(setup: Setup, seed: int = 0) -> nn.Module:
+def _transformer(setup: CheckSetup, seed: int = 0) -> nn.Module:
     torch.manual_seed(seed)
     model = ByteTransformer(_TOKENS, width=64, layers=2, heads=4, kv_heads=2)
     for module in model.modules():
@@ -124,11 +124,11 @@ def _transformer(setup: Setup, seed: int = 0) -> nn.Module:
 
 
 def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    """Adam would turn the rounding error of a gradient near 0 into a whole step."""
+    """Use SGD, because Adam would turn the rounding error of a gradient near 0 into a whole step."""
     return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
 
-def _batches(setup: Setup, rows: int) -> Tensor:
+def _batches(setup: CheckSetup, rows: int) -> Tensor:
     return setup.randint(0, 256, _STEPS, rows, _TOKENS, seed=0)
 
 
@@ -142,14 +142,17 @@ def _compared(found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: 
 
 
 def _gathered(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies, which later steps leave alone."""
+    """Return full copies, which later steps do not change."""
     split = {name: x for name, x in tensors.items() if isinstance(x, mw.DistTensor)}
     whole = mw.reshard_all(split, {name: mw.Layout(x.layout.mesh, "") for name, x in split.items()}, copy=True)
     return tensors | {name: x.to_local() for name, x in whole.items()}
 
 
-class _Mixture(nn.Module):
-    """Without a mesh it is plain torch. A token's id picks its experts, so that rounding cannot change the choice."""
+class _MixtureOfExperts(nn.Module):
+    """A mixture of experts, in plain torch unless it is given a mesh.
+
+    A token's id picks its experts, so that rounding cannot change the choice.
+    """
 
     mesh: mw.Mesh | None = None
 

@@ -14,7 +14,7 @@ from tests.attention.backends.cuda_mocks import MockGpu
 BARE = """
 import sys, pytest
 sys.modules.update(hypothesis=None, xdist=None, expecttest=None)
-sys.exit(pytest.main(["tests/gpu", "--gpu-stand-ins", "--disable-plugin-autoload", "-p", "no:cacheprovider"]))
+sys.exit(pytest.main(["tests/gpu", "--mock-gpu", "--disable-plugin-autoload", "-p", "no:cacheprovider"]))
 """
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import meshwright as mw
 from meshwright import cli
 from meshwright.comm.hardware import PRESETS, profile_for
-from meshwright.demo.job import Job, read_text
+from meshwright.demo.job import DemoTask, read_text
 from meshwright.integrations.transformers.config import read_config
 from tests.checkpoint.runs import holding
 
@@ -71,8 +71,8 @@ def test_the_demo_builds_a_model_whose_config_is_utf_16(lacking, tiny_model_fold
         if file.name not in ("config.json", lacking):
             (tmp_path / file.name).symlink_to(file)
     (tmp_path / "config.json").write_text((tiny_model_folder / "config.json").read_text(), "utf-16", newline="\r\n")
-    job = Job.of(str(tmp_path), None, 1, 2, 8)
-    expected = Job(str(tiny_model_folder), job.tokens, 1, 2, 8).model()
+    job = DemoTask.of(str(tmp_path), None, 1, 2, 8)
+    expected = DemoTask(str(tiny_model_folder), job.tokens, 1, 2, 8).model()
     torch.testing.assert_close(job.model().state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 

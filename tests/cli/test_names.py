@@ -29,15 +29,15 @@ def run(request, monkeypatch):
     monkeypatch.setenv("COLUMNS", "400")
 
     def run(*arguments, code=0, times=1):
-        screen = io.TextIOWrapper(io.BytesIO(), request.param, write_through=True)
+        terminal = io.TextIOWrapper(io.BytesIO(), request.param, write_through=True)
         with monkeypatch.context() as patch:
-            patch.setattr(sys, "stdout", screen)
-            patch.setattr(sys, "stderr", screen)
+            patch.setattr(sys, "stdout", terminal)
+            patch.setattr(sys, "stderr", terminal)
             try:
                 assert cli.main(list(map(str, arguments))) == code
             except SystemExit as stop:
                 assert stop.code == code
-        shown = screen.buffer.getvalue()
+        shown = terminal.buffer.getvalue()
         assert shown.decode().replace("\n", "").isprintable()
         assert shown.count(SHOWN.encode(request.param, "backslashreplace")) >= times
         return shown.decode()

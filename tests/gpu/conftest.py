@@ -13,7 +13,7 @@ collect_ignore = [] if find_spec("hypothesis") else ["test_operators.py"]
 
 @pytest.fixture
 def device(request, monkeypatch):
-    if request.config.getoption("--gpu-stand-ins"):
+    if request.config.getoption("--mock-gpu"):
         MockGpu(monkeypatch)
         monkeypatch.setattr(device_mask, "HOST_DEVICES", ())
         return torch.device("cpu")

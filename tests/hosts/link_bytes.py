@@ -23,7 +23,7 @@ def counted():
     return total
 
 
-def crossing(work):
+def inter_node_bytes(work):
     before, result = counted(), work()
     return counted() - before, result
 
@@ -31,7 +31,7 @@ def crossing(work):
 def all_gather():
     whole = torch.arange(ELEMENTS, dtype=torch.float32)
     x = mw.from_local(whole.chunk(4)[mw.rank()], mw.Layout(mw.Mesh({"x": 4}), "x"), whole.shape)
-    size, result = crossing(x.full)
+    size, result = inter_node_bytes(x.full)
     assert torch.equal(result, whole)
     return size
 
@@ -39,7 +39,7 @@ def all_gather():
 def reduce_scatter():
     line = mw.Mesh({"x": 4})
     x = mw.from_local(torch.full((ELEMENTS,), 1.0 + mw.rank()), mw.Layout(line, "| sum(x)"), (ELEMENTS,))
-    size, result = crossing(lambda: x.reshard(mw.Layout(line, "x")))
+    size, result = inter_node_bytes(lambda: x.reshard(mw.Layout(line, "x")))
     assert result.to_local().eq(1 + 2 + 3 + 4).all()
     return size
 
@@ -63,8 +63,8 @@ def training_step():
         return model, optimizer
 
     ids = torch.arange(2 * 15).view(2, 15)
-    spread = after_one_step(lambda model: mw.parallelize(model, mw.Mesh({"fsdp": 2, "cp": 2})))
-    size, loss = crossing(lambda: step(*spread))
+    parallel = after_one_step(lambda model: mw.parallelize(model, mw.Mesh({"fsdp": 2, "cp": 2})))
+    size, loss = inter_node_bytes(lambda: step(*parallel))
     torch.testing.assert_close(loss, step(*after_one_step(lambda model: model)), rtol=1e-5, atol=0)
     return size
 

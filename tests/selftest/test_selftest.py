@@ -17,10 +17,10 @@ from meshwright.attention import register_backend
 from meshwright.attention.backends import registry
 from meshwright.attention.backends.portable import Portable
 from meshwright.selftest import machine, run
-from meshwright.selftest.check import Comparison, Setup, attempt, line
+from meshwright.selftest.check import CheckSetup, Comparison, attempt, line
 from tests.pages import ROOT
 
-CPU = Setup(torch.device("cpu"), None)
+CPU = CheckSetup(torch.device("cpu"), None)
 
 
 def torchrun(ranks, *arguments, **variables):
@@ -131,7 +131,7 @@ def test_faults_are_named_and_every_rank_exits_with_1(last, note):
     assert re.fullmatch(note, checks["last"]["note"])
 
 
-def test_a_lone_process_names_a_wrong_back_end_and_leaves_no_group(monkeypatch, capsys):
+def test_a_single_process_names_a_wrong_back_end_and_leaves_no_group(monkeypatch, capsys):
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     register_backend("off", OffOnTheLastRank())
     keep_only(monkeypatch, "(off|portable), float32")
@@ -198,7 +198,7 @@ def test_any_number_of_ranks_passes(ranks, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_lone_process_passes(capsys):
+def test_a_single_process_passes(capsys):
     assert cli.main(["selftest", "--json"]) == 0
     assert by_name(capsys.readouterr().out)["time of a training step"]["status"] == "passed"
 
