@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshwright as mw
 from benchmarks.caches import clear_caches
-from meshwright.reshard.planner.rank_schedule import routes
+from meshwright.reshard.planner.rank_schedule import rank_schedule
 
 SHAPE = (256, 256, 256, 256)
 
@@ -45,7 +45,7 @@ def ours(sizes, pair, shape=SHAPE):
     mesh = mw.Mesh(dict(zip("abcd", sizes, strict=True)))
     plan = mw.plan_reshard(shape, *(mw.Layout(mesh, placements(mw, roles)) for roles in pair))
     planned = time.perf_counter()
-    routes(plan.steps, mesh.size // 3)
+    rank_schedule(plan.steps, mesh.size // 3)
     return planned - start, time.perf_counter() - start
 
 

@@ -14,7 +14,8 @@ from meshwright.checkpoint.values import check_target
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.region import volume
-from meshwright.reshard.slices import LocalSlice
+from meshwright.reshard.planner.local_slice import LocalSlice
+from meshwright.reshard.slices import get_slice
 from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap
 from meshwright.tensor.spec import spec_for
 
@@ -130,7 +131,7 @@ class LoadPlan:
                     self._reader.read(source, region, local.detach())
                 else:
                     whole = source.make()
-                    local.detach().copy_(LocalSlice(local_region(whole) or (), region).get(whole))
+                    local.detach().copy_(get_slice(LocalSlice(local_region(whole) or (), region), whole))
         return local
 
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from meshwright.checkpoint.errors import CheckpointError
 from meshwright.checkpoint.stored_tensor import StoredChunk, StoredTensor
 from meshwright.placement.region import Region, extent, locate
-from meshwright.reshard.slices import LocalSlice
+from meshwright.reshard.planner.local_slice import LocalSlice
+from meshwright.reshard.slices import get_slice, write_slice
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -139,7 +140,7 @@ class StorageReader:
         """Fill the plain tensor that holds `region`."""
         for chunk, chunk_region, part in stored.overlaps(region):
             source = self._tensor(chunk).view(extent(chunk_region))
-            LocalSlice(region, part).write(into, LocalSlice(chunk_region, part).get(source))
+            write_slice(LocalSlice(region, part), into, get_slice(LocalSlice(chunk_region, part), source))
 
     def sample(self, chunk: StoredChunk) -> Tensor:
         """A few elements from the middle of a cell. The file is mapped, so only their page is read."""

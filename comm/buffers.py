@@ -24,14 +24,14 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 class _Thread(threading.local):
-    buffers: "Buffers | None" = None
+    buffers: "BufferPool | None" = None
 
 
 _this_thread = _Thread()
 
 
-class Buffers:
-    """Lets `fresh` hand out CPU memory again once no tensor uses it. An accelerator's allocator does so anyway."""
+class BufferPool:
+    """Lets `new_buffer` hand out CPU memory again once no tensor uses it. An accelerator's allocator does so anyway."""
 
     PATIENCE = 4
     """How many ages a buffer may go unused."""
@@ -41,7 +41,7 @@ class Buffers:
         self._age = 0
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def activated(self) -> Iterator[None]:
         before, _this_thread.buffers = _this_thread.buffers, self
         try:
             yield
@@ -67,8 +67,8 @@ class Buffers:
         return tensor
 
 
-def fresh(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """`like.new_empty(shape, dtype=dtype)`, from the `Buffers` that are in use, if any."""
+def new_buffer(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`like.new_empty(shape, dtype=dtype)`, from the `BufferPool` that are in use, if any."""
     dtype = dtype or like.dtype
     if (nbytes := prod(shape) * dtype.itemsize) < _POOLED_FROM or not like.is_cpu:
         return like.new_empty(shape, dtype=dtype)

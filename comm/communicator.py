@@ -4,16 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from meshwright.comm import settings
 from meshwright.comm.recorded_order import RecordedOrder
 from meshwright.placement.topology import Topology
-
-if TYPE_CHECKING:
-    from meshwright.reshard.planner.plan import Plan
 
 Message = tuple[int, torch.Tensor]
 """A peer, and the tensor that goes to it or is filled from it."""
@@ -95,9 +92,6 @@ class Counters:
 
 class Watcher:
     """Is told of a rank's communication before it starts, and may refuse it."""
-
-    def reshards(self, tag: str, plans: Sequence["Plan"]) -> None:
-        """Plans that need messages, though maybe none of this rank."""
 
     def messages(self, tag: str, bytes_received: int) -> None:
         """A call that belongs to no plan."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from meshwright.comm.buffers import fresh, is_plain
+from meshwright.comm.buffers import is_plain, new_buffer
 from meshwright.comm.communicator import Group, Message, Tag, Wait
 from meshwright.comm.order_check import agree_on_call
 from meshwright.comm.world import communicator
@@ -67,6 +67,6 @@ def _buffer(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[tuple[torch
     if len(tensors) == 1 and is_plain(first):
         return first.as_strided((first.numel(),), (1,)).view(torch.uint8), []
     sizes = [tensor.nbytes for tensor in tensors]
-    data = fresh(first.new_empty(0, dtype=torch.uint8), (sum(sizes),))
+    data = new_buffer(first.new_empty(0, dtype=torch.uint8), (sum(sizes),))
     parts = zip(data.split(sizes), tensors, strict=True)
     return data, [(part.view(tensor.dtype).view(tensor.shape), tensor) for part, tensor in parts]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshwright.placement.topology import Topology
 
 
-class Work(NamedTuple):
+class KernelWork(NamedTuple):
     """What one kernel does."""
 
     nbytes: float = 0
@@ -32,15 +32,15 @@ NOMINAL_RATES = DeviceRates(400e12, 200e12, 1.0, 2.7e12)
 """The rates that go with `Topology`'s nominal links where there is no profile. Only their ratio to those matters."""
 
 
-def attention_work(pairs: float, widths: int, itemsize: int, *, backward: bool) -> Work:
+def attention_work(pairs: float, widths: int, itemsize: int, *, backward: bool) -> KernelWork:
     """The work for `pairs` of a query and a key that it sees. `widths` is the head dim of q plus that of v.
 
     Forward takes a multiplication and an addition for each number, and backward two and a half times as many.
     """
-    return Work(0, (5 if backward else 2) * pairs * widths, itemsize, True)
+    return KernelWork(0, (5 if backward else 2) * pairs * widths, itemsize, True)
 
 
-def kernel_seconds(work: Work, rates: DeviceRates) -> float:
+def kernel_seconds(work: KernelWork, rates: DeviceRates) -> float:
     """A kernel takes as long as its arithmetic or its memory traffic, whichever is slower."""
     rate = rates.flops_16 if work.itemsize <= 2 else rates.flops_32 * 4 / work.itemsize
     rate *= rates.attention_share if work.attention else 1

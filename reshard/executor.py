@@ -10,18 +10,29 @@ from torch import Tensor
 
 from meshwright.base.errors import UnsupportedError
 from meshwright.base.injection import injectable
-from meshwright.comm.buffers import fresh, is_plain
+from meshwright.comm.buffers import is_plain, new_buffer
 from meshwright.comm.collectives import post_collective
 from meshwright.comm.communicator import ACTIVATIONS, CollectiveCall, Communicator, Group, Message, Wait
 from meshwright.comm.p2p import FUSE_BELOW, post_round
 from meshwright.comm.world import communicator
+from meshwright.reshard.planner.local_slice import LocalSlice
 from meshwright.reshard.planner.memory import scratch_bytes
 from meshwright.reshard.planner.plan import Plan, Reach
-from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, routes
+from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, rank_schedule
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.reduce_ops import combine, combine_rows, pad
-from meshwright.reshard.slices import LocalSlice
+from meshwright.reshard.slices import (
+    dense_slice,
+    dense_stack,
+    get_slice,
+    read_slice,
+    read_stack,
+    view_slice,
+    write_slice,
+    write_stack,
+)
+from meshwright.reshard.watcher import ReshardWatcher
 
 
 class Round(NamedTuple):
@@ -91,7 +102,8 @@ class Execution:
         plans = [_for_back_end(plan, piece.device, here) for plan, piece in zip(plans, pieces, strict=True)]
         if here.watchers and (talking := [plan for plan in plans if plan.rounds]):
             for watcher in here.watchers:
-                watcher.reshards(tag, talking)
+                if isinstance(watcher, ReshardWatcher):
+                    watcher.reshards(tag, talking)
         self._tag, self._channel, self.rounds_left = tag, channel, 0
         self._results: list[Tensor] = []
         self._jobs: list[tuple[Plan, torch.device, Rounds]] = []
@@ -191,7 +203,7 @@ def _covering(reaches: tuple[Reach, ...], rank: int, device: torch.device, chann
 def rounds_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
     """A plan's result, and the job that fills it."""
     if rank not in plan.routes:
-        plan.routes[rank] = routes(plan.steps, rank, plan.tiling.first if plan.tiling else None)
+        plan.routes[rank] = rank_schedule(plan.steps, rank, plan.tiling.first if plan.tiling else None)
     way = plan.routes[rank]
     if not way:
         return piece if into is None else into.copy_(piece), iter(())
@@ -202,16 +214,16 @@ def rounds_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tup
             f"memory_limit={limit} leaves no room to stage anything, and rank {rank}'s piece is not contiguous. "
             "Give a larger limit."
         )
-    result = fresh(piece, way[-1].shape) if into is None else into
+    result = new_buffer(piece, way[-1].shape) if into is None else into
     for route in way:
         if route.final:
             _prepare(route, result)
 
     def run() -> Rounds:
-        for part in (routes(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [way]:
+        for part in (rank_schedule(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [way]:
             source = piece
             for route in part:
-                target = result if route.final else _prepare(route, fresh(piece, route.shape))
+                target = result if route.final else _prepare(route, new_buffer(piece, route.shape))
                 if route.exchange:
                     yield from _take_collective(route, route.exchange, source, target)
                 else:
@@ -231,16 +243,16 @@ def _take(route: Route, source: Tensor, target: Tensor) -> Rounds:
     outgoing: dict[LocalSlice, Tensor] = {}
     for _, window in route.sends:
         if window not in outgoing:
-            dense = window.dense(source)
-            outgoing[window] = window.read(source) if dense is None else dense
+            dense = dense_slice(window, source)
+            outgoing[window] = read_slice(window, source) if dense is None else dense
     receives: list[Message] = []
     awaited = []
     for fill in route.fills:
         if (lands := fill.lands) is not None:
-            home, arriving = fill.window.dense(target), {}
+            home, arriving = dense_slice(fill.window, target), {}
             for number, peer in enumerate(fill.terms):
                 if isinstance(peer, int):
-                    arriving[peer] = fresh(source, fill.window.shape) if home is None or number != lands else home
+                    arriving[peer] = new_buffer(source, fill.window.shape) if home is None or number != lands else home
             receives += arriving.items()
             if home is None or len(fill.terms) > 1:
                 awaited.append((fill, arriving))
@@ -258,14 +270,14 @@ def _take(route: Route, source: Tensor, target: Tensor) -> Rounds:
 def _take_collective(route: Route, exchange: Exchange, source: Tensor, target: Tensor) -> Rounds:
     """One step as a native collective. `scratch_bytes` counts what is allocated here."""
     kind, ranks, sent, received, unreduced = exchange
-    home = None if unreduced else received.dense(target)
-    arrived = fresh(source, (received.size * (len(ranks) if unreduced else 1),)) if home is None else home
+    home = None if unreduced else dense_stack(received, target)
+    arrived = new_buffer(source, (received.size * (len(ranks) if unreduced else 1),)) if home is None else home
     if kind == "all-reduce":
-        given = sent.read(source, arrived)
-    elif (dense := sent.dense(source)) is not None:
+        given = read_stack(sent, source, arrived)
+    elif (dense := dense_stack(sent, source)) is not None:
         given = dense
     else:
-        given = sent.read(source, fresh(source, (sent.size,)))
+        given = read_stack(sent, source, new_buffer(source, (sent.size,)))
     op = "sum" if route.op == "avg" else route.op
     yield Round(route.step, [], [], (CollectiveCall(kind, arrived, given, op), ranks))
     yield None
@@ -274,17 +286,17 @@ def _take_collective(route: Route, exchange: Exchange, source: Tensor, target: T
     elif route.divisor != 1:
         arrived.div_(route.divisor)
     if arrived is not home:
-        received.write(target, arrived)
+        write_stack(received, target, arrived)
 
 
 def _fill(route: Route, fill: Fill, arrived: dict[int, Tensor], source: Tensor, target: Tensor) -> None:
-    window, home = fill.window, fill.window.view(target)
+    window, home = fill.window, view_slice(fill.window, target)
     only_copies = len(fill.terms) == 1 and route.divisor == 1
     if only_copies and home is not None and isinstance(fill.terms[0], LocalSlice):
-        fill.terms[0].read(source, into=home)
+        read_slice(fill.terms[0], source, into=home)
         return
-    terms = [arrived[term] if isinstance(term, int) else term.get(source) for term in fill.terms]
+    terms = [arrived[term] if isinstance(term, int) else get_slice(term, source) for term in fill.terms]
     out = terms[fill.lands or 0] if home is None else home
     total = terms[0] if only_copies else combine(route.op, route.divisor, terms, out)
     if total is not home:
-        window.write(target, total)
+        write_slice(window, target, total)

@@ -16,6 +16,7 @@ from meshwright.comm.communicator import Watcher
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
 from meshwright.reshard.planner.plan import Plan
+from meshwright.reshard.watcher import ReshardWatcher
 
 
 class FallbackWarning(UserWarning):
@@ -73,7 +74,7 @@ class Trace:
 
 
 @dataclass
-class _Recorder(Watcher):
+class _Recorder(ReshardWatcher):
     events: list[Event]
 
     def reshards(self, tag: str, plans: Sequence[Plan]) -> None:
@@ -87,7 +88,7 @@ class _Recorder(Watcher):
 
 
 @dataclass
-class _Strict(Watcher):
+class _Strict(ReshardWatcher):
     communication: bool
 
     def reshards(self, tag: str, plans: Sequence[Plan]) -> None:

@@ -11,8 +11,8 @@ from meshwright.base.errors import LayoutError
 from meshwright.base.integers import integers
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.layout import Layout, Shape, check_layout
-from meshwright.reshard.planner.shard_table import grouped, holding
-from meshwright.reshard.planner.step import same_terms
+from meshwright.reshard.planner.shard_table import grouped, shard_table
+from meshwright.reshard.planner.step import same_partials
 from meshwright.tensor.convert import averaged_terms, from_local, to_local
 from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, wrap
 from meshwright.tensor.redistribute import copy_in
@@ -29,7 +29,7 @@ def local_reshape(tensor: DistTensor, shape: Sequence[int], layout: Layout) -> D
 @lru_cache(maxsize=1024)
 def _fitted(old: Spec, shape: Shape, layout: Layout) -> tuple[Spec, bool]:
     """The result's spec, and whether replicas stay replicas. It needs no messages, and raises on all ranks or none."""
-    before = holding(old.shape, old.layout)
+    before = shard_table(old.shape, old.layout)
     if -1 in shape:
         held = sum(before.volumes.tolist())
         known = -prod(shape) * layout.mesh.size // layout.mesh.count(layout.split_axes)
@@ -37,7 +37,7 @@ def _fitted(old: Spec, shape: Shape, layout: Layout) -> tuple[Spec, bool]:
             raise LayoutError(f'local_reshape: the ranks hold {held} elements, and {shape} under "{layout}" cannot.')
         shape = tuple(held // known if size == -1 else size for size in shape)
     spec = spec_for(shape, None, layout, old.own_batches)
-    after = holding(shape, spec.layout)
+    after = shard_table(shape, spec.layout)
     has, needs = (dict(zip(h.mesh.ranks, h.volumes.tolist(), strict=True)) for h in (before, after))
     for rank in sorted({*has, *needs}):
         if has.get(rank, 0) != needs.get(rank, 0):
@@ -45,7 +45,7 @@ def _fitted(old: Spec, shape: Shape, layout: Layout) -> tuple[Spec, bool]:
                 f'local_reshape: rank {rank} holds {has.get(rank, 0)} elements of {old.shape} under "{old.layout}", '
                 f'but would hold {needs.get(rank, 0)} of {shape} under "{layout}". Use reshard to move elements.'
             )
-    if before.terms > 1 and not same_terms(before, after):
+    if before.partial_count > 1 and not same_partials(before, after):
         raise LayoutError(
             f'local_reshape: "{layout}" must keep the pending reduction of "{old.layout}", over the same ranks, since '
             "single terms are no part of the tensor's value. Reshard to apply it first."

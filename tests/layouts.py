@@ -26,7 +26,7 @@ class Drawn:
     def coordinate(self, rank):
         return dict(zip(self.sizes, np.unravel_index(self.ranks.index(rank), list(self.sizes.values())), strict=True))
 
-    def piece(self, whole, rank):
+    def shard(self, whole, rank):
         """What `rank` holds of `whole`, leaving pending reductions aside."""
         if rank not in self.ranks:
             return whole.flatten()[:0]
@@ -45,9 +45,9 @@ class Drawn:
                 whole = whole.index_select(dim, torch.tensor(list(chosen), dtype=torch.long))
         return whole
 
-    def term(self, whole, rank):
+    def partial_value(self, whole, rank):
         """A piece that differs along each pending axis, and reduces exactly to that of `whole`."""
-        piece = self.piece(whole, rank)
+        piece = self.shard(whole, rank)
         for axis, op in self.partials.items() if rank in self.ranks else ():
             n, i = self.sizes[axis], int(self.coordinate(rank)[axis])
             noise = 1 - n if i == 0 else 1
@@ -55,10 +55,10 @@ class Drawn:
         return piece
 
     def tensor(self, whole):
-        return mw.from_local(self.term(whole, mw.rank()).clone(), self.layout, whole.shape)
+        return mw.from_local(self.partial_value(whole, mw.rank()).clone(), self.layout, whole.shape)
 
     def elements(self, shape, rank):
-        return frozenset(self.piece(numbered(shape), rank).flatten().tolist())
+        return frozenset(self.shard(numbered(shape), rank).flatten().tolist())
 
     def check(self, tensor, whole, tolerance=0):
         """That `tensor` has this layout and the value `whole`. Only an average taken in stages needs a tolerance."""
@@ -67,7 +67,7 @@ class Drawn:
         if mw.rank() not in self.ranks:
             assert found.numel() == 0
         else:
-            torch.testing.assert_close(found, self.piece(whole, mw.rank()), rtol=0, atol=tolerance)
+            torch.testing.assert_close(found, self.shard(whole, mw.rank()), rtol=0, atol=tolerance)
 
 
 def layouts(mesh, shape, reductions=()):

@@ -17,7 +17,7 @@ from meshwright.example_step import call_model, loss_of
 from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.expert_parallel.experts import is_fused_experts
 from meshwright.parallel.fsdp.unit import repeated_blocks
-from meshwright.placement.cost_model import Work, kernel_seconds, transfer_seconds
+from meshwright.placement.cost_model import KernelWork, kernel_seconds, transfer_seconds
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
 
@@ -146,7 +146,7 @@ def _estimate(
     hidden += collective(wire * totals.experts / (ep * tp), ("fsdp", "cp"), 0)
     hidden += collective(2 * shard_bytes, ("dp",), 2 * blocks)
     hidden += collective(min(2 * cp, 6) * stream / tp, ("cp",), 3 * blocks * min(cp - 1, 4), shared=False)
-    step, host = kernel_seconds(Work(20 * shard_bytes), profile.rates), totals.host_seconds * again
+    step, host = kernel_seconds(KernelWork(20 * shard_bytes), profile.rates), totals.host_seconds * again
     if profile.accelerator:
         seconds = max(max(compute + exposed, hidden) + 0.1 * min(compute, hidden), host) + step + 1e-3 * hidden
     else:

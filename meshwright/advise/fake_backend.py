@@ -14,14 +14,14 @@ from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.block import Block, Gradients, Upstream
 from meshwright.attention.backends.registry import backend_for
 from meshwright.base.injection import Replacements, injected
-from meshwright.comm.buffers import fresh
+from meshwright.comm.buffers import new_buffer
 from meshwright.comm.collectives import all_gather
 from meshwright.comm.communicator import CollectiveCall, Communicator, Group, Message, Tag, Wait, Watcher
 from meshwright.comm.hardware import Profile
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.world import this_thread
 from meshwright.parallel.expert_parallel.routing import count_choices
-from meshwright.placement.cost_model import Work, attention_work, kernel_seconds, transfer_seconds
+from meshwright.placement.cost_model import KernelWork, attention_work, kernel_seconds, transfer_seconds
 from meshwright.placement.partition import even_parts
 from meshwright.placement.topology import Topology
 from meshwright.reshard.executor import Round, Rounds, rounds_for
@@ -90,7 +90,7 @@ class FakeBackend(Communicator, Backend, Watcher):
     def _dispatch(self) -> None:
         self.host += self.profile.operator_seconds
 
-    def _work(self, work: Work) -> None:
+    def _work(self, work: KernelWork) -> None:
         profile = self.profile
         seconds = kernel_seconds(work, profile.rates)
         self.computing += seconds
@@ -152,7 +152,7 @@ class FakeBackend(Communicator, Backend, Watcher):
     def _rounds_for(self, plan: Plan, rank: int, shard: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
         if self.world_size <= _MOST_LISTED_RANKS or not plan.rounds:
             return inspect.unwrap(rounds_for)(plan, rank, shard, into)
-        result = fresh(shard, plan.dst.local_shape(plan.shape, 0)) if into is None else into
+        result = new_buffer(shard, plan.dst.local_shape(plan.shape, 0)) if into is None else into
         if not is_fake(result) and not is_fake(shard) and result.shape == shard.shape:
             result.copy_(shard)
         return result, self._counted_rounds([step for step in plan.steps if step.cost.rounds], shard)
@@ -162,7 +162,7 @@ class FakeBackend(Communicator, Backend, Watcher):
         for step in steps:
             assert step.received is not None
             total = int(step.received[step.dst.mesh.place(0)]) if 0 in step.dst.mesh else 0
-            far = round(total * step.crossing / step.cost.total)
+            far = round(total * step.inter_node_bytes / step.cost.total)
             far = total if not self.topology and self.world_size > self.links.ranks_per_host else far
             self._round = round_ = self._round or _CountedRound()
             round_.sizes = [round_.sizes[0] + total - far, round_.sizes[1] + far]

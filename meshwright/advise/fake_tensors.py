@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from meshwright.advise.work import work_of
 from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
-from meshwright.placement.cost_model import Work
+from meshwright.placement.cost_model import KernelWork
 from meshwright.tensor.dispatch.call import tensors_in
 
 aten = torch.ops.aten
@@ -100,7 +100,7 @@ class _OpOutcome(NamedTuple):
     """
     costly: bool
     """Whether the results are fake even if no operand is."""
-    work: Work
+    work: KernelWork
 
 
 _outcomes: dict[Any, _OpOutcome | None] = {}
@@ -112,7 +112,7 @@ class FakeTensorMode(torch_compat.DispatchMode):
     It calls `on_work` for each operator on plain tensors, and `on_dispatch` for each on DistTensors.
     """
 
-    def __init__(self, on_work: Callable[[Work], None], on_dispatch: Callable[[], None]) -> None:
+    def __init__(self, on_work: Callable[[KernelWork], None], on_dispatch: Callable[[], None]) -> None:
         super().__init__()
         self._on_work, self._on_dispatch = on_work, on_dispatch
         self._live: dict[int, Any] = {}
@@ -158,7 +158,7 @@ class FakeTensorMode(torch_compat.DispatchMode):
         else:
             # Without a shape function, a fake operand is read as the zeros that its addresses hold.
             result = op(*args, **kwargs)
-        self._on_work(outcome.work if outcome else Work(0))
+        self._on_work(outcome.work if outcome else KernelWork(0))
         for x in tensors_in(result):
             self.count(x)
         return result

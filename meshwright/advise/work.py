@@ -6,30 +6,30 @@ from typing import Any
 
 from torch import Tensor
 
-from meshwright.placement.cost_model import Work, attention_work
+from meshwright.placement.cost_model import KernelWork, attention_work
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm"}
 _READ_IN_PART = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 
 
-def work_of(op: Any, args: Sequence[Any], operands: list[Tensor], results: list[Tensor]) -> Work:
+def work_of(op: Any, args: Sequence[Any], operands: list[Tensor], results: list[Tensor]) -> KernelWork:
     name = op.overloadpacket.__name__
     if "empty" in name or not results:
-        return Work(0)
+        return KernelWork(0)
     touched = results if name in _READ_IN_PART or "new_" in name or "_like" in name else [*operands, *results]
     nbytes = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in touched)
     first = results[0]
     if name in _PRODUCTS:
         left, right = operands[1:3] if name.startswith(("add", "badd")) else operands[:2]
         rows = left.numel() if name == "_grouped_mm" else first.numel() // max(right.shape[-1], 1) * left.shape[-1]
-        return Work(nbytes, 2 * (left.numel() if right.ndim == 1 else rows * right.shape[-1]), first.itemsize)
+        return KernelWork(nbytes, 2 * (left.numel() if right.ndim == 1 else rows * right.shape[-1]), first.itemsize)
     if name.startswith("convolution"):
         out, weight, passes = (args[0], args[2], 2) if "backward" in name else (first, args[1], 1)
-        return Work(nbytes, 2 * passes * out.numel() * prod(weight.shape[1:]), out.itemsize)
+        return KernelWork(nbytes, 2 * passes * out.numel() * prod(weight.shape[1:]), out.itemsize)
     if name.startswith("_scaled_dot_product"):
         backward = "backward" in name
         q, k, v = args[backward : backward + 3]
         causal = any(x is True for x in args)
         pairs = prod(q.shape[:3]) * k.shape[2] // (2 if causal else 1)
         return attention_work(pairs, q.shape[3] + v.shape[3], q.itemsize, backward=backward)
-    return Work(nbytes)
+    return KernelWork(nbytes)

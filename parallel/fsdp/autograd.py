@@ -15,7 +15,8 @@ from meshwright.parallel.fsdp.collectives import Reduction
 from meshwright.parallel.fsdp.param import ParamGroup, Sharded
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.placement.layout import Layout
-from meshwright.reshard.slices import LocalSlice
+from meshwright.reshard.planner.local_slice import LocalSlice
+from meshwright.reshard.slices import get_slice
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -82,7 +83,7 @@ def _still_holds(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
     piece = shard._local
     if isinstance(whole, DistTensor) or not piece.numel() or not (thorough or piece.is_cpu):
         return True
-    part, piece = _own_window(shard._spec, communicator().rank).get(whole.detach()), piece.to(whole.dtype)
+    part, piece = get_slice(_own_window(shard._spec, communicator().rank), whole.detach()), piece.to(whole.dtype)
     return torch.equal(part, piece) or torch.allclose(part, piece, rtol=0, atol=0, equal_nan=True)
 
 

@@ -20,14 +20,14 @@ import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
-from meshwright.comm.buffers import fresh
+from meshwright.comm.buffers import new_buffer
 from meshwright.comm.host_copy import to_device
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.partition import Partition
 from meshwright.placement.region import length, locate
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
-from meshwright.reshard.planner.shard_table import holding
+from meshwright.reshard.planner.shard_table import shard_table
 
 _ALONE_FROM = 16 * 2**20
 """Under direct sends, a shard of so many bytes gets a buffer of its own. That can be the shard, uncopied."""
@@ -98,7 +98,7 @@ class FlatBuffer:
         parts = [(shards[x.number].movedim(x.dim, 0) if x.dim else shards[x.number]).reshape(-1) for x in self.slots]
         if self._alone and parts[0].numel() == self.width:
             return parts[0].to(self.dtype).view(1, -1)
-        row = fresh(shards[self.numbers[0]], (1, self.width), self.dtype)
+        row = new_buffer(shards[self.numbers[0]], (1, self.width), self.dtype)
         if parts:
             torch_compat.copy_each(row.view(-1).split_with_sizes([*self._runs, self._tail])[:-1:2], parts)
         return row
@@ -110,7 +110,7 @@ class FlatBuffer:
             parts = [rows]
         else:
             widths = [slot.width for slot in self.slots] + [self._tail] * bool(self._tail)
-            parts = [fresh(rows, (self.members, width)) for width in widths]
+            parts = [new_buffer(rows, (self.members, width)) for width in widths]
             torch.split_with_sizes_copy(rows, widths, 1, out=parts)
         found = {i: buffer.new_empty(shape) for i, shape in self._empty_shapes.items()}
         for slot, part in zip(self.slots, parts, strict=False):
@@ -137,7 +137,7 @@ class FlatBuffer:
             parts.append(like.new_zeros(self.members, self._tail))
         if len({part.dtype for part in parts}) > 1:
             parts = [part.to(self.dtype) for part in parts]
-        rows = fresh(like, (self.members, self.width), self.dtype)
+        rows = new_buffer(like, (self.members, self.width), self.dtype)
         torch_compat.pad_and_interleave(parts, self.members, rows)
         return rows.view(1, -1)
 
@@ -185,7 +185,7 @@ def sharded_axes(entry: Entry) -> tuple[str, ...] | None:
 
 
 def _largest_shard(entry: Entry) -> int:
-    return int(holding(entry.shape, entry.sharded).volumes.max())
+    return int(shard_table(entry.shape, entry.sharded).volumes.max())
 
 
 def _slot(number: int, entry: Entry, axes: Sequence[str], rank: int) -> _Slot:

@@ -18,7 +18,7 @@ from torch import Tensor
 from meshwright.base import torch_compat
 from meshwright.base.errors import CommunicationError, UnsupportedError
 from meshwright.comm.agreement import digest, distinct_values
-from meshwright.comm.buffers import Buffers
+from meshwright.comm.buffers import BufferPool
 from meshwright.comm.order_check import add_model, agree_on_event, recorded_order
 from meshwright.comm.recorded_order import OrderEvent
 from meshwright.parallel.fsdp.collectives import AllGather, Reduction
@@ -64,7 +64,7 @@ class Prefetcher:
     _early: deque[AllGather] = field(default_factory=deque)
     _reductions: deque[Reduction] = field(default_factory=deque)
     _held: dict[Sharded, Tensor] = field(default_factory=dict)
-    _buffers: Buffers = field(default_factory=Buffers)
+    _buffers: BufferPool = field(default_factory=BufferPool)
     _in_backward: bool = False
     _has_reduced: bool = False
     _joining: bool = False
@@ -163,7 +163,7 @@ class Prefetcher:
 
     def finish(self, reduction: Reduction) -> dict[int, Tensor]:
         """A reduction's gradients. Those before it end first, so that all ranks send in one order."""
-        with self._buffers.in_use():
+        with self._buffers.activated():
             while reduction in self._reductions:
                 self._reductions.popleft().finish()
         return reduction.take()
@@ -207,7 +207,7 @@ class Prefetcher:
         # A recomputation finds its parameters gathered already, or prefetches others, so it runs other operators.
         with torch_compat.hidden_from_checkpoints():
             self._agree(action, group, detail)
-            with self._buffers.in_use():
+            with self._buffers.activated():
                 yield
         self._buffers.age()
 

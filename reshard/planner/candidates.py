@@ -15,7 +15,7 @@ from typing import Literal
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import length
-from meshwright.reshard.planner.shard_table import Pool, ShardTable, holding
+from meshwright.reshard.planner.shard_table import Pool, ShardTable, shard_table
 from meshwright.reshard.planner.transfers import reduced
 
 Breadth = Literal["usual", "staged", "all"]
@@ -36,7 +36,7 @@ def layers(
     target = goal.with_partials(kept)
 
     def held(layouts: Iterable[Layout]) -> list[ShardTable]:
-        return [holding(shape, layout) for layout in dict.fromkeys(layouts)]
+        return [shard_table(shape, layout) for layout in dict.fromkeys(layouts)]
 
     found = [held([start])]
     if applied:
@@ -102,11 +102,11 @@ def _deferred(shape: Shape, start: Layout, goal: Layout, breadth: Breadth) -> It
 def _pools(shape: Shape, layout: Layout, axes: tuple[str, ...], ranks_per_host: int | None) -> list[ShardTable]:
     if ranks_per_host is None or not (axes and shape):
         return []
-    teams = holding(shape, layout, Pool(axes, 0, ranks_per_host)).teams
+    teams = shard_table(shape, layout, Pool(axes, 0, ranks_per_host)).teams
     if not teams.regular and layout.mesh.size > MOST_UNEVEN:
         return []
     choices = product(_longest_dims(shape), sorted({teams.most, 1}, reverse=True)) if teams.sizes != {1} else ()
-    return [holding(shape, layout, Pool(axes, dim, ranks_per_host, blocks)) for dim, blocks in choices]
+    return [shard_table(shape, layout, Pool(axes, dim, ranks_per_host, blocks)) for dim, blocks in choices]
 
 
 def _cuts(shape: Shape, layout: Layout, axes: Sequence[str]) -> Iterator[Layout]:

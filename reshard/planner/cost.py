@@ -74,7 +74,7 @@ def least_elements(src: ShardTable, dst: ShardTable) -> tuple[int, int]:
     own, applied = kept(src, dst), reduced(src.layout, dst.layout)
     deferred = [axis for axis, _ in reduced(dst.layout, src.layout)]
     terms, spread = src.mesh.count(axis for axis, _ in applied), dst.mesh.count(deferred)
-    elements = prod(src.shape) * src.terms // terms
+    elements = prod(src.shape) * src.partial_count // terms
     if spread > 1:
         # Only one rank of a group has to end with an element, and each can keep a term.
         lacking = grouped(dst.mesh, deferred, dst.volumes)[:, 0] - grouped(dst.mesh, deferred, own).sum(1)

@@ -9,19 +9,19 @@ import torch
 
 from meshwright.base.errors import UnsupportedError
 from meshwright.placement.region import Region, intersect, length
-from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, routes
+from meshwright.reshard.planner.local_slice import LocalSlice
+from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, rank_schedule
+from meshwright.reshard.planner.reduce_dtypes import accumulator, reduces_at_once
 from meshwright.reshard.planner.shard_table import ShardTable
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.planner.tiling import Tiling, bundles_of
-from meshwright.reshard.reduce_ops import accumulator, reduces_at_once
-from meshwright.reshard.slices import LocalSlice
 
 
 def peak_bytes(steps: Sequence[Step], dtype: torch.dtype, tiling: Tiling | None) -> int:
     """Exact: under a tiling for any strides, and otherwise for contiguous pieces."""
     ranks = {rank for step in steps for rank in (*step.src.mesh.ranks, *step.dst.mesh.ranks)}
     tile = tiling.first if tiling else None
-    return max((scratch_bytes(routes(steps, rank, tile), dtype) for rank in ranks), default=0)
+    return max((scratch_bytes(rank_schedule(steps, rank, tile), dtype) for rank in ranks), default=0)
 
 
 def scratch_bytes(way: Sequence[Route], dtype: torch.dtype, contiguous: bool = True) -> int:
@@ -75,10 +75,14 @@ def most_bytes(steps: Sequence[Step], dtype: torch.dtype, tile: Region | None = 
         stops = held * (step is not moving[0]) + wanted * (step is not moving[-1])
         # Teams of different sizes ask for parts that overlap.
         sent = held * step.cost.rounds * (len(step.after.teams.sizes) if step.after.pool else 1)
-        terms = max(step.after.teams.sizes) if step.after.pools_terms else -(-step.before.terms // step.after.terms)
+        terms = (
+            max(step.after.teams.sizes)
+            if step.after.pools_terms
+            else -(-step.before.partial_count // step.after.partial_count)
+        )
         if step.before.pools_terms:
             terms = -(-terms // min(step.before.teams.sizes))
-        reduces = step.before.terms > step.after.terms or step.after.pools_terms
+        reduces = step.before.partial_count > step.after.partial_count or step.after.pools_terms
         wide = accumulator(dtype, 1, 2) if reduces else None
         most = max(most, (stops + sent + terms * wanted) * dtype.itemsize + (2 * wanted * wide.itemsize if wide else 0))
     return most

@@ -13,7 +13,7 @@ from meshwright.placement.topology import Topology
 from meshwright.reshard.planner.cost import least_elements
 from meshwright.reshard.planner.memory import peak_bytes
 from meshwright.reshard.planner.rank_schedule import Route
-from meshwright.reshard.planner.shard_table import holding
+from meshwright.reshard.planner.shard_table import shard_table
 from meshwright.reshard.planner.step import Step, weight
 from meshwright.reshard.planner.tiling import Tiling
 
@@ -51,11 +51,14 @@ class Plan:
     @property
     def lower_bound(self) -> int:
         """The busiest rank receives at least these bytes under any plan. With a reduction, the best may need more."""
-        return least_elements(holding(self.shape, self.src), holding(self.shape, self.dst))[0] * self.dtype.itemsize
+        return (
+            least_elements(shard_table(self.shape, self.src), shard_table(self.shape, self.dst))[0]
+            * self.dtype.itemsize
+        )
 
     @property
     def bytes_between_hosts(self) -> int:
-        return sum(step.crossing for step in self.steps)
+        return sum(step.inter_node_bytes for step in self.steps)
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -88,7 +91,7 @@ class Plan:
 
     def pictures(self) -> list[Picture]:
         """Who holds what at the start, and after each step."""
-        stops = [("", holding(self.shape, self.src)), *((f"{n}. ", s.after) for n, s in enumerate(self.steps, 1))]
+        stops = [("", shard_table(self.shape, self.src)), *((f"{n}. ", s.after) for n, s in enumerate(self.steps, 1))]
         found = []
         for number, stop in stops:
             title = f'{number}"{stop.layout.notation(len(self.shape))}"' + ", shared out in hosts" * bool(stop.pool)
@@ -115,7 +118,7 @@ class Plan:
             if step.cost.rounds:
                 sent = f"as a native {step.collective.kind}" if step.collective else f"{step.cost.messages:,} messages"
                 cost = f"{step.cost.busiest:,} bytes to the busiest rank, {sent}"
-                cost += self._links(step.crossing, self._seconds(step))
+                cost += self._links(step.inter_node_bytes, self._seconds(step))
             lines.append(f'  {number}. {step.kind} to "{step.dst.notation(ndim)}"{where}: {cost}')
         if not self.steps:
             lines.append("  already there")

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from meshwright.placement.layout import Shape
 from meshwright.placement.region import Region, extent, overlap, volume
 from meshwright.reshard.planner.collective import CollectiveKind
+from meshwright.reshard.planner.local_slice import LocalSlice, SliceStack
 from meshwright.reshard.planner.shard_table import ShardTable
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.planner.transfers import reduced, transfers_between
-from meshwright.reshard.slices import LocalSlice, LocalSlices
 
 
 class Fill(NamedTuple):
@@ -27,8 +27,8 @@ class Exchange(NamedTuple):
 
     kind: CollectiveKind
     ranks: tuple[int, ...]
-    sent: LocalSlices
-    received: LocalSlices
+    sent: SliceStack
+    received: SliceStack
     unreduced: bool
     """Whether a term arrives from every member, for this rank to reduce."""
 
@@ -50,7 +50,7 @@ class Route:
     """Set, in place of `sends` and `fills`, if the step is a collective in which this rank has something to do."""
 
 
-def routes(steps: Sequence[Step], rank: int, tile: Region | None = None) -> list[Route]:
+def rank_schedule(steps: Sequence[Step], rank: int, tile: Region | None = None) -> list[Route]:
     """The routes that move the tensor, or its part in `tile`. There are none for a relabel."""
     steps = [step for step in steps if step.kind != "relabel"]
     if not steps:
@@ -110,12 +110,12 @@ def _exchange(step: Step, rank: int, source: Region, target: Region) -> Exchange
         return None
     (kind, axes), mesh = step.collective, step.src.mesh
     ranks, sizes = mesh.group(axes, rank), [mesh.count([axis]) for axis in axes]
-    reduces = step.before.terms > step.after.terms
+    reduces = step.before.partial_count > step.after.partial_count
 
-    def windows(frame: Region, region: Region, others: ShardTable | None) -> LocalSlices:
+    def windows(frame: Region, region: Region, others: ShardTable | None) -> SliceStack:
         if others is None:
-            return LocalSlices([LocalSlice(frame, own)], [])
-        return LocalSlices([LocalSlice(frame, overlap(region, others.region(peer) or ())) for peer in ranks], sizes)
+            return SliceStack([LocalSlice(frame, own)], [])
+        return SliceStack([LocalSlice(frame, overlap(region, others.region(peer) or ())) for peer in ranks], sizes)
 
     sent = windows(source, held, step.after if kind in ("reduce-scatter", "all-to-all") else None)
     received = windows(target, wanted, None if reduces else step.before)

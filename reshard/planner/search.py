@@ -18,10 +18,10 @@ from meshwright.reshard.planner.candidates import Breadth, few_layouts, layers
 from meshwright.reshard.planner.cost import least_elements
 from meshwright.reshard.planner.memory import tiling_within
 from meshwright.reshard.planner.plan import Plan
-from meshwright.reshard.planner.shard_table import ShardTable, holding
+from meshwright.reshard.planner.reduce_dtypes import check_reduction
+from meshwright.reshard.planner.shard_table import ShardTable, shard_table
 from meshwright.reshard.planner.step import Cost, Step, step_between, weight
 from meshwright.reshard.planner.transfers import reduced
-from meshwright.reshard.reduce_ops import check_reduction
 
 Steps = tuple[Step, ...]
 
@@ -67,7 +67,7 @@ class _Search:
     ) -> None:
         self.shape, self.dtype, self.itemsize = shape, dtype, dtype.itemsize
         self.topology, self.native = topology, native
-        self.src, self.dst = holding(shape, src), holding(shape, dst)
+        self.src, self.dst = shard_table(shape, src), shard_table(shape, dst)
         # A reduction can stay pending across meshes if one layout can be said in the other's axes.
         self.ends = [(src, dst)]
         if src.mesh != dst.mesh:
@@ -106,10 +106,10 @@ class _Search:
     def _across_hosts(self, topology: Topology) -> Steps:
         """Spare the slow links, unless the tensor is so small that the added rounds alone would take longer."""
         breadth: Breadth = "usual" if self.shape and not self.native else "staged"
-        fastest = self._shortest(breadth, lambda step: weight(_ticks(step), step.crossing, *step.cost))
+        fastest = self._shortest(breadth, lambda step: weight(_ticks(step), step.inter_node_bytes, *step.cost))
         if topology.inter_bandwidth >= topology.intra_bandwidth:
             return fastest
-        sparing = self._shortest(breadth, lambda step: weight(step.crossing, _ticks(step), *step.cost))
+        sparing = self._shortest(breadth, lambda step: weight(step.inter_node_bytes, _ticks(step), *step.cost))
         return fastest if sum(step.seconds for step in fastest) < sum(step.latency for step in sparing) else sparing
 
     def _shortest(

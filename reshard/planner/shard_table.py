@@ -98,7 +98,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class ShardTable:
-    """A tensor in a bound layout, which may be pooled inside hosts. Get one from `holding`, which reuses them."""
+    """A tensor in a bound layout, which may be pooled inside hosts. Get one from `shard_table`, which reuses them."""
 
     shape: Shape
     layout: Layout
@@ -121,7 +121,7 @@ class ShardTable:
         return prod((cut.lengths for cut in self.cuts), start=np.ones(self.mesh.size, np.int64))
 
     @cached_property
-    def terms(self) -> int:
+    def partial_count(self) -> int:
         return self.mesh.count(axis for axis, _ in self.layout.partials)
 
     @cached_property
@@ -161,7 +161,7 @@ class ShardTable:
 
 
 @lru_cache(maxsize=2048)
-def holding(shape: Shape, layout: Layout, pool: Pool | None = None) -> ShardTable:
+def shard_table(shape: Shape, layout: Layout, pool: Pool | None = None) -> ShardTable:
     return ShardTable(shape, layout, pool)
 
 

@@ -58,7 +58,7 @@ class Step:
     cost: Cost = field(default=Cost(steps=1), compare=False, repr=False)
     received: Numbers | None = field(default=None, compare=False, repr=False)
     """The bytes for each rank of the destination mesh, if the step communicates."""
-    crossing: int = field(default=0, compare=False, repr=False)
+    inter_node_bytes: int = field(default=0, compare=False, repr=False)
     """The bytes that pass between hosts."""
     seconds: float = field(default=0.0, compare=False, repr=False)
     latency: float = field(default=0.0, compare=False, repr=False)
@@ -97,7 +97,12 @@ def step_between(
     """The single step from one holding to another, if there is one."""
     if not _pools_allow(src, dst):
         return None
-    if not (src.pool or dst.pool) and src.terms == dst.terms and same_regions(src, dst) and same_terms(src, dst):
+    if (
+        not (src.pool or dst.pool)
+        and src.partial_count == dst.partial_count
+        and same_regions(src, dst)
+        and same_partials(src, dst)
+    ):
         return Step("relabel", src, dst)
     if reduced(dst.layout, src.layout):
         return Step("defer", src, dst) if _can_defer(src, dst) else None
@@ -126,8 +131,8 @@ def _pools_allow(src: ShardTable, dst: ShardTable) -> bool:
     return alike and tuple(axis for axis, _ in reduced(src.layout, dst.layout)) == src.pool.axes
 
 
-def same_terms(src: ShardTable, dst: ShardTable) -> bool:
-    return src.terms == dst.terms == 1 or _terms(src) == _terms(dst)
+def same_partials(src: ShardTable, dst: ShardTable) -> bool:
+    return src.partial_count == dst.partial_count == 1 or _terms(src) == _terms(dst)
 
 
 def _terms(held: ShardTable) -> tuple[object, ...]:
@@ -150,7 +155,7 @@ def _can_defer(src: ShardTable, dst: ShardTable) -> bool:
 def _kind(src: ShardTable, dst: ShardTable) -> Kind:
     own, same = kept(src, dst), same_ranks(src.mesh, dst.mesh)
     keeps_all = same and np.array_equal(own, src.volumes[places(src.mesh, dst.mesh)])
-    if src.terms > dst.terms or dst.pools_terms:
+    if src.partial_count > dst.partial_count or dst.pools_terms:
         return "exchange" if not np.array_equal(own, dst.volumes) else "all-reduce" if keeps_all else "reduce-scatter"
     if keeps_all:
         return "all-gather"

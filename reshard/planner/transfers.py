@@ -13,7 +13,7 @@ import numpy as np
 from meshwright.placement.layout import Layout, Partials
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.region import Region, Span, intersect, overlap, volume
-from meshwright.reshard.planner.shard_table import Numbers, ShardTable, Team, grouped, holding, indices
+from meshwright.reshard.planner.shard_table import Numbers, ShardTable, Team, grouped, indices, shard_table
 
 Cell = tuple[Region, dict[int, None]]
 """A region, and the ordered set of ranks that have its terms. The order is the same wherever it is reduced."""
@@ -47,7 +47,7 @@ class Transfers:
 
     def __init__(self, src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> None:
         self.src, self.dst, self.ranks_per_host = src, dst, ranks_per_host
-        self._unpooled = holding(src.shape, src.layout)
+        self._unpooled = shard_table(src.shape, src.layout)
         layout, mesh = src.layout, src.mesh
         terms = [axis for axis, _ in reduced(layout, dst.layout)]
         across = tuple(axis for axis in mesh.axes if axis not in (*layout.split_axes, *terms))

@@ -110,10 +110,10 @@ def test_even_reshards_are_right_and_move_the_planned_bytes(problem, topology, t
     plan = mw.plan_reshard(*problem, whole.dtype, topology)
 
     def program():
-        term = Drawn(src).term(whole, mw.rank())
+        term = Drawn(src).partial_value(whole, mw.rank())
         term = term.transpose(0, -1).contiguous().transpose(0, -1) if transposed else term.clone()
         result, counted = mw.from_local(term, src, shape).reshard(dst, topology=topology), mw.counters()
-        assert torch.equal(term, Drawn(src).term(whole, mw.rank()))
+        assert torch.equal(term, Drawn(src).partial_value(whole, mw.rank()))
         Drawn(dst).check(result, whole, rounding(src))
         return counted.bytes_received
 

@@ -19,7 +19,7 @@ def test_regions_are_what_chunk_and_tensor_split_give(data, mesh, shape):
         piece = whole
         for dim, span in enumerate(drawn.layout.region(shape, rank)):
             piece = piece.index_select(dim, torch.tensor([i for part in span for i in part], dtype=torch.long))
-        assert torch.equal(piece, drawn.piece(whole, rank))
+        assert torch.equal(piece, drawn.shard(whole, rank))
         assert drawn.layout.local_shape(shape, rank) == piece.shape
     assert drawn.layout.regions(shape) == {rank: drawn.layout.region(shape, rank) for rank in drawn.ranks}
 

@@ -23,7 +23,7 @@ def test_any_dims_can_be_merged_and_split_again_with_no_data_moved(data, mesh, s
     merged = reshaped(drawn.layout, shape, flat)
     restored = reshaped(merged, flat, shape)
     for rank in drawn.ranks:
-        expected = drawn.piece(numbered(shape), rank).flatten().tolist()
+        expected = drawn.shard(numbered(shape), rank).flatten().tolist()
         assert held(merged, flat, rank) == held(restored, shape, rank) == expected
     # A dim of size 1 has no identity after a merge, and a mesh axis of size 1 splits nothing.
     if 1 not in shape and 1 not in drawn.sizes.values():
@@ -38,7 +38,7 @@ def test_a_reshaped_layout_keeps_each_ranks_elements(data, mesh, old, new):
     drawn = data.draw(layouts(mesh, old))
     layout = reshaped(drawn.layout, old, new)
     for rank in drawn.ranks if layout else ():
-        assert held(layout, new, rank) == drawn.piece(numbered(old), rank).flatten().tolist()
+        assert held(layout, new, rank) == drawn.shard(numbered(old), rank).flatten().tolist()
 
 
 def test_the_plainest_layout_is_chosen():

@@ -46,7 +46,7 @@ def measured(problem, dtype, topology, limit=None, transposed=False):
     plan = mw.plan_reshard(*problem, dtype, topology, limit)
 
     def program():
-        piece = src.term(whole, mw.rank()).contiguous()
+        piece = src.partial_value(whole, mw.rank()).contiguous()
         piece = piece.mT.contiguous().mT if transposed and piece.ndim > 1 else piece
         x = mw.from_local(piece, src.layout, whole.shape)
         y, scratch = scratch_of(lambda: x.reshard(dst.layout, topology=topology, memory_limit=limit))

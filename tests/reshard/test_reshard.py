@@ -53,14 +53,14 @@ def test_backward_is_the_adjoint(problem):
 
     def program():
         rank = mw.rank()
-        local = src.term(whole, rank).clone().requires_grad_()
+        local = src.partial_value(whole, rank).clone().requires_grad_()
         y = mw.from_local(local, src.layout, problem.shape).reshard(problem.dst)
         (y * weights).sum().backward()
         share = 1 / src.layout.mesh.count(axis for axis, op in src.partials.items() if op == "avg")
         # The oracle's first term is the largest, or the smallest.
         if rank in src.ranks and any(src.coordinate(rank)[a] for a, op in src.partials.items() if op in ("max", "min")):
             share = 0
-        torch.testing.assert_close(local.grad, src.piece(weights, rank) * share, rtol=1e-15, atol=0)
+        torch.testing.assert_close(local.grad, src.shard(weights, rank) * share, rtol=1e-15, atol=0)
 
     mw.simulate(program, problem.world_size)
 
@@ -164,7 +164,7 @@ def test_pieces_may_have_any_strides(src, dst):
     whole, src, dst = numbered((6, 4)), Drawn(on({"x": 2}, src)), Drawn(on({"x": 2}, dst))
 
     def program():
-        term = src.term(whole, mw.rank())
+        term = src.partial_value(whole, mw.rank())
         for piece in (term.t().contiguous().t(), term.repeat_interleave(2, 1)[:, 1::2]):
             dst.check(mw.from_local(piece, src.layout, (6, 4)).reshard(dst.layout), whole)
         dst.check(mw.distribute(whole[:1], on({"x": 2}, "_, x")).expand(6, 4).reshard(dst.layout), whole[[0] * 6])

@@ -15,9 +15,9 @@ def by_hand(whole, src, shape, dst):
     for rank in dst.ranks:
         coordinate = dst.coordinate(rank)
         if not any(coordinate[axis] for axis in dst.layout.replicated_axes):
-            places = dst.piece(numbered(shape, torch.long), rank).flatten()
+            places = dst.shard(numbered(shape, torch.long), rank).flatten()
             share = 1 / dst.layout.mesh.count(dst.partials) if src.partials or "avg" in dst.partials.values() else 1
-            result = result.index_add(0, places, src.piece(whole, rank).flatten() * share)
+            result = result.index_add(0, places, src.shard(whole, rank).flatten() * share)
     return result.view(shape)
 
 
@@ -41,7 +41,7 @@ def regroup(old, src, new, dst, transposed=False):
     src, dst, leaf = Drawn(src), Drawn(dst), numbered(old).requires_grad_()
     expected, weights = by_hand(leaf, src, new, dst), numbered(new) + 1
     (expected * weights).sum().backward()
-    piece = src.term(leaf.detach(), mw.rank())
+    piece = src.partial_value(leaf.detach(), mw.rank())
     piece = piece.mT.contiguous().mT if transposed and old else piece.clone()
     x = mw.from_local(piece, src.layout, old).requires_grad_()
     y, received = bytes_moved(lambda: x.local_reshape((-1, *new[1:]), dst.layout))

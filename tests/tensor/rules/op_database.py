@@ -137,7 +137,7 @@ def exact_term(x, layout, rank):
     drawn, owners = Drawn(layout), torch.arange(x.numel()).view(x.shape)
     for shift, (axis, op) in enumerate(drawn.partials.items()):
         x = torch.where((owners * 7 // 3 >> shift) % 2 == drawn.coordinate(rank)[axis], x * (1 + (op == "avg")), 0)
-    return drawn.piece(x, rank).clone()
+    return drawn.shard(x, rank).clone()
 
 
 def outcome(case, kinds=("chunk", "sizes", "zigzag", "striped", "sections")):
