@@ -1,5 +1,8 @@
-"""DistTensor: a torch.Tensor whose pieces live on a mesh, and the operators on it."""
+"""DistTensor, a torch.Tensor whose local shards live on the ranks of a mesh, and the operators on it.
 
-# The class comes first: it imports the modules that implement it, and they import it back.
-import meshwright.tensor.dist_tensor
-import meshwright.tensor.rules  # noqa: F401
+Each module imports only those before it: spec, aliasing, dist_tensor (the class and its data), redistribute, convert,
+dispatch/ (how an operator runs), rules/ (what is known of each operator), interop/. Last comes `install`, which gives
+the class its behaviour.
+"""
+
+import meshwright.tensor.install  # noqa: F401

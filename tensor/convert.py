@@ -16,9 +16,9 @@ from meshwright.placement.partition import Partition, partition_of_sizes
 from meshwright.placement.region import length
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor import redistribute
 from meshwright.tensor.aliasing import AliasSet, PlainOperandAliases
 from meshwright.tensor.dist_tensor import DistTensor, local_of, with_layout, wrap
+from meshwright.tensor.redistribute import Distribute, check_plain, copy_in
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -30,11 +30,11 @@ def distribute(tensor: torch.Tensor | None, layout: Layout, src: int | None = No
     """
     _check_target(layout)
     if src is None:
-        whole = _plain(tensor, "distribute")
-        return _Distribute.apply(whole, Layout.of(layout.mesh), layout)
+        whole = check_plain(tensor, "distribute")
+        return Distribute.apply(whole, Layout.of(layout.mesh), layout)
     origin = Layout.of(Mesh({"src": 1}, [integer(src, "src", 0)]))
     check_mesh(origin.mesh)
-    return _Distribute.apply(_like_source(tensor, src, layout.mesh), origin, layout)
+    return Distribute.apply(_like_source(tensor, src, layout.mesh), origin, layout)
 
 
 def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None = None) -> DistTensor:
@@ -43,7 +43,7 @@ def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None 
     With no `shape`, the ranks tell each other their sizes, and uneven ones are kept.
     """
     _check_target(layout)
-    _plain(local, "from_local")
+    check_plain(local, "from_local")
     rank = communicator().rank
     if shape is None:
         shape, layout = _infer_shape(local, layout, rank)
@@ -63,7 +63,7 @@ def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
     return lifted
 
 
-def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool = False) -> torch.Tensor:
+def to_local(tensor: DistTensor, grad_layout: Layout | None = None, own: bool = False) -> torch.Tensor:
     """With `own`, nothing else refers to `tensor`, so the result may be written to."""
     if grad_layout is not None:
         check_layout(grad_layout, "grad_layout")
@@ -77,24 +77,7 @@ def to_local(tensor: DistTensor, grad_layout: Layout | None = None, *, own: bool
 
 
 def full(tensor: DistTensor, grad_layout: Layout | None = None) -> torch.Tensor:
-    return to_local(redistribute.copy_in(tensor, Layout.of(tensor.layout.mesh)), grad_layout, own=True)
-
-
-class _Distribute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, origin: Layout, layout: Layout) -> DistTensor:
-        ranks = sorted({*origin.mesh.ranks, *layout.mesh.ranks})
-        ctx.everywhere = Layout.of(origin.mesh if len(ranks) == origin.mesh.size else Mesh({"all": len(ranks)}, ranks))
-        plan = plan_for(tuple(whole.shape), origin, layout, whole.dtype)
-        piece = whole.new_empty(plan.dst.local_shape(plan.shape, communicator().rank))
-        if communicator().rank in ranks:
-            execute([plan], [whole.detach()], [piece], "distribute")
-        return wrap(piece, spec_for(plan.shape, None, layout, False))
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        whole = to_local(redistribute.copy_in(grad, ctx.everywhere), own=True)
-        return whole if communicator().rank in ctx.everywhere.mesh else None, None, None
+    return to_local(copy_in(tensor, Layout.of(tensor.layout.mesh)), grad_layout, own=True)
 
 
 class _FromLocal(torch.autograd.Function):
@@ -114,7 +97,7 @@ class _FromLocal(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         # Every term gets this gradient and goes its own way with it, so in a second derivative the ways add up.
         summed = ctx.layout.with_partials((axis, "sum") for axis, _ in ctx.layout.partials)
-        local = to_local(redistribute.copy_in(grad, ctx.layout.with_partials()), summed, own=True)
+        local = to_local(copy_in(grad, ctx.layout.with_partials()), summed, own=True)
         if communicator().rank not in ctx.layout.mesh:
             return local.new_zeros(ctx.shape), None
         if _extreme(ctx.layout):
@@ -190,22 +173,14 @@ def _check_target(layout: Layout) -> None:
     check_mesh(layout.mesh)
 
 
-def _plain(tensor: object, function: str) -> torch.Tensor:
-    if isinstance(tensor, DistTensor):
-        raise LayoutError(f"{function} takes a plain tensor. To change a DistTensor's layout, use x.reshard(layout).")
-    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-        raise LayoutError(f"{function} takes a dense tensor, not {getattr(tensor, 'layout', type(tensor).__name__)}.")
-    return tensor
-
-
 def _like_source(tensor: torch.Tensor | None, src: int, mesh: Mesh) -> torch.Tensor:
     """This rank's tensor, or a stand-in without memory, with the shape, dtype and need for a gradient of `src`'s."""
     rank, ranks = communicator().rank, sorted({src, *mesh.ranks})
     if rank not in ranks:
-        return _plain(tensor, f"distribute, on rank {rank} outside the mesh,")
+        return check_plain(tensor, f"distribute, on rank {rank} outside the mesh,")
     record = None
     if tensor is not None:
-        record = [_plain(tensor, "distribute").shape, str(tensor.dtype), tensor.requires_grad, tensor.device.type]
+        record = [check_plain(tensor, "distribute").shape, str(tensor.dtype), tensor.requires_grad, tensor.device.type]
     if (source := all_values(record, ranks, "distribute")[src]) is None:
         raise LayoutError(f"distribute: rank {src} is src, but passed None.")
     shape, dtype_name, requires_grad, device = source

@@ -1,13 +1,18 @@
 """What users can learn of communication, or forbid: `trace`, `strict` and the fallback's warning."""
 
+import contextlib
 import io
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
@@ -17,6 +22,13 @@ from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.watcher import ReshardWatcher
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LIBRARIES = {name.partition(".")[0] for name in (__name__, torch.__name__, contextlib.__name__)}
+"""The packages whose frames are not the user's."""
+
+_dispatchers: set[CodeType] = set()
 
 
 class FallbackWarning(UserWarning):
@@ -78,13 +90,13 @@ class _Recorder(ReshardWatcher):
     events: list[Event]
 
     def reshards(self, tag: str, plans: Sequence[Plan]) -> None:
-        rank, operator, source = communicator().rank, _named(tag), _users_line()
+        rank, operator, source = communicator().rank, _operator_name(tag), _user_source_line()
         for plan in plans:
             if (received := plan.bytes_received.get(rank)) is not None:
                 self.events.append(Event(operator, source, received, plan.shape, plan.src, plan.dst))
 
     def messages(self, tag: str, bytes_received: int) -> None:
-        self.events.append(Event(_named(tag), _users_line(), bytes_received))
+        self.events.append(Event(_operator_name(tag), _user_source_line(), bytes_received))
 
 
 @dataclass
@@ -95,8 +107,9 @@ class _Strict(ReshardWatcher):
         if self.communication and isinstance(tag, Implicit):
             plan, ndim = plans[0], len(plans[0].shape)
             raise UnsupportedError(
-                f'{_named(tag)} would reshard a tensor of shape {plan.shape} from "{plan.src.notation(ndim)}" to '
-                f'"{plan.dst.notation(ndim)}", and strict mode forbids implicit communication. Reshard it yourself.'
+                f"{_operator_name(tag)} would reshard a tensor of shape {plan.shape} "
+                f'from "{plan.src.notation(ndim)}" to "{plan.dst.notation(ndim)}", '
+                "and strict mode forbids implicit communication. Reshard it yourself."
             )
 
 
@@ -150,25 +163,36 @@ def report_fallback(op: Operator) -> None:
     for collector in collectors:
         collector.operators.add(str(op))
     if op not in warned and not collectors:
-        file, _, line = _users_line().rpartition(":")
+        file, _, line = _user_source_line().rpartition(":")
         warnings.warn_explicit(message, FallbackWarning, file, int(line))
         warned.add(op)
 
 
-def _named(tag: str) -> str:
-    """The operator that the user called, which a handler may have rewritten into the one that communicates."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "dispatch"]
-    outer = [
-        frame.f_locals["op"]
-        for frame in frames
-        if frame.f_globals["__name__"] == "meshwright.tensor.dispatch.torch_dispatch"
-    ]
-    name, node = str(outer[-1]) if outer else tag, torch_compat.backward_node()
+def dispatches_operators(function: F) -> F:
+    """Mark a function whose first argument is the operator that it runs, so that traces and errors can name it.
+
+    The operator is read from the function's frame only when it is asked for. The hot path therefore pays nothing.
+    """
+    _dispatchers.add(function.__code__)
+    return function
+
+
+def _operator_name(tag: str) -> str:
+    """Return the name of the outermost operator being dispatched, or `tag` if there is none.
+
+    That is the operator that the user called. A decomposition may have rewritten it into the one that communicates.
+    """
+    name = tag
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code in _dispatchers:
+            name = str(frame.f_locals[frame.f_code.co_varnames[0]])
+    node = torch_compat.backward_node()
     return f"{name} in {node}" if node else name
 
 
-def _users_line() -> str:
+def _user_source_line() -> str:
+    """Return the innermost line of the user's code as "file:number". Autograd's own threads have no such line."""
     for frame, number in traceback.walk_stack(sys._getframe()):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("meshwright", "torch", "contextlib"):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             return f"{frame.f_code.co_filename}:{number}"
     return "backward:0"

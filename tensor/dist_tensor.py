@@ -11,6 +11,7 @@ from meshwright.base import torch_compat
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.topology import Topology
 from meshwright.tensor.aliasing import AliasSet, CopiedView
+from meshwright.tensor.handle import Handle
 from meshwright.tensor.spec import Facts, Spec, spec_for
 
 
@@ -58,7 +59,7 @@ class DistTensor(torch.Tensor):
         memory_limit: int | None = None,
         copy: bool = False,
         async_op: Literal[True],
-    ) -> "redistribute.Handle[DistTensor]": ...
+    ) -> "Handle[DistTensor]": ...
     def reshard(
         self,
         layout: Layout,
@@ -67,22 +68,21 @@ class DistTensor(torch.Tensor):
         memory_limit: int | None = None,
         copy: bool = False,
         async_op: bool = False,
-    ) -> "DistTensor | redistribute.Handle[DistTensor]":
+    ) -> "DistTensor | Handle[DistTensor]":
         """The same tensor in another layout; the ranks of both meshes call it.
 
         If no rank's piece changes, the result shares this tensor's memory, unless `copy` is set.
         `topology` and `memory_limit` are those of `plan_reshard`, and hold for backward too. With `async_op` it
         returns a handle while the last round of messages travels; do not write to this tensor before its `wait()`.
         """
-        move = redistribute.reshard_async if async_op else redistribute.reshard
-        return move(self, layout, redistribute.Options(topology, memory_limit, copy))
+        return methods.reshard(self, layout, topology, memory_limit, copy, async_op)
 
     def local_reshape(self, shape: Sequence[int], layout: Layout) -> "DistTensor":
         """The tensor of `shape` and `layout` whose piece, on each rank, is that rank's piece of this one, reshaped.
 
         Nothing is sent, so elements move within the global tensor. One size may be -1.
         """
-        return local_reshape.local_reshape(self, shape, layout)
+        return methods.local_reshape(self, shape, layout)
 
     def to_local(self, grad_layout: Layout | None = None) -> torch.Tensor:
         """This rank's piece, not a copy of it.
@@ -90,23 +90,11 @@ class DistTensor(torch.Tensor):
         `grad_layout` says how the pieces' gradients make up the whole one. By default it is this tensor's layout,
         with Replicate for Partial. Where replicas go on to do different work, their axis must be Partial in it.
         """
-        return convert.to_local(self, grad_layout)
+        return methods.to_local(self, grad_layout, False)
 
     def full(self, grad_layout: Layout | None = None) -> torch.Tensor:
         """A plain copy of the whole tensor. All ranks of the mesh must call it; other ranks get an empty tensor."""
-        return convert.full(self, grad_layout)
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return torch_function.call(func, types, args, kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: torch_compat.Operator, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return torch_dispatch.dispatch(op, args, kwargs or {})
+        return methods.full(self, grad_layout)
 
     def __repr__(self) -> str:  # type: ignore[override]
         spec = self._spec
@@ -139,19 +127,17 @@ class DistTensor(torch.Tensor):
         twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k not in twin.__dict__}, memo))
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return pickling.reduced(self)
 
-    # torch.distributed.checkpoint looks for these three.
-    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        return dcp.write_items(self, fqn)
+class MethodTable:
+    """The functions behind DistTensor's public methods. Their modules import this one, so `install` fills them in."""
 
-    def __create_chunk_list__(self) -> list[Any]:
-        return dcp.chunks_to_fill(self)
+    reshard: Callable[[DistTensor, Layout, Topology | None, int | None, bool, bool], DistTensor | Handle[DistTensor]]
+    local_reshape: Callable[[DistTensor, Sequence[int], Layout], DistTensor]
+    to_local: Callable[[DistTensor, Layout | None, bool], torch.Tensor]
+    full: Callable[[DistTensor, Layout | None], torch.Tensor]
 
-    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
-        return dcp.box_at(self, index.offset)
 
+methods = MethodTable()
 
 USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the piece."
 
@@ -236,12 +222,3 @@ def record_write(tensor: DistTensor, op: torch_compat.Operator) -> None:
 def with_layout(spec: Spec, layout: Layout) -> Spec:
     """The spec of a contiguous copy in another layout."""
     return spec_for(spec.shape, None, layout, spec.own_batches)
-
-
-torch_compat.allow_foreach(DistTensor)
-for _member in vars(DistTensor).values():
-    torch_compat.keep_from_compiler(_member)
-
-from meshwright.tensor import convert, local_reshape, pickling, redistribute  # noqa: E402
-from meshwright.tensor.dispatch import torch_dispatch, torch_function  # noqa: E402
-from meshwright.tensor.interop import dcp  # noqa: E402

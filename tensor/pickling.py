@@ -12,7 +12,7 @@ from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, local_of, wrap
 from meshwright.tensor.spec import spec_for
 
 
-def reduced(tensor: DistTensor) -> tuple[Any, ...]:
+def reduce_ex(tensor: DistTensor, protocol: object) -> tuple[Any, ...]:
     """Plain values only, so that `torch.load` needs to trust nothing but `restore`."""
     spec, mesh = tensor._spec, tensor._spec.layout.mesh
     state = {name: value for name, value in vars(tensor).items() if name not in ("_local", "_spec", "_aliases")}

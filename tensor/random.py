@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 import torch
 
 from meshwright.base.injection import injectable
-from meshwright.base.torch_compat import Operator, without_dispatch_modes
+from meshwright.base.torch_compat import without_dispatch_modes
 from meshwright.comm.communicator import Group
 from meshwright.comm.p2p import post
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.region import Region, extent, length, select, volume
-from meshwright.tensor.dispatch.call import Kernel, argument, tensors_in
 from meshwright.tensor.spans import indices
 
 _BLOCK = 2**16
@@ -154,24 +153,6 @@ def mixed(state: torch.Tensor) -> torch.Tensor:
 def uniform(bits: torch.Tensor) -> torch.Tensor:
     """float64 values strictly between 0 and 1."""
     return (bits >> 12).double().add_(2**51 + 0.5).mul_(2.0**-52)
-
-
-def seeded_kernel(op: Operator, replicated: Layout) -> Kernel:
-    """A random operator with no rule: each rank draws all of the result from torch's generator, seeded alike."""
-
-    def kernel(args: list[Any], kwargs: dict[str, Any], _: int) -> Any:
-        generator, device = argument(op, args, kwargs, "generator"), next(tensors_in([*args, *kwargs.values()])).device
-        key, module = draw_key(replicated, generator), torch.get_device_module(device)
-        generator = generator or (torch.default_generator if device.type == "cpu" else None)
-        generator = generator or module.default_generators[device.index]
-        state = generator.get_state()
-        try:
-            generator.manual_seed(key)
-            return op(*args, **kwargs)
-        finally:
-            generator.set_state(state)
-
-    return kernel
 
 
 def _blocks(region: Region, piece: torch.Tensor, most: int) -> Iterator[tuple[Region, torch.Tensor]]:

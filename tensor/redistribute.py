@@ -5,7 +5,7 @@ A gradient is the gradient of the global tensor, in whatever layout. So the back
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 import torch
 
@@ -13,13 +13,15 @@ from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.placement.layout import Layout, check_layout
+from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
 from meshwright.reshard.buckets import begin_in_buckets
-from meshwright.reshard.executor import begin
+from meshwright.reshard.executor import begin, execute
 from meshwright.reshard.planner.search import check_options, plan_for
-from meshwright.tensor import convert
 from meshwright.tensor.debug import Implicit
-from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, with_layout, wrap, write_count
+from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, methods, with_layout, wrap, write_count
+from meshwright.tensor.handle import Handle
+from meshwright.tensor.spec import spec_for
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -38,22 +40,6 @@ class Options(NamedTuple):
 _PLAIN = Options()
 
 
-class Handle(Generic[T]):
-    """A reshard whose messages are on their way."""
-
-    def __init__(self, finish: Callable[[], T]) -> None:
-        self._finish: Callable[[], T] | None = finish
-        self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-
-    def wait(self) -> T:
-        """The result, once it has arrived. Ranks may wait at different points, and more than once."""
-        if self._finish:
-            with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
-                self._result = self._finish()
-            self._finish = None
-        return self._result
-
-
 def reshard(tensor: torch.Tensor, layout: Layout, options: Options = _PLAIN) -> DistTensor:
     """`tensor` in `layout`. A plain tensor counts as replicated."""
     _check(layout, options)
@@ -65,8 +51,14 @@ def reshard_for(operator: object, tensor: torch.Tensor, layout: Layout) -> DistT
     return reshard(tensor, layout, Options(tag=Implicit(operator)))
 
 
-def reshard_async(tensor: DistTensor, layout: Layout, options: Options) -> Handle[DistTensor]:
+def reshard_method(
+    tensor: DistTensor, layout: Layout, topology: Topology | None, memory_limit: int | None, copy: bool, async_op: bool
+) -> DistTensor | Handle[DistTensor]:
+    """Implement `DistTensor.reshard`."""
+    options = Options(topology, memory_limit, copy)
     _check(layout, options)
+    if not async_op:
+        return _begin([tensor], [layout], options)()[0]
     finish = _unless_written([tensor], _begin([tensor], [layout], options, background=True))
     return Handle(lambda: finish()[0])
 
@@ -146,6 +138,14 @@ def _order(key: object) -> str:
     return repr(key) if isinstance(key, str | int) else ""
 
 
+def check_plain(tensor: object, function: str) -> torch.Tensor:
+    if isinstance(tensor, DistTensor):
+        raise LayoutError(f"{function} takes a plain tensor. To change a DistTensor's layout, use x.reshard(layout).")
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        raise LayoutError(f"{function} takes a dense tensor, not {getattr(tensor, 'layout', type(tensor).__name__)}.")
+    return tensor
+
+
 def _check(layout: Layout, options: Options) -> None:
     check_options(options.topology, options.memory_limit)
     check_layout(layout, "layout")
@@ -166,7 +166,7 @@ def _begin(
     numbers, moving, plans, pieces = [], [], [], []
     for i, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True)):
         if not isinstance(tensor, DistTensor):
-            results[i] = convert.distribute(tensor, layout)
+            results[i] = Distribute.apply(check_plain(tensor, "distribute"), Layout.of(layout.mesh), layout)
             continue
         plan = plan_for(tensor._spec.shape, tensor._spec.layout, layout, tensor._local.dtype, topology, limit)
         if plan.steps or copy:
@@ -241,3 +241,22 @@ class _Reshard(torch.autograd.Function):
         finish = _begin(list(used.values()), layouts, ctx.options._replace(copy=True), names)
         moved = dict(zip(used, finish(), strict=True))
         return None, None, None, *map(moved.get, range(len(grads)))
+
+
+class Distribute(torch.autograd.Function):
+    """Reshards a plain tensor, which the ranks of `origin` hold whole, to a DistTensor in `layout`."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, origin: Layout, layout: Layout) -> DistTensor:
+        ranks = sorted({*origin.mesh.ranks, *layout.mesh.ranks})
+        ctx.everywhere = Layout.of(origin.mesh if len(ranks) == origin.mesh.size else Mesh({"all": len(ranks)}, ranks))
+        plan = plan_for(tuple(whole.shape), origin, layout, whole.dtype)
+        piece = whole.new_empty(plan.dst.local_shape(plan.shape, communicator().rank))
+        if communicator().rank in ranks:
+            execute([plan], [whole.detach()], [piece], "distribute")
+        return wrap(piece, spec_for(plan.shape, None, layout, False))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        whole = methods.to_local(copy_in(grad, ctx.everywhere), None, True)
+        return whole if communicator().rank in ctx.everywhere.mesh else None, None, None

@@ -1,19 +1,20 @@
 """From a call to a decision: the reshards to run before it, the kernel, and the specs of its results."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from meshwright.base.torch_compat import is_composite, returns_only_tensors
+from meshwright.base.torch_compat import Operator, is_composite, returns_only_tensors
 from meshwright.comm.communicator import Tag
 from meshwright.placement.layout import Layout
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy
+from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy, argument, tensors_in
 from meshwright.tensor.dispatch.propagate import propagate
 from meshwright.tensor.dispatch.registry import find_rule
 from meshwright.tensor.dispatch.signature import Signature
-from meshwright.tensor.random import seeded_kernel
+from meshwright.tensor.random import draw_key
 from meshwright.tensor.spec import Facts, Spec, spec_for
 
 
@@ -80,5 +81,23 @@ def _compared(call: OpCall, strategy: OpStrategy) -> Tag:
 
 
 def _fallback(call: OpCall) -> OpStrategy:
-    kernel = seeded_kernel(call.op, call.replicated) if torch.Tag.nondeterministic_seeded in call.op.tags else None
+    kernel = _seeded_kernel(call.op, call.replicated) if torch.Tag.nondeterministic_seeded in call.op.tags else None
     return OpStrategy([call.replicated] * len(call.operands), (), kernel)
+
+
+def _seeded_kernel(op: Operator, replicated: Layout) -> Kernel:
+    """A random operator with no rule: each rank draws all of the result from torch's generator, seeded alike."""
+
+    def kernel(args: list[Any], kwargs: dict[str, Any], _: int) -> Any:
+        generator, device = argument(op, args, kwargs, "generator"), next(tensors_in([*args, *kwargs.values()])).device
+        key, module = draw_key(replicated, generator), torch.get_device_module(device)
+        generator = generator or (torch.default_generator if device.type == "cpu" else None)
+        generator = generator or module.default_generators[device.index]
+        state = generator.get_state()
+        try:
+            generator.manual_seed(key)
+            return op(*args, **kwargs)
+        finally:
+            generator.set_state(state)
+
+    return kernel

@@ -56,7 +56,7 @@ def _unless_idle(call: OpCall, strategy: OpStrategy, kernel: Kernel | None, redu
     op, meta, device = call.op, call.meta_result, call["device"]
     outputs = list(zip(call.outputs, strategy.outputs, strict=True))
 
-    def own_batches(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
+    def skipping_idle_ranks(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
         if rank not in idle:
             return kernel(args, kwargs, rank) if kernel else op(*args, **kwargs)
         results, beside = [], max(tensors_in(args), key=torch.Tensor.dim)  # A 0-d operand may be on the CPU.
@@ -66,7 +66,7 @@ def _unless_idle(call: OpCall, strategy: OpStrategy, kernel: Kernel | None, redu
             results.append(pad(out, reduction) if out is not None and out.numel() else out)
         return type(meta)(results) if isinstance(meta, list | tuple) else results[0]
 
-    return own_batches
+    return skipping_idle_ranks
 
 
 def _without_broadcasts(call: OpCall, signature: Signature) -> Signature:

@@ -10,7 +10,7 @@ from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.base.torch_compat import Operator
 from meshwright.comm.world import communicator, known_rank
 from meshwright.reshard.executor import execute
-from meshwright.tensor.debug import Implicit, report_fallback
+from meshwright.tensor.debug import Implicit, dispatches_operators, report_fallback
 from meshwright.tensor.dispatch import registry
 from meshwright.tensor.dispatch.call import OpCall, as_list
 from meshwright.tensor.dispatch.decide import Decision, decide
@@ -26,6 +26,7 @@ _pointwise: dict[int, tuple[bool, Operator]] = {}
 """By id, since an operator's hash is computed in Python. The operator is kept alive, so that its id stays its own."""
 
 
+@dispatches_operators
 def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     number, rank = id(op), known_rank()
     if number not in _pointwise:

@@ -1,7 +1,6 @@
 """A piece as the boxes that torch.distributed.checkpoint stores. Importing that is slow, so it waits until needed."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -13,7 +12,7 @@ from meshwright.placement.region import Region, locate
 from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 
-def write_items(tensor: DistTensor, name: str) -> list[Any]:
+def create_write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
@@ -28,7 +27,7 @@ def write_items(tensor: DistTensor, name: str) -> list[Any]:
     ]
 
 
-def chunks_to_fill(tensor: DistTensor) -> list[Any]:
+def create_chunk_list(tensor: DistTensor) -> list[Any]:
     """A load asks for these. It then writes straight to the piece, and not at all on a rank that holds nothing."""
     if tensor._aliases.copied_view:
         raise UnsupportedError("torch.distributed.checkpoint cannot load into a view that had to move data.")
@@ -37,12 +36,12 @@ def chunks_to_fill(tensor: DistTensor) -> list[Any]:
     return chunks
 
 
-def box_at(tensor: DistTensor, corner: Sequence[int]) -> torch.Tensor:
+def get_tensor_shard(tensor: DistTensor, index: Any) -> torch.Tensor:
     """A view of the box that starts at this global index."""
     piece, region = local_of(tensor), _region(tensor)
     if region is None or not tensor.numel():
         return piece.new_empty(tensor.shape)
-    for dim, (span, start) in enumerate(zip(region, corner, strict=True)):
+    for dim, (span, start) in enumerate(zip(region, index.offset, strict=True)):
         run = span[bisect_right(span, start, key=lambda run: run.start) - 1]
         piece = piece.narrow(dim, locate(span, (run,))[0].start, len(run))
     return piece

@@ -39,6 +39,23 @@ def test_a_trace_has_every_communication_with_its_operator_and_line(four_process
     assert all(mw.simulate(traced, 4) + four_processes(traced))
 
 
+def test_traces_errors_and_warnings_name_what_the_user_called_and_where():
+    """A mean is decomposed into a sum, and it is the sum that communicates."""
+
+    def program():
+        x = mw.distribute(numbered((4, 6)), ROWS)
+        with mw.trace() as trace:
+            _, line = x.mean(), inspect.currentframe().f_lineno
+        assert [(e.operator, e.source) for e in trace.events] == [("aten.mean.default", f"{__file__}:{line}")]
+        with mw.strict(communication=True), pytest.raises(mw.UnsupportedError, match=r"^aten\.mean\.default would"):
+            x.mean()
+        return x.median(), inspect.currentframe().f_lineno
+
+    with pytest.warns(mw.FallbackWarning) as warned:
+        [(_, line), *_] = mw.simulate(program, 4)
+    assert [(warning.filename, warning.lineno) for warning in warned] == [(__file__, line)]
+
+
 def test_strict_mode_refuses_fallbacks_on_every_rank_and_every_time():
     def program():
         x = mw.distribute(numbered((4, 6)), ROWS)
