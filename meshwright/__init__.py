@@ -18,6 +18,7 @@ from meshwright.comm.simulate import simulate
 from meshwright.comm.world import counters, rank, set_topology, world_size
 from meshwright.integrations.transformers.export import export
 from meshwright.integrations.transformers.weight_files import HuggingFaceWeights as _HuggingFaceWeights
+from meshwright.old_pickles import install_import_hook as _install_import_hook
 from meshwright.parallel.contexts import defer_reduction, uneven_calls
 from meshwright.parallel.data import batch_share, join_shares
 from meshwright.parallel.expert_parallel.routing import dispatch_tokens
@@ -95,6 +96,7 @@ __all__ = [
 ]
 
 _register_weights_reader(_HuggingFaceWeights)
+_install_import_hook()
 
 for _name in __all__:
     _keep_from_compiler(_member := globals()[_name])
