@@ -1,4 +1,4 @@
-"""Format 1, as docs/checkpoints.md describes it. Users keep these files, so every later release must read it."""
+"""Format 1, as docs/checkpoint-format.md describes it. Users keep these files, so every later release must read it."""
 
 import hashlib
 import json

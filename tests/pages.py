@@ -8,8 +8,8 @@ A page's fenced blocks run in order, in one namespace and one empty folder, so e
     sh              Each `meshwright` command must succeed. Other programs are left out.
     console         The same for lines that start with `$ `, and the lines below a command are what it prints.
 
-In output, `...` matches anything and the amount of white space does not count. The line `<!-- long -->` above a block
-keeps it for `make test-long`. `<!-- not run: the reason -->` excuses a block of commands, and never one of Python.
+In output, `...` matches anything and the amount of white space does not count. The line `<!-- slow -->` above a block
+keeps it for `make test-slow`. `<!-- not run: the reason -->` excuses a block of commands, and never one of Python.
 """
 
 import contextlib
@@ -29,7 +29,8 @@ from meshwright import cli
 from tests.processes import RANKS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(
     r"^(?: *<!-- (?P<note>[^\n]*) -->\n+)?(?P<indent> *)```(?P<language>[^\n]*)\n(?P<text>.*?)^ *```$"
     r"(?:\n+ *```text\n(?P<output>.*?)^ *```$)?",
@@ -64,11 +65,11 @@ class Block:
         return self.is_python and not self.is_doctest and 'if __name__ == "__main__":' in self.text
 
     @property
-    def is_long(self):
-        return self.note == "long" or any(words[0] in COMMANDS_THAT_START_PROCESSES for words, _ in self.commands())
+    def is_slow(self):
+        return self.note == "slow" or any(words[0] in COMMANDS_THAT_START_PROCESSES for words, _ in self.commands())
 
     def commands(self):
-        """The arguments of each `meshwright` command, with the output that is shown for it, or None."""
+        """Return the arguments of each `meshwright` command, with the output that is shown for it, or None."""
         if self.language not in ("sh", "console") or self.note.startswith("not run: "):
             return []
         text = self.text.replace("\\\n", "")
@@ -145,7 +146,7 @@ def _compare(block, shown, printed):
 
 
 def _quick_launch(script, shared_processes):
-    """`launch` without the seconds that each new process takes to import torch."""
+    """Return a `launch` without the seconds that each new process takes to import torch."""
     real = mw.launch
 
     def launch(fn, world_size, *args, timeout=None):

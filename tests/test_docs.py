@@ -15,13 +15,13 @@ def pages_with(wanted):
     return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
 
 
-@pages_with(lambda block: not block.is_long)
+@pages_with(lambda block: not block.is_slow)
 def test_examples_give_what_they_show(page, sandbox, four_processes):
-    pages.run([block for block in pages.examples(page) if not block.is_long], four_processes)
+    pages.run([block for block in pages.examples(page) if not block.is_slow], four_processes)
 
 
 @pytest.mark.slow
-@pages_with(lambda block: block.is_long or block.is_script)
+@pages_with(lambda block: block.is_slow or block.is_script)
 def test_slow_examples_do_too_and_scripts_run_as_files(page, sandbox):
     pages.run(pages.examples(page))
 
@@ -33,7 +33,7 @@ def escapes(page):
         str(block)
         for block in pages.blocks(page)
         if (not block.is_python and (block.language.lower().startswith("py") or re.search(python, block.text)))
-        or (block.is_python and ("doctest: +SKIP" in block.text or block.note not in ("", "long")))
+        or (block.is_python and ("doctest: +SKIP" in block.text or block.note not in ("", "slow")))
         or (block.language != "sh" and re.search(command, block.text))
     ]
 

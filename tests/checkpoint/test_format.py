@@ -69,7 +69,7 @@ def test_inspect_lists_and_verifies_format_1(capsys):
 
 
 def read_as_documented(path, key):
-    """Follows docs/checkpoints.md, with no code of the library."""
+    """Follows docs/checkpoint-format.md, with no code of the library."""
     manifest = json.loads((path / "meshwright.json").read_text())
     data = (path / manifest["save"] / "index.json").read_bytes()
     assert (manifest["format"], manifest["version"]) == ("meshwright", 1)
