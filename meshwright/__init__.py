@@ -22,8 +22,6 @@ from meshwright.old_pickles import install_import_hook as _install_import_hook
 from meshwright.parallel.contexts import defer_reduction, uneven_calls
 from meshwright.parallel.data import batch_share, join_shares
 from meshwright.parallel.expert_parallel.routing import dispatch_tokens
-from meshwright.parallel.fully_shard import fully_shard
-from meshwright.parallel.parallelize import parallelize
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.placements import Partial, Replicate, Sections, Shard, Striped, Zigzag
@@ -37,6 +35,7 @@ from meshwright.tensor.factories import empty, full, ones, rand, randint, randn,
 from meshwright.tensor.interop.dtensor import from_device_mesh, from_dtensor, to_device_mesh, to_dtensor
 from meshwright.tensor.local_map import local_map
 from meshwright.tensor.redistribute import reshard_all
+from meshwright.wrappers import fully_shard, parallelize
 
 __all__ = [
     "CheckpointError",

@@ -17,11 +17,11 @@ from meshwright.comm.simulate import simulate
 from meshwright.comm.world import communicator
 from meshwright.example_step import call_model, loss_of
 from meshwright.parallel.containers import tensor_paths
-from meshwright.parallel.parallelize import parallelize
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.debug import Event, fallbacks, trace
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.local_map import unsplit
+from meshwright.wrappers import parallelize
 
 _SHOWN = 5
 

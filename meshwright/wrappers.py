@@ -1,7 +1,8 @@
-"""One model and one batch, spread over a mesh by the names of its axes."""
+"""`parallelize` and `fully_shard`. Each infers a strategy for the model, and then applies it."""
 
+import warnings
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -10,11 +11,15 @@ from meshwright.advise.candidate import Candidate
 from meshwright.advise.search import advise
 from meshwright.base.errors import LayoutError
 from meshwright.comm.agreement import all_values
-from meshwright.comm.world import communicator
-from meshwright.parallel.apply import spread
-from meshwright.parallel.forward_wrapper import Model
-from meshwright.parallel.shard import Device, Units
+from meshwright.comm.world import check_mesh, communicator
+from meshwright.integrations.transformers.adapter import TransformersAdapter
+from meshwright.parallel.apply import Device, apply
+from meshwright.parallel.blocks import Units
+from meshwright.parallel.expert_parallel.experts import expert_axes
+from meshwright.parallel.infer import WrapperOptions, infer, infer_fully_sharded
 from meshwright.placement.mesh import Mesh
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def parallelize(
@@ -32,59 +37,123 @@ def parallelize(
     reshard_after_forward: bool = True,
     device: Device = None,
 ) -> Model:
-    """Spread a model over a mesh, in place. Every rank passes the whole batch, and gets the one-device result.
+    """Parallelize a model over a mesh, in place. Every rank passes the whole batch, and gets the one-device result.
 
-    dp    splits the batch
-    fsdp  splits the batch and the parameters
-    tp    splits heads, MLPs and the vocabulary
-    cp    splits the sequence (dim 1 of the main input) and the parameters; attention runs as a ring
-    ep    splits the experts; for the other layers it is like fsdp
+    The names of the mesh's axes say what is split:
 
-    In place of a mesh it takes a candidate of `advise`, or "auto" for the best one over all ranks. All ranks start from
-    the first rank's weights, buffers and random state. Parameters, gradients and outputs are DistTensors.
+        dp    the batch
+        fsdp  the batch and the parameters
+        tp    attention heads, MLPs and the vocabulary
+        cp    the sequence (dim 1 of the main input) and the parameters; attention runs as a ring
+        ep    the experts; for the other layers it is like fsdp
 
-    plan                parameters' layouts in use, by name pattern, over the default: {"*.up.weight": "tp, _"}
-    sequence_parallel   between tensor-parallel layers, split the sequence over tp
-    expert_mesh         another mesh of the same ranks, for the experts
-    recompute           activation checkpointing of each unit
-    batch, memory       for "auto": an example of the whole batch, and a rank's bytes
+    All ranks start from the first rank's weights, buffers and random state. Parameters, gradients and outputs are
+    DistTensors.
 
-    The other options are those of `fully_shard`.
+    Args:
+        model: The module to change. It may be on the meta device.
+        mesh: A `Mesh` with some of those axes, a candidate of `advise`, or "auto" for the best mesh of all ranks.
+        plan: The layouts that parameters have during forward and backward, by name pattern, as in
+            `{"*.up.weight": "tp, _"}`. They override the default tensor-parallel plan.
+        sequence_parallel: Whether to split the sequence over "tp" between the tensor-parallel layers.
+        expert_mesh: Another mesh of the same ranks, for the experts.
+        recompute: Whether to run each unit under activation checkpointing.
+        batch: For "auto", an example of the whole batch.
+        memory: For "auto", the bytes that each rank may use.
+        units, compute_dtype, reshard_after_forward, device: These are as in `fully_shard`.
+
+    Example:
+        >>> def program(model, x):
+        ...     model = mw.parallelize(model, mw.Mesh({"fsdp": 2, "tp": 2}))
+        ...     return model(x).full(), model[0].weight.to_local().shape
+        >>> model, x = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)), torch.randn(5, 8)
+        >>> output, shard_shape = mw.simulate(program, 4, model, x)[0]
+        >>> torch.allclose(output, model(x), atol=1e-6), shard_shape
+        (True, torch.Size([8, 8]))
     """
     automatic = isinstance(mesh, str) and mesh == "auto"
     if (batch is None) == automatic or (memory is not None and not automatic):
         raise LayoutError('parallelize(model, "auto") needs an example batch=, and only it takes batch= and memory=.')
     if automatic:
-        mesh, frugal, by_sequence = _best(model, batch=batch, memory=memory, compute_dtype=compute_dtype)
-        recompute, sequence_parallel = recompute or frugal, sequence_parallel or by_sequence
+        mesh, recomputes, splits_sequence = _best_mesh(model, batch=batch, memory=memory, compute_dtype=compute_dtype)
+        recompute, sequence_parallel = recompute or recomputes, sequence_parallel or splits_sequence
     if isinstance(mesh, Candidate):
         recompute, sequence_parallel = recompute or mesh.recompute, sequence_parallel or mesh.sequence_parallel
         compute_dtype, mesh = compute_dtype or mesh.compute_dtype, mesh.mesh
     if not isinstance(mesh, Mesh):
         raise TypeError(f'parallelize takes a Mesh, a candidate of advise, or "auto", not {mesh!r}.')
-    return spread(
-        model,
-        mesh,
-        plan=plan,
-        sequence_parallel=sequence_parallel,
-        expert_mesh=expert_mesh,
-        recompute=recompute,
-        units=units,
-        compute_dtype=compute_dtype,
-        reshard_after_forward=reshard_after_forward,
-        device=device,
+    _check_call("parallelize", model, mesh)
+
+    adapter = TransformersAdapter()
+    options = WrapperOptions(
+        units, compute_dtype, reshard_after_forward, plan, sequence_parallel, expert_mesh, recompute
     )
+    strategy = infer(model, mesh, options, adapter)
+    has_ep = "ep" in expert_axes(strategy.expert_mesh or mesh)
+    if has_ep and not any("ep" in parameter.unsharded.split_axes for parameter in strategy.parameters()):
+        warnings.warn('The model has no fused experts, and no plan names "ep". That axis works as fsdp.', stacklevel=2)
+    apply(model, strategy, adapter, device)
+    return model
 
 
-def _best(model: nn.Module, **job: Any) -> tuple[Mesh, bool, bool]:
-    """Rank 0 chooses for all, whose profiles might differ."""
+def fully_shard(
+    model: Model,
+    mesh: Mesh,
+    *,
+    units: Units = None,
+    compute_dtype: torch.dtype | None = None,
+    reshard_after_forward: bool = True,
+    device: Device = None,
+) -> Model:
+    """Shard a model's parameters in place. Each rank then passes its own batch, and gradients are averaged.
+
+    All ranks start from the first rank's weights, buffers and random state. Inputs and outputs stay plain tensors, and
+    parameters become DistTensors.
+
+    Args:
+        model: The module to change. It may be on the meta device, and parts of it may be fully sharded already.
+        mesh: A mesh of one axis, or one that shards over "fsdp" and replicates over "dp".
+        units: The modules that gather their parameters together, by class or name pattern. The default is the model's
+            repeated blocks.
+        compute_dtype: The dtype that parameters and float inputs are cast to. Shards and reductions stay in float32.
+        reshard_after_forward: If False, gathered parameters are kept until backward, which saves an all-gather and
+            costs memory.
+        device: The device on which a model that was built on meta gets its memory.
+
+    Example:
+        >>> def program():
+        ...     model = mw.fully_shard(nn.Linear(1, 2), mw.Mesh({"fsdp": 2}))
+        ...     model(torch.tensor([1.0 + mw.rank()])).sum().backward()
+        ...     return model.weight.grad.to_local()
+        >>> mw.simulate(program, 2)  # Each rank has one row of the mean of 1 and 2.
+        [tensor([[1.5000]]), tensor([[1.5000]])]
+    """
+    _check_call("fully_shard", model, mesh)
+    strategy = infer_fully_sharded(model, mesh, WrapperOptions(units, compute_dtype, reshard_after_forward))
+    apply(model, strategy, TransformersAdapter(), device)
+    return model
+
+
+def _check_call(function: str, model: nn.Module, mesh: Mesh) -> None:
+    if not isinstance(model, nn.Module) or not isinstance(mesh, Mesh):
+        raise TypeError(f"{function} takes a Module and a Mesh, not {type(model).__name__} and {type(mesh).__name__}.")
+    check_mesh(mesh)
+    if communicator().rank not in mesh:
+        raise LayoutError(f"{function} was called on rank {communicator().rank}, which is not in {mesh}.")
+
+
+def _best_mesh(model: nn.Module, **workload: Any) -> tuple[Mesh, bool, bool]:
+    """Return the mesh, `recompute` and `sequence_parallel` that `advise` ranks first.
+
+    Rank 0 chooses for all ranks, since their hardware profiles might differ.
+    """
     here, choice = communicator(), None
     try:
         if not here.rank:
-            best = advise(model, world_size=here.world_size, topology=here.topology, **job)[0]
+            best = advise(model, world_size=here.world_size, topology=here.topology, **workload)[0]
             choice = best.mesh.axes, best.mesh.shape, best.recompute, best.sequence_parallel
     finally:
         chosen = all_values(choice, range(here.world_size), "choosing a mesh")[0]
     if chosen is None:
-        raise LayoutError("Rank 0 found no mesh that fits, or could not rehearse the model. Its error says why.")
+        raise LayoutError("Rank 0 found no mesh that fits, or its dry run of the model failed. Its error says why.")
     return Mesh(dict(zip(chosen[0], chosen[1], strict=True))), chosen[2], chosen[3]

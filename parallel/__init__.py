@@ -1,1 +1,4 @@
-"""One-line wrappers that spread a model's parameters and work over a mesh."""
+"""What `parallelize` and `fully_shard` do to a model.
+
+`infer.py` decides it, as a `Strategy`, and `apply.py` carries it out. The subfolders hold one technique each.
+"""

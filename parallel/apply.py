@@ -1,82 +1,100 @@
-"""Gives a model's parameters and input their layouts, and its modules their stand-ins."""
+"""Carries out a `Strategy` on a model, in place. It decides nothing."""
 
 import inspect
-import warnings
-from collections.abc import Mapping
 from functools import partial
 
 import torch
+from torch import nn
 
 from meshwright.base.errors import LayoutError
-from meshwright.integrations.transformers import compat
-from meshwright.integrations.transformers.attention import attention_switches
-from meshwright.parallel.activation_checkpoint import own_switch, recomputed
-from meshwright.parallel.data import PlainGenerate, SplitInput
-from meshwright.parallel.expert_parallel.experts import OwnExperts, expert_axes, is_fused_experts
-from meshwright.parallel.forward_wrapper import Model, replace_generate
-from meshwright.parallel.fsdp.unit import repeated_blocks
-from meshwright.parallel.shard import Device, Units, shard_model, sharding_for
-from meshwright.parallel.tensor_parallel.boundaries import boundaries
-from meshwright.parallel.tensor_parallel.plan import biases, default_plan, users_plan
-from meshwright.parallel.tensor_parallel.projections import projections
-from meshwright.placement.layout import Layout
-from meshwright.placement.mesh import Mesh
-from meshwright.placement.partition import Partition
+from meshwright.comm.agreement import digest, require_same
+from meshwright.comm.process_group import rank_device
+from meshwright.parallel.activation_checkpoint import checkpointed
+from meshwright.parallel.contexts import generate_unevenly
+from meshwright.parallel.data import SplitInput
+from meshwright.parallel.expert_parallel.experts import run_local_experts
+from meshwright.parallel.first_rank import take_first_ranks_buffers, take_first_ranks_seed
+from meshwright.parallel.forward_wrapper import wrap_method
+from meshwright.parallel.fsdp.shard import shard_parameters
+from meshwright.parallel.fsdp.unit import attach_units
+from meshwright.parallel.meta_init import RequireValues, materialize, uninitialized_names
+from meshwright.parallel.model_adapter import ModelAdapter
+from meshwright.parallel.strategy import Strategy
+from meshwright.parallel.tensor_parallel.boundaries import column_parallel, row_parallel
+from meshwright.tensor.dist_tensor import DistTensor
 
-_AXES = ("dp", "fsdp", "tp", "cp", "ep")
-
-
-def spread(
-    model: Model,
-    mesh: Mesh,
-    *,
-    plan: Mapping[str, str] | None = None,
-    sequence_parallel: bool = False,
-    expert_mesh: Mesh | None = None,
-    recompute: bool = False,
-    units: Units = None,
-    compute_dtype: torch.dtype | None = None,
-    reshard_after_forward: bool = True,
-    device: Device = None,
-) -> Model:
-    """`parallelize`, once the mesh is known."""
-    sharding = sharding_for("parallelize", model, mesh, units, compute_dtype, reshard_after_forward, device)
-    home = _checked(mesh, mesh if expert_mesh is None else expert_mesh)
-    experts = [module for module in model.modules() if is_fused_experts(module)]
-    layers, switches = projections(model), attention_switches(model)
-    tensor_parallel = "tp" in mesh.axes and mesh.count(["tp"]) > 1
-    layouts = default_plan(model, layers, list(repeated_blocks(model)), mesh) if tensor_parallel else {}
-    layouts |= {x: Layout.of(home, [Partition.chunks(expert_axes(home))]) for m in experts for x in m.parameters()}
-    meshes = {x: layouts[x].mesh if x in layouts else mesh for x in sharding.plain}
-    chosen = {} if plan is None else users_plan(model, plan, meshes)
-    layouts |= dict(biases(layers, layouts | chosen)) | chosen
-    if "ep" in expert_axes(home) and not any("ep" in layout.split_axes for layout in layouts.values()):
-        warnings.warn('The model has no fused experts, and no plan names "ep". That axis works as fsdp.', stacklevel=2)
-    for parameter, layout in layouts.items():
-        sharding.plain[parameter].layout = layout
-
-    stand_ins = list(boundaries(model, layers, layouts, bool(sequence_parallel)))
-    stand_ins += [(module, partial(OwnExperts, module=module, mesh=home, token_mesh=mesh)) for module in experts]
-    switch = own_switch(model) if recompute else None
-    stand_ins += recomputed(sharding.blocks) if recompute and not switch else []
-    # transformers lists attention_mask before inputs_embeds, so its main inputs are looked for by name.
-    names = [getattr(model, "main_input_name", ""), "inputs_embeds", *inspect.signature(model.forward).parameters]
-    shard_model(sharding, lambda in_use: [a for a in in_use.replicated_axes if a not in ("dp", "tp")], stand_ins)
-    if switch:
-        switch()
-    for config, name in switches:
-        compat.set_attention(config, name)
-    model.forward = forward = SplitInput(model.forward, mesh, names)
-    replace_generate(model, lambda generate: PlainGenerate(generate, forward, model))
-    return model
+Device = torch.device | str | int | None
 
 
-def _checked(mesh: Mesh, expert_mesh: Mesh) -> Mesh:
-    if not isinstance(expert_mesh, Mesh) or {*expert_mesh.ranks} != {*mesh.ranks}:
-        raise LayoutError(f"expert_mesh must be a Mesh of the same ranks as {mesh}, not {expert_mesh!r}.")
-    for axis in (*mesh.axes, *expert_mesh.axes):
-        if axis not in _AXES:
-            raise LayoutError(
-                f'parallelize reads mesh axes by name, and does not know "{axis}"; use {", ".join(_AXES)}.'
-            )
-    return expert_mesh
+def apply(model: nn.Module, strategy: Strategy, adapter: ModelAdapter, device: Device = None) -> None:
+    """Shard the model's parameters and wrap its modules' forwards. All ranks of the strategy's mesh must call it.
+
+    Tensors on the meta device get their memory on `device`. A wrapper that is added later runs outside an earlier one,
+    so a call of the model meets them in the reverse of their order here.
+    """
+    device = _device_for_meta_tensors(model, device)
+    adapter.check(model, strategy)
+    _require_same_model(model, strategy)
+
+    take_first_ranks_buffers(model, strategy.mesh)
+    take_first_ranks_seed(strategy.mesh, [device if x.is_meta else x.device for x in _plain_parameters(model)])
+    materialized = materialize(model, strategy, adapter, device)
+    parameters = shard_parameters(model, strategy, materialized)
+
+    _wrap_parallel_layers(model, strategy)
+    for unit in strategy.units:
+        if unit.recompute:
+            wrap_method(model.get_submodule(unit.name), "forward", checkpointed)
+    attach_units(model, strategy, parameters)
+    adapter.prepare(model, strategy)
+    names = [*(parameter.name for parameter in parameters), *dict(model.named_buffers())]
+    if without_values := uninitialized_names(model, names):
+        wrap_method(model, "forward", RequireValues(model, without_values))
+    _wrap_entry_points(model, strategy, adapter)
+
+
+def _wrap_parallel_layers(model: nn.Module, strategy: Strategy) -> None:
+    """Make the tensor-parallel layers and the experts communicate."""
+    for name, style in strategy.styles:
+        module = model.get_submodule(name)
+        match style:
+            case "colwise":
+                wrap_method(module, "forward", column_parallel)
+            case "rowwise":
+                wrap_method(module, "forward", partial(row_parallel, strategy.sequence_parallel))
+            case "experts":
+                meshes = strategy.expert_mesh or strategy.mesh, strategy.mesh
+                wrap_method(module, "forward", partial(run_local_experts, module, *meshes))
+
+
+def _wrap_entry_points(model: nn.Module, strategy: Strategy, adapter: ModelAdapter) -> None:
+    """Make `forward` split its main input, unless each rank has its own batch, and make `generate` safe to call."""
+    generate = getattr(model, "generate", None)
+    generates = callable(generate) and not isinstance(generate, nn.Module)
+    if strategy.input_layout is not None:
+        names = [*adapter.main_input_names(model), *inspect.signature(model.forward).parameters]
+        split_input = SplitInput(strategy.input_layout, names)
+        wrap_method(model, "forward", split_input)
+        if generates:
+            wrap_method(model, "generate", partial(SplitInput.generate, split_input, model))
+    elif generates:
+        wrap_method(model, "generate", partial(generate_unevenly, model))
+
+
+def _device_for_meta_tensors(model: nn.Module, device: Device) -> torch.device:
+    """Return `device` if it is given, or else the device of the model's other tensors, or else the rank's."""
+    real = [x.device for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
+    chosen = torch.device(device) if device is not None else real[0] if real else rank_device()
+    if chosen.type == "meta" or (device is not None and any(found.type != chosen.type for found in real)):
+        raise LayoutError(f"device={device!r} is where meta tensors get memory. Move the others there with model.to().")
+    return chosen
+
+
+def _require_same_model(model: nn.Module, strategy: Strategy) -> None:
+    tensors = [(x.shape, x.dtype, x.requires_grad, x.device.type) for x in (*model.parameters(), *model.buffers())]
+    subject = "the model's shapes, dtypes or frozen parameters, or the wrapper's options"
+    require_same(digest([tensors, strategy]), strategy.mesh.ranks, subject, "All must build the same model.")
+
+
+def _plain_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [x for x in model.parameters() if not isinstance(x, DistTensor)]

@@ -14,6 +14,7 @@ Path = tuple[Any, ...]
 
 
 def tensor_paths(value: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each tensor in `value` with its path. A container that holds itself is entered once."""
     if isinstance(value, Tensor):
         yield (), value
     elif id(value) not in _around:
@@ -24,7 +25,7 @@ def tensor_paths(value: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[Pa
 
 @contextmanager
 def substituted(value: Any, path: Path, new: Tensor) -> Iterator[Any]:
-    """`value` with `new` at `path`. Containers on the path are copies; what is put in them reaches the originals."""
+    """Yield `value` with `new` at `path`. Containers on the path are copies, whose changes reach the originals."""
     if not path:
         yield new
         return
@@ -46,7 +47,7 @@ def substituted(value: Any, path: Path, new: Tensor) -> Iterator[Any]:
 
 
 def replaced(value: T, change: Callable[[Tensor], Tensor]) -> T:
-    """A copy of `value`, with each of its tensors changed."""
+    """Return a copy of `value`, with each of its tensors changed."""
     with ExitStack() as stack:
         for path, x in list(tensor_paths(value)):
             value = stack.enter_context(substituted(value, path, change(x)))

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from meshwright.base.errors import LayoutError, UnsupportedError
-from meshwright.parallel.forward_wrapper import ForwardWrapper
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.unit import units_of
 
@@ -17,7 +16,21 @@ from meshwright.parallel.fsdp.unit import units_of
 def defer_reduction(model: nn.Module) -> Iterator[None]:
     """Let each rank add up whole gradients, in float32, and reduce them once, when the block ends.
 
-    Put all the micro-batches of a step inside. Until the end, `.grad` does not change. An error drops the sums.
+    Put all the micro-batches of a step inside. Until the end, `.grad` does not change. An error drops the sums. It
+    saves communication, and costs the memory of unsharded gradients.
+
+    Args:
+        model: A model that `parallelize` or `fully_shard` has wrapped.
+
+    Example:
+        >>> def program():
+        ...     model = mw.fully_shard(nn.Linear(4, 2), mw.Mesh({"fsdp": 2}))
+        ...     with mw.defer_reduction(model):
+        ...         for micro_batch in torch.ones(3, 1, 4):
+        ...             model(micro_batch).sum().backward()
+        ...     return model.bias.grad.full()
+        >>> mw.simulate(program, 2)[0]
+        tensor([3., 3.])
     """
     prefetchers = [prefetcher for prefetcher in _prefetchers("defer_reduction", model) if prefetcher.deferred is None]
     sums: list[dict[Any, Any]] = [{} for _ in prefetchers]
@@ -37,6 +50,18 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
     """Under `fully_shard`, let ranks make different numbers of forward calls, as in evaluation or decoding.
 
     A rank that has finished goes on sending its shards, until all have. There can be no backward meanwhile.
+
+    Args:
+        model: A model that `fully_shard` has wrapped as a whole.
+
+    Example:
+        >>> def program():
+        ...     model = mw.fully_shard(nn.Linear(4, 2), mw.Mesh({"fsdp": 2}))
+        ...     batches = torch.ones(1 + 2 * mw.rank(), 5, 4)
+        ...     with torch.no_grad(), mw.uneven_calls(model):
+        ...         return len([model(batch) for batch in batches])
+        >>> mw.simulate(program, 2)
+        [1, 3]
     """
     prefetcher, *others = _prefetchers("uneven_calls", model)
     if others or not prefetcher.own_batches:
@@ -51,15 +76,10 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
         prefetcher.join()
 
 
-@dataclass(eq=False)
-class UnevenGenerate(ForwardWrapper):
-    """Stands in for `generate`, where one rank's sequences may end before another's."""
-
-    model: nn.Module
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with uneven_calls(self.model):
-            return self.inner(*args, **kwargs)
+def generate_unevenly(model: nn.Module, generate: Method, args: Args, kwargs: Kwargs) -> Any:
+    """Run `generate` under `uneven_calls`, since one rank's sequences may end before another's."""
+    with uneven_calls(model):
+        return generate(*args, **kwargs)
 
 
 def _prefetchers(function: str, model: nn.Module) -> list[Prefetcher]:

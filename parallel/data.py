@@ -18,30 +18,53 @@ from meshwright.comm.order_check import recorded_order
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.parallel.containers import replaced, substituted, tensor_paths
 from meshwright.parallel.first_rank import take_first_ranks_seed
-from meshwright.parallel.forward_wrapper import ForwardWrapper
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, Split
 from meshwright.reshard.planner.shard_table import grouped
 from meshwright.tensor.convert import distribute, from_local, joined_shape
-from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.dist_tensor import DistTensor, write_count
 from meshwright.tensor.redistribute import reshard
 
 Batch = TypeVar("Batch")
 
 
 def batch_share(mesh: Mesh) -> tuple[int, int]:
-    """Which share of the batch this rank should load, and of how many. Ranks along tp and cp load the same."""
-    axes = _batch_axes(mesh)
+    """Return which share of the batch this rank should load, and how many shares there are.
+
+    Ranks along "tp" and "cp" load the same share. Pass the two numbers to a `DistributedSampler` as its `rank` and
+    `num_replicas`, and the loaded batch to `join_shares`.
+
+    Args:
+        mesh: The mesh that the model was parallelized over.
+
+    Example:
+        >>> mw.simulate(lambda: mw.batch_share(mw.Mesh({"fsdp": 2, "tp": 2})), 4)
+        [(0, 2), (0, 2), (1, 2), (1, 2)]
+    """
+    axes = _checked_data_axes(mesh)
     return mesh.index(axes, communicator().rank), mesh.count(axes)
 
 
 def join_shares(share: Batch, mesh: Mesh) -> Batch:
-    """The whole batch, of which this rank has loaded its `batch_share`. No data moves, and shares may differ in size.
+    """Return the whole batch, of which this rank has loaded its `batch_share`. No data moves.
 
-    Each tensor with a dim, also inside dicts, lists, tuples and dataclasses, becomes a DistTensor.
+    Each tensor that has a dim, also inside dicts, lists, tuples and dataclasses, becomes a DistTensor. All ranks of the
+    mesh must call it.
+
+    Args:
+        share: This rank's rows of the batch. Shares may differ in their number of rows.
+        mesh: The mesh that the model was parallelized over.
+
+    Example:
+        >>> def program():
+        ...     rows = torch.full((1 + mw.rank(),), mw.rank())
+        ...     return mw.join_shares({"labels": rows}, mw.Mesh({"dp": 2}))["labels"].full()
+        >>> mw.simulate(program, 2)[0]
+        tensor([0, 1, 1])
     """
-    axes = _batch_axes(mesh)
+    axes = _checked_data_axes(mesh)
     if communicator().rank not in mesh:
         raise LayoutError(f"join_shares was called on rank {communicator().rank}, which is not in {mesh}.")
     paths = {str(path): x for path, x in tensor_paths(share) if x.ndim}
@@ -61,41 +84,60 @@ def join_shares(share: Batch, mesh: Mesh) -> Batch:
         raise_if_different({rank: digest(found[rank][1:]) for rank in ranks}, subject, remedy)
     if unread:
         require_same_on_device(unread, mesh.group(others, communicator().rank), subject, remedy)
-    pieces = zip(*(((tuple(shape), dtype) for shape, dtype in facts) for _, facts, _ in found.values()), strict=True)
+    local_shapes = zip(
+        *(((tuple(shape), dtype) for shape, dtype in facts) for _, facts, _ in found.values()), strict=True
+    )
 
     def joined(x: Tensor) -> Tensor:
-        shape, layout = joined_shape(next(pieces), Layout.of(mesh, [Partition.chunks(axes)]))
+        shape, layout = joined_shape(next(local_shapes), Layout.of(mesh, [Partition.chunks(axes)]))
         return from_local(x, layout, shape)
 
     return replaced(share, lambda x: joined(x) if x.ndim else x)
 
 
-def _batch_axes(mesh: Mesh) -> list[str]:
+def _checked_data_axes(mesh: Mesh) -> list[str]:
     if not isinstance(mesh, Mesh):
         raise LayoutError(f"The batch is shared out over a Mesh, not over {mesh!r}.")
     check_mesh(mesh)
+    return _data_axes(mesh)
+
+
+def _data_axes(mesh: Mesh) -> list[str]:
+    """Return the axes along which ranks get different rows of the batch."""
     return [axis for axis in mesh.axes if axis not in ("tp", "cp") and mesh.count([axis]) > 1]
 
 
+def input_layout(mesh: Mesh) -> Layout:
+    """Return the layout of a model's main input: the batch over the data axes, and the sequence over "cp"."""
+    return _with_split_sequence(Layout.of(mesh, [Partition.chunks(_data_axes(mesh))]), 2)
+
+
+def _with_split_sequence(layout: Layout, ndim: int) -> Layout:
+    """Split dim 1 over "cp" if that axis splits nothing yet. Zigzag gives the ranks equal work under a causal mask."""
+    if "cp" not in layout.replicated_axes or layout.mesh.count(["cp"]) == 1:
+        return layout
+    return layout.with_partition(1, layout.partitions(ndim)[1].refined(Partition.of(Split("zigzag", ("cp",)))))
+
+
 @dataclass(eq=False)
-class SplitInput(ForwardWrapper):
-    """Stands in for a model's forward, to lay out its main input; operators carry that layout through the rest.
+class SplitInput:
+    """A wrapper of a model's forward that distributes its main input. Operators carry that layout through the rest.
 
     The other inputs stay plain, so shifting labels or building positions needs no messages.
     """
 
-    mesh: Mesh
+    layout: Layout
     names: list[str]
-    """Keyword arguments, in the order in which they are searched for the main input."""
-    compared: set[bool] = field(default_factory=set)
-    """The ranks compare their first batch with gradients on, and their first without."""
-    decoding: bool = False
+    """The keyword arguments, in the order in which they are searched for the main input."""
+    _compared: set[bool] = field(default_factory=set)
+    """The ranks compare their first batch with gradients on, and their first without. This says which have been."""
+    _generating: bool = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         inputs = (args, {name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
-        if torch.is_grad_enabled() not in self.compared:
-            self.compare(inputs)
-            self.compared.add(torch.is_grad_enabled())
+        if torch.is_grad_enabled() not in self._compared:
+            self._compare(inputs)
+            self._compared.add(torch.is_grad_enabled())
         path, main = next(((path, x) for path, x in tensor_paths(inputs) if x.ndim), ((), None))
         if main is None:
             raise LayoutError(
@@ -103,50 +145,42 @@ class SplitInput(ForwardWrapper):
                 "Pass the batch as a tensor, or inside a dict, list, tuple or dataclass."
             )
         split = self._split(main)
-        writes = split._aliases.writes
+        writes = write_count(split)
         with substituted(inputs, path, split) as (args, kwargs):
-            output = self.inner(*args, **kwargs)
-        if split._aliases.writes != writes and split._aliases is not getattr(main, "_aliases", None):
+            output = forward(*args, **kwargs)
+        if write_count(split) != writes and split._aliases is not getattr(main, "_aliases", None):
             main.copy_(split)
-        if self.decoding and isinstance(getattr(output, "logits", None), DistTensor):
+        if self._generating and isinstance(getattr(output, "logits", None), DistTensor):
             output.logits = output.logits.full()
         return output
 
-    def compare(self, inputs: Any) -> None:
+    def generate(self, model: nn.Module, generate: Method, args: Args, kwargs: Kwargs) -> Any:
+        """Run `generate` with plain logits and the first rank's random state, so all ranks pick the same tokens."""
+        args, kwargs = replaced((args, kwargs), lambda x: x.full() if isinstance(x, DistTensor) else x)
+        self._compare((args, kwargs))
+        own_seeds = take_first_ranks_seed(self.layout.mesh, {x.device for x in model.parameters()})
+        before, self._generating = self._generating, True
+        try:
+            return generate(*args, **kwargs)
+        finally:
+            self._generating = before
+            for generator, state in own_seeds:
+                generator.set_rng_state(state)
+
+    def _compare(self, inputs: Any) -> None:
         remedy = (
             "Under parallelize every rank passes the same, whole batch. "
             "If each has loaded its own share, pass mw.join_shares(batch, mesh)."
         )
         batch = digest(x for _, x in tensor_paths(inputs) if not isinstance(x, DistTensor))
-        require_same(batch, self.mesh.ranks, "the batch", remedy)
+        require_same(batch, self.layout.mesh.ranks, "the batch", remedy)
 
     def _split(self, main: Tensor) -> DistTensor:
-        """A DistTensor keeps its layout, except that its sequence is split if cp splits nothing yet."""
-        mesh, given = self.mesh, isinstance(main, DistTensor)
-        layout = main.layout if isinstance(main, DistTensor) else Layout.of(mesh, [Partition.chunks(_batch_axes(mesh))])
-        if layout.mesh == mesh and "cp" in layout.replicated_axes and mesh.count(["cp"]) > 1:
-            if main.ndim < 2:
-                raise LayoutError(f"cp splits dim 1 of the main input, but that has shape {tuple(main.shape)}.")
-            zigzag = Partition.of(Split("zigzag", ("cp",)))
-            layout = layout.with_partition(1, layout.partitions(main.ndim)[1].refined(zigzag))
-        return reshard(main, layout) if given else distribute(main, layout)
-
-
-@dataclass(eq=False)
-class PlainGenerate(ForwardWrapper):
-    """Stands in for `generate`. With plain logits and the first rank's random state, all ranks pick the same tokens."""
-
-    forward: SplitInput
-    model: nn.Module
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = replaced((args, kwargs), lambda x: x.full() if isinstance(x, DistTensor) else x)
-        self.forward.compare((args, kwargs))
-        own_seeds = take_first_ranks_seed(self.forward.mesh, {x.device for x in self.model.parameters()})
-        before, self.forward.decoding = self.forward.decoding, True
-        try:
-            return self.inner(*args, **kwargs)
-        finally:
-            self.forward.decoding = before
-            for generator, state in own_seeds:
-                generator.set_rng_state(state)
+        """Distribute a plain input. A DistTensor keeps its layout, except that "cp" splits its sequence."""
+        layout = self.layout
+        if isinstance(main, DistTensor):
+            same_mesh = main.layout.mesh == layout.mesh
+            layout = _with_split_sequence(main.layout, max(main.ndim, 2)) if same_mesh else main.layout
+        if main.ndim < 2 and any(dim for dim, _ in layout.dims):
+            raise LayoutError(f"cp splits dim 1 of the main input, but that has shape {tuple(main.shape)}.")
+        return reshard(main, layout) if isinstance(main, DistTensor) else distribute(main, layout)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
@@ -17,14 +18,22 @@ def first_rank_layout(ranks: Sequence[int]) -> Layout:
 
 
 def from_first_rank(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """This rank's piece of the first rank's tensor."""
+    """Return this rank's shard, under `layout`, of the tensor that the first rank of its mesh passes."""
     first = first_rank_layout(layout.mesh.ranks)
     plan = plan_for(tuple(tensor.shape), first, layout, tensor.dtype)
     return execute([plan], [tensor.detach().contiguous()], tag="sending out the first rank's state")[0]
 
 
+def take_first_ranks_buffers(model: nn.Module, mesh: Mesh) -> None:
+    """Copy the first rank's values into the model's buffers on all ranks."""
+    with torch.no_grad():
+        for buffer in model.buffers():
+            if not buffer.is_meta and not torch.equal(buffer, value := from_first_rank(buffer, Layout.of(mesh))):
+                buffer.copy_(value)
+
+
 def take_first_ranks_seed(mesh: Mesh, devices: Iterable[torch.device]) -> list[tuple[Any, torch.Tensor]]:
-    """Give torch's generators the first rank's state. Returns those that it changed, each with its old state."""
+    """Give torch's generators the first rank's state. Return those that changed, each with its old state."""
     changed = []
     for kind in sorted({"cpu", *(device.type for device in devices)}):
         generator: Any = torch if kind == "cpu" else torch.get_device_module(kind)

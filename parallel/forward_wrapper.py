@@ -1,38 +1,55 @@
-"""What replaces a module's method. Unlike a pair of hooks, it sees direct calls, and cleans up after Ctrl-C."""
+"""The one way in which this library changes what a module's method does.
+
+Module hooks would not do. They miss a direct call of `forward`, which activation checkpointing makes, and they skip
+their clean-up on Ctrl-C.
+"""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 
 from meshwright.base.torch_compat import keep_from_compiler
 
-Model = TypeVar("Model", bound=nn.Module)
+Method = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+Wrapper = Callable[[Method, Args, Kwargs], Any]
+"""A function that runs in place of a method. It gets the method and the call's arguments, and returns the result.
+
+It must be a module-level function, a `partial` of one or an object, and never a closure. Then a pickled or deep-copied
+model gets wrappers that refer to its own modules.
+"""
 
 
-@dataclass(eq=False)
-class ForwardWrapper:
-    """An object and not a closure, so that a copy of the model gets its own."""
+class WrappedMethod:
+    """A method that runs through a wrapper. It shows the name, docstring and signature of the method."""
 
-    inner: Callable[..., Any]
+    def __init__(self, method: Method, wrapper: Wrapper) -> None:
+        functools.update_wrapper(self, method, updated=())
+        self.method, self.wrapper = method, wrapper
 
-    def __post_init__(self) -> None:
-        functools.update_wrapper(self, self.inner, updated=())
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(self.method, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A method's annotations may hold compiled code, which cannot be pickled."""
+        # A method's annotations may hold compiled code, which cannot be pickled.
         return {name: value for name, value in vars(self).items() if name != "__annotations__"}
 
-    def __init_subclass__(cls) -> None:
-        keep_from_compiler(cls.__call__)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.inner(*args, **kwargs)
+keep_from_compiler(WrappedMethod.__call__)
 
 
-def replace_generate(model: nn.Module, stand_in: Callable[[Callable[..., Any]], ForwardWrapper]) -> None:
-    """If the model has such a method."""
-    if callable(generate := getattr(model, "generate", None)) and not isinstance(generate, nn.Module):
-        vars(model)["generate"] = stand_in(generate)
+def wrap_method(module: nn.Module, name: str, wrapper: Wrapper) -> None:
+    """Make the calls of one module's method go to `wrapper`, which runs outside any wrappers that it already has."""
+    vars(module)[name] = WrappedMethod(getattr(module, name), wrapper)
+
+
+def wrappers_of(module: nn.Module, name: str) -> Iterator[Wrapper]:
+    """Yield the wrappers of a module's method, from the outermost to the innermost."""
+    method = vars(module).get(name)
+    while isinstance(method, WrappedMethod):
+        yield method.wrapper
+        method = method.method

@@ -1,4 +1,4 @@
-"""Names of parameters or modules, chosen by a pattern."""
+"""Selects parameters or modules by a pattern of their names."""
 
 import difflib
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from meshwright.base.errors import LayoutError
 
 
 def matching(argument: str, pattern: object, names: Collection[str], what: str) -> list[str]:
-    """The names that a shell-style pattern matches as a whole. None is an error."""
+    """Return the names that a shell-style pattern matches as a whole. Raise if there are none."""
     if not isinstance(pattern, str):
         raise LayoutError(f'{argument}: a pattern is a string such as "*.mlp.*", not {pattern!r}.')
     if found := [name for name in names if fnmatchcase(name, pattern)]:

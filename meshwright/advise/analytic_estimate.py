@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from meshwright.advise.dry_run import Workload
 from meshwright.comm.hardware import Profile
 from meshwright.example_step import call_model, loss_of
+from meshwright.integrations.transformers.adapter import TransformersAdapter
+from meshwright.parallel.blocks import repeated_blocks
 from meshwright.parallel.containers import tensor_paths
-from meshwright.parallel.expert_parallel.experts import is_fused_experts
-from meshwright.parallel.fsdp.unit import repeated_blocks
 from meshwright.placement.cost_model import KernelWork, kernel_seconds, transfer_seconds
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
@@ -60,7 +60,7 @@ def totals_of(workload: Workload, rows: int, tokens: int) -> ModelTotals:
         return sum(map(Tensor.numel, {x: None for module in modules for x in module.parameters()}))
 
     source, blocks = workload.model, list(repeated_blocks(workload.model))
-    experts: list[Any] = [module for module in source.modules() if is_fused_experts(module)]
+    experts: list[Any] = [module for module in source.modules() if TransformersAdapter().is_fused_experts(module)]
     count = max(elements(source), 1)
     with workload.wrapped(Mesh({"dp": 1}), False) as (model, backend):
         stored = max((x.itemsize for x in model.parameters()), default=4)

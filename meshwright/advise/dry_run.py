@@ -15,7 +15,9 @@ from meshwright.advise.fake_backend import FakeBackend
 from meshwright.advise.fake_tensors import fake_tensor
 from meshwright.comm.hardware import Profile
 from meshwright.example_step import call_model, loss_of
-from meshwright.parallel.apply import spread
+from meshwright.integrations.transformers.adapter import TransformersAdapter
+from meshwright.parallel.apply import apply
+from meshwright.parallel.infer import WrapperOptions, infer
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
 from meshwright.tensor.debug import fallbacks
@@ -39,9 +41,13 @@ class Workload:
         fakes |= {id(x): nn.Parameter(fake_tensor(x.shape, x.dtype), x.requires_grad) for x in self.model.parameters()}
         model, backend = copy.deepcopy(self.model, fakes).train(), FakeBackend(mesh.size, self.profile, self.topology)
         del fakes
+        options = WrapperOptions(
+            compute_dtype=self.compute_dtype, sequence_parallel="tp" in mesh.axes, recompute=recompute
+        )
+        adapter = TransformersAdapter()
         with backend.running(), fallbacks(), warnings.catch_warnings(action="ignore"):
-            options: dict[str, Any] = {"recompute": recompute, "compute_dtype": self.compute_dtype}
-            yield spread(model, mesh, sequence_parallel="tp" in mesh.axes, **options), backend
+            apply(model, infer(model, mesh, options, adapter), adapter)
+            yield model, backend
 
 
 def dry_run(workload: Workload, mesh: Mesh, recompute: bool) -> Candidate:

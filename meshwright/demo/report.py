@@ -19,11 +19,11 @@ from meshwright.checkpoint.save import save
 from meshwright.comm.launch import launch
 from meshwright.comm.world import counters, rank
 from meshwright.demo.job import DemoError, DemoTask
-from meshwright.parallel.parallelize import parallelize
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.planning import plan_reshard
 from meshwright.tensor.dist_tensor import DistTensor, local_of
+from meshwright.wrappers import parallelize
 
 TOLERANCE = 1e-4
 

@@ -1,4 +1,4 @@
-"""Tokens on their way to the ranks that hold their experts, and back."""
+"""Sends tokens to the ranks that hold their experts, and the experts' outputs back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ _MOVE = Options(tag="routing tokens to experts")
 
 
 @dataclass(frozen=True)
-class _Way:
+class _RowAllToAll:
     """An uneven all-to-all of rows."""
 
     ranks: Sequence[int]
@@ -35,8 +35,8 @@ class _Way:
     received: list[int]
     tag: str
 
-    def reversed(self, tag: str) -> "_Way":
-        return _Way(self.ranks, self.received, self.sent, tag)
+    def reversed(self, tag: str) -> "_RowAllToAll":
+        return _RowAllToAll(self.ranks, self.received, self.sent, tag)
 
     def run(self, rows: Tensor) -> Tensor:
         out, rank = rows.new_empty(sum(self.received), *rows.shape[1:]), communicator().rank
@@ -54,64 +54,76 @@ class _Way:
         return out
 
 
-class _Exchange(torch.autograd.Function):
-    """Backward reaches `ties` on every rank, also on one whose experts got no token and computed nothing."""
+class _SendRows(torch.autograd.Function):
+    """A differentiable all-to-all.
+
+    `anchors` are inputs only to autograd. Backward reaches them on every rank, even on one whose experts got no token.
+    """
 
     @staticmethod
-    def forward(ctx: Any, way: _Way, rows: Tensor, *ties: Tensor) -> Tensor:
-        ctx.way, ctx.ties = way, len(ties)
+    def forward(ctx: Any, all_to_all: _RowAllToAll, rows: Tensor, *anchors: Tensor) -> Tensor:
+        ctx.all_to_all, ctx.anchors = all_to_all, len(anchors)
         # Under a checkpoint, every rank must repeat the forward up to here, whatever else it has saved.
         ctx.save_for_backward(rows.new_empty(0))
-        return way.run(rows)
+        return all_to_all.run(rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise UnsupportedError("Routed tokens have no second derivative; call backward without create_graph.")
         _ = ctx.saved_tensors
-        return None, ctx.way.reversed(f"the gradients of {ctx.way.tag}").run(grad), *[None] * ctx.ties
+        return None, ctx.all_to_all.reversed(f"the gradients of {ctx.all_to_all.tag}").run(grad), *[None] * ctx.anchors
 
 
 @dataclass(eq=False)
 class Routed:
-    """What `dispatch_tokens` has brought to this rank."""
+    """The tokens that `dispatch_tokens` has brought to this rank. Run its experts on them, then call `combine`."""
 
     tokens: Tensor
-    """A plain (rows, width), sorted by expert."""
+    """A plain tensor of shape (rows, width), sorted by expert."""
     experts: range
     """This rank's experts."""
     counts: list[int]
     """How many of the rows each of them has."""
-    _home: Layout
-    """Of a tensor whose first dim is the experts."""
+    _expert_layout: Layout
+    """The layout of a tensor whose first dim is the experts."""
     _total: int
-    _way: _Way
+    _all_to_all: _RowAllToAll
     _orders: tuple[Tensor, Tensor]
     """How the rows were sorted before they left, and after they arrived."""
     _shape: tuple[int, ...]
-    """Of the choices, as they were passed."""
+    """The shape of the choices, as they were passed."""
     _layouts: tuple[Layout, Layout] | None
-    """For DistTensors: that of the tokens that were passed, and the one in which each token is on one rank."""
-    _ties: list[Tensor] = field(default_factory=list)
+    """If the tokens were a DistTensor, these are its layout and the one in which each token is on one rank."""
+    _anchors: list[Tensor] = field(default_factory=list)
 
     def local(self, parameter: Tensor) -> Tensor:
-        """This rank's part of a parameter whose first dim is the experts, as a plain tensor."""
+        """Return this rank's experts of a parameter, as a plain tensor through which gradients flow.
+
+        Args:
+            parameter: A tensor or DistTensor whose first dim is the experts.
+        """
         if not isinstance(parameter, Tensor) or parameter.shape[:1] != (self._total,):
             raise LayoutError(
                 f"local takes a tensor with a row for each of {self._total} experts, not {_shape(parameter)}."
             )
         if self._layouts is None and not isinstance(parameter, DistTensor):
-            piece = parameter[self.experts.start : self.experts.stop]
+            local = parameter[self.experts.start : self.experts.stop]
         else:
-            home = self._home
-            piece = reshard(parameter, home, _MOVE).to_local(
+            home = self._expert_layout
+            local = reshard(parameter, home, _MOVE).to_local(
                 home.with_partials((a, "sum") for a in home.replicated_axes)
             )
-        self._ties.append(piece)
-        return piece
+        self._anchors.append(local)
+        return local
 
     def combine(self, outputs: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Send the experts' outputs back. Each token gets the sum of its own, times `weights`, one for each choice."""
+        """Send the experts' outputs back, and return for each token the weighted sum of its own.
+
+        Args:
+            outputs: A plain tensor of the shape of `tokens`, row for row.
+            weights: A weight for each choice, in the shape of the choices. The default is 1.
+        """
         if not isinstance(outputs, Tensor) or isinstance(outputs, DistTensor) or outputs.shape != self.tokens.shape:
             raise LayoutError(
                 f"combine takes a plain tensor like the tokens, {_shape(self.tokens)}, not {_shape(outputs)}."
@@ -120,9 +132,9 @@ class Routed:
             raise LayoutError(f"weights must have the shape of the choices, {self._shape}, not {_shape(weights)}.")
         before, after = self._orders
         # The leaf makes backward come here on all ranks, whether or not their own outputs need a gradient.
-        ties = self.tokens, *self._ties, self.tokens.new_empty(0).requires_grad_(torch.is_grad_enabled())
-        back = self._way.reversed("the outputs of experts")
-        rows = _unsorted(_Exchange.apply(back, _unsorted(outputs.to(self.tokens.dtype), after), *ties), before)
+        anchors = self.tokens, *self._anchors, self.tokens.new_empty(0).requires_grad_(torch.is_grad_enabled())
+        back = self._all_to_all.reversed("the outputs of experts")
+        rows = _unsorted(_SendRows.apply(back, _unsorted(outputs.to(self.tokens.dtype), after), *anchors), before)
         choices, width = self._shape[1] if len(self._shape) > 1 else 1, rows.shape[1]
         rows = rows.view(len(rows) // choices, choices, width)
         if weights is not None:
@@ -137,10 +149,24 @@ class Routed:
 def dispatch_tokens(
     tokens: Tensor, choices: Tensor, num_experts: int, mesh: Mesh, axis: str | Sequence[str] = "ep"
 ) -> Routed:
-    """Send each of `tokens`, (count, width), to its `choices` of experts, (count, k) or (count,). None is dropped.
+    """Send each token to the ranks that hold its chosen experts. No token is dropped, and it is differentiable.
 
-    Experts are dealt over `axis` as `Shard` would deal them. Plain tokens are each rank's own. DistTensors are first
-    divided among all ranks, and may be on another mesh of the same ranks. It is differentiable.
+    Args:
+        tokens: A tensor of shape (count, width). A plain one holds this rank's own tokens. A DistTensor is first
+            divided among all ranks, and may be on another mesh of the same ranks.
+        choices: The experts that each token chose, as integers of shape (count, k) or (count,).
+        num_experts: The number of experts on all ranks together.
+        mesh: The mesh that the experts are on.
+        axis: The axis or axes over which the experts are split, as `Shard` would split them.
+
+    Example:
+        >>> def program():
+        ...     tokens, choices = torch.ones(3, 1), torch.tensor([0, 1, 1])
+        ...     routed = mw.dispatch_tokens(tokens, choices, 2, mw.Mesh({"ep": 2}))
+        ...     [scale] = routed.local(torch.tensor([10.0, 20.0]))  # Each rank has one expert.
+        ...     return routed.counts, routed.combine(routed.tokens * scale).flatten()
+        >>> mw.simulate(program, 2)
+        [([2], tensor([10., 20., 20.])), ([4], tensor([10., 20., 20.]))]
     """
     axes = [axis] if isinstance(axis, str) else list(axis)
     total, rank = integer(num_experts, "num_experts", 1), communicator().rank
@@ -151,25 +177,33 @@ def dispatch_tokens(
         spare = [name for name in given.replicated_axes if given.mesh.count([name]) > 1]
         layouts = given, Layout.of(given.mesh, [given.partitions(1)[0].refined(Partition.chunks(spare))])
         tokens, choices = (reshard(x, layouts[1], _MOVE).to_local() for x in (tokens, choices))
-    ranks, dealt = mesh.group(axes, rank), Partition.chunks(axes)
-    sizes, place, flat = list(map(length, dealt.spans(total, mesh))), ranks.index(rank), choices.flatten().long()
+    ranks, partition = mesh.group(axes, rank), Partition.chunks(axes)
+    sizes, place, flat = list(map(length, partition.spans(total, mesh))), ranks.index(rank), choices.flatten().long()
     counts = _shared_counts(flat, total, ranks)
     own = counts.split(sizes, 1)[place]
-    way = _Way(
+    all_to_all = _RowAllToAll(
         ranks, [int(part.sum()) for part in counts[place].split(sizes)], own.sum(1).tolist(), "tokens for experts"
     )
     before = flat.argsort(stable=True)
     after = expert_of_each_row(own, tokens.device).argsort(stable=True)
-    arrived = _Exchange.apply(way, tokens.index_select(0, before // (shape[1] if len(shape) > 1 else 1)))
+    arrived = _SendRows.apply(all_to_all, tokens.index_select(0, before // (shape[1] if len(shape) > 1 else 1)))
     experts = range(sum(sizes[:place]), sum(sizes[: place + 1]))
-    home = Layout.of(mesh, [dealt])
+    home = Layout.of(mesh, [partition])
     return Routed(
-        arrived.index_select(0, after), experts, own.sum(0).tolist(), home, total, way, (before, after), shape, layouts
+        arrived.index_select(0, after),
+        experts,
+        own.sum(0).tolist(),
+        home,
+        total,
+        all_to_all,
+        (before, after),
+        shape,
+        layouts,
     )
 
 
 def expert_of_each_row(counts: Tensor, device: torch.device) -> Tensor:
-    """For rows that are ordered by rank and then by expert. `counts` is (ranks, experts), and is on the host."""
+    """Number the experts of rows that are ordered by rank, then expert. `counts` is (ranks, experts), on the host."""
     experts = torch.arange(counts.shape[1], device=device).repeat(len(counts))
     return experts.repeat_interleave(to_device(counts.flatten(), device), output_size=int(counts.sum()))
 
@@ -209,13 +243,13 @@ def count_choices(choices: Tensor, total: int) -> Tensor:
 
 
 def _shared_counts(choices: Tensor, total: int, ranks: Sequence[int]) -> Tensor:
-    """(ranks, experts) on the host: how many tokens each rank has for each expert.
+    """Return how many tokens each rank has for each expert, as a tensor of shape (ranks, experts) on the host.
 
     This is the one place where routing makes the host wait for the device: the sizes of the messages depend on it.
     """
     counts = all_gather(count_choices(choices, total), ranks, ("counting tokens for experts", total))().cpu()
-    if guilty := [rank for rank, count in zip(ranks, counts[:, total].tolist(), strict=True) if count]:
-        raise LayoutError(f"Ranks {guilty} chose experts outside the {total} that there are.")
+    if wrong := [rank for rank, count in zip(ranks, counts[:, total].tolist(), strict=True) if count]:
+        raise LayoutError(f"Ranks {wrong} chose experts outside the {total} that there are.")
     return counts[:, :total]
 
 

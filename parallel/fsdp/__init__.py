@@ -1,1 +1,1 @@
-"""Sharded parameters: gathering them for a unit's call, and reducing their gradients."""
+"""ShardedParam parameters: gathering them for a unit's call, and reducing their gradients."""

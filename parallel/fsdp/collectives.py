@@ -1,4 +1,4 @@
-"""A unit's parameters on their way to their unsharded layouts, and its gradients on their way back to the shards."""
+"""The all-gather of a unit's parameters, and the reduction of its gradients into the shards. Both are asynchronous."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -7,22 +7,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.base import torch_compat
 from meshwright.comm.agreement import digest
 from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
-from meshwright.parallel.fsdp.flat import Entry, FlatBuffer, flat_buffers, sharded_axes
+from meshwright.parallel.fsdp.flat import BufferEntry, FlatBuffer, flat_buffers, sharded_axes
 from meshwright.parallel.fsdp.param import ParamGroup
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import Partition
 from meshwright.reshard.executor import Execution
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap, write_count
 from meshwright.tensor.spec import Spec, spec_for
 
-_MOST_SPREAD = 1024
-"""Up to so many ranks, a 0-d gradient rides in a flat buffer, where it takes the square of their number in elements."""
+_MOST_RANKS_FOR_SCALARS = 1024
+"""Up to this many ranks, a 0-d gradient travels in a flat buffer, where it takes their number squared in elements."""
 
 
 class _Packing(NamedTuple):
@@ -32,7 +31,7 @@ class _Packing(NamedTuple):
     others: dict[int, Plan]
 
     @staticmethod
-    def of(entries: Sequence[Entry], rank: int, *, gathers: bool, native: bool) -> "_Packing":
+    def of(entries: Sequence[BufferEntry], rank: int, *, gathers: bool, native: bool) -> "_Packing":
         buffers = flat_buffers(entries, rank, gathers=gathers, native=native)
         packed = {number for buffer in buffers for number in buffer.numbers}
         ends = (
@@ -49,60 +48,66 @@ class _Packing(NamedTuple):
 
 
 class AllGather:
-    """A unit's parameters, in their compute dtypes. It starts when it is made."""
+    """An all-gather of a unit's parameters, which casts them to their compute dtypes. It starts when it is made."""
 
     def __init__(self, group: ParamGroup, channel: str) -> None:
-        here, shards = communicator(), [parameter.at_rest() for parameter in group.parameters]
+        here, shards = communicator(), [parameter.shard() for parameter in group.parameters]
         self.group, self._shards = group, shards
-        pieces = list(map(local_of, shards))
+        local_tensors = list(map(local_of, shards))
         self._state = _state(shards)
         facts = tuple(
-            (shard._spec, parameter.layout, parameter.compute_dtype or piece.dtype, piece.device)
-            for parameter, shard, piece in zip(group.parameters, shards, pieces, strict=True)
+            (shard._spec, parameter.unsharded_layout, parameter.compute_dtype or local.dtype, local.device)
+            for parameter, shard, local in zip(group.parameters, shards, local_tensors, strict=True)
         )
-        self._packing = _gather_packing(facts, here.rank, bool(pieces) and here.is_native(pieces[0].device))
-        rows = [buffer.pack_shards(pieces) for buffer in self._packing.buffers]
-        self.execution = self._packing.start(rows, pieces, f"gathering {group.name}", channel)
+        self._packing = _gather_packing(
+            facts, here.rank, bool(local_tensors) and here.is_native(local_tensors[0].device)
+        )
+        rows = [buffer.pack_shards(local_tensors) for buffer in self._packing.buffers]
+        self.execution = self._packing.start(rows, local_tensors, f"gathering {group.name}", channel)
 
     @property
     def current(self) -> bool:
-        """Whether the shards are as they were when it started."""
-        return self._state == _state([parameter.at_rest() for parameter in self.group.parameters])
+        """Whether the shards still have the values that they had when it started."""
+        return self._state == _state([parameter.shard() for parameter in self.group.parameters])
 
     def finish(self) -> list[Tensor]:
-        """This rank's part of each parameter, unsharded."""
+        """Wait for the all-gather, and return this rank's local tensor of each unsharded parameter."""
         (buffers, others), results = self._packing, self.execution.finish()
         found = dict(zip(others, results[len(buffers) :], strict=True))
         for buffer, result in zip(buffers, results, strict=False):
-            found |= buffer.unpack_wholes(result)
+            found |= buffer.unpack_unsharded(result)
         return [found[i] for i in range(len(found))]
 
 
 def _state(shards: Sequence[DistTensor]) -> list[tuple[int, ...]]:
-    return [(id(x._local), x._aliases.writes, torch_compat.version(x._local)) for x in shards]
+    return [(id(x._local), write_count(x)) for x in shards]
 
 
 @lru_cache(maxsize=1024)
 def _gather_packing(
     facts: tuple[tuple[Spec, Layout, torch.dtype, torch.device], ...], rank: int, native: bool
 ) -> _Packing:
-    entries = [Entry(spec.shape, layout.bind(spec.shape), spec.layout, dtype, on) for spec, layout, dtype, on in facts]
+    entries = [
+        BufferEntry(spec.shape, layout.bind(spec.shape), spec.layout, dtype, on) for spec, layout, dtype, on in facts
+    ]
     return _Packing.of(entries, rank, gathers=True, native=native)
 
 
 class _ReducePacking(NamedTuple):
+    """How a unit's gradients travel. It depends only on their layouts and dtypes, so it is cached."""
+
     packing: _Packing
     specs: list[Spec]
-    """Of the reduced gradients."""
-    spread: dict[int, tuple[int, int]]
-    """For each 0-d gradient that rides in a buffer: the size of that buffer's group, and this rank's place in it."""
+    """The shapes and layouts of the reduced gradients."""
+    scalars: dict[int, tuple[int, int]]
+    """Each 0-d gradient in a buffer has here the size of that buffer's group, and this rank's place in it."""
     flag_rows: int
     """Where ranks may have used different parameters, a last entry says which, in this many equal rows."""
     fingerprint: str
 
 
-class Reduction:
-    """A unit's gradients, summed or averaged into the shards' layouts and dtypes. `start` sends them.
+class GradReduction:
+    """A reduction of a unit's gradients into the shards' layouts and dtypes. It begins with `start`.
 
     With `own_batches`, gradients are plain tensors, and are averaged over the mesh. Otherwise a gradient's own layout
     says what is left to reduce. `grads` has an entry for each parameter that trains, by its place in the group.
@@ -111,12 +116,12 @@ class Reduction:
     def __init__(self, group: ParamGroup, grads: Mapping[int, Tensor | None], own_batches: bool) -> None:
         self.group, self._results = group, dict[int, Tensor]()
         self._grads = {i: grad for i, grad in grads.items() if own_batches or grad is not None}
-        self._shards = [group.parameters[i].at_rest() for i in self._grads]
+        self._shards = [group.parameters[i].shard() for i in self._grads]
         self.used = [grad is not None for grad in self._grads.values()]
-        """Which of them this rank has a gradient for."""
+        """For each parameter that trains, this says whether this rank has a gradient."""
         self.used_anywhere = self.used if all(self.used) else None
-        """Which of them any rank has one for, if that is known without reading the buffer."""
-        self.device = group.parameters[0].at_rest()._local.device
+        """This says whether any rank has one, if that is known without reading the buffer."""
+        self.device = group.parameters[0].shard()._local.device
         facts = tuple(
             (
                 i,
@@ -132,34 +137,36 @@ class Reduction:
 
     @property
     def fingerprint(self) -> str:
-        """Equal on two ranks only if their buffers are laid out alike."""
+        """A text that is equal on two ranks only if their buffers are laid out alike."""
         return self._packing.fingerprint
 
     def start(self, channel: str) -> None:
-        packing, specs, spread, flag_rows, _ = self._packing
+        packing, specs, scalars, flag_rows, _ = self._packing
         like = next((local_of(grad) for grad in self._grads.values() if grad is not None), None)
-        pieces = [
+        local_tensors = [
             shard._local.new_zeros(spec.shape, dtype=None if like is None else like.dtype)
             if grad is None
             else local_of(grad)
             for grad, shard, spec in zip(self._grads.values(), self._shards, specs, strict=True)
         ]
-        for i, (size, place) in spread.items():
-            pieces[i], term = pieces[i].new_zeros(size, size), pieces[i]
-            pieces[i][:, place] = term
+        for i, (size, place) in scalars.items():
+            local_tensors[i], partial_value = local_tensors[i].new_zeros(size, size), local_tensors[i]
+            local_tensors[i][:, place] = partial_value
         if flag_rows and all(self.used):
-            pieces.append(pieces[0].new_ones(flag_rows, len(self.used)))
+            local_tensors.append(local_tensors[0].new_ones(flag_rows, len(self.used)))
         elif flag_rows:
-            flags = to_device(torch.tensor(self.used, dtype=pieces[0].dtype, device="cpu"), pieces[0].device)
-            pieces.append(flags.expand(flag_rows, -1))
-        rows = [buffer.pack_wholes(pieces) for buffer in packing.buffers]
-        self.execution = packing.start(rows, pieces, f"reducing the gradients of {self.group.name}", channel)
+            flags = to_device(
+                torch.tensor(self.used, dtype=local_tensors[0].dtype, device="cpu"), local_tensors[0].device
+            )
+            local_tensors.append(flags.expand(flag_rows, -1))
+        rows = [buffer.pack_unsharded(local_tensors) for buffer in packing.buffers]
+        self.execution = packing.start(rows, local_tensors, f"reducing the gradients of {self.group.name}", channel)
         self._grads = dict.fromkeys(self._grads)
 
     def finish(self) -> None:
-        (buffers, others), specs, spread, flag_rows, _ = self._packing
+        (buffers, others), specs, scalars, flag_rows, _ = self._packing
         results = self.execution.finish()
-        # Autograd cannot see that a wrapper's piece is shared, and would accumulate into it.
+        # Autograd cannot see that a DistTensor's local shard is shared, and would accumulate into it.
         moved = zip(others.items(), results[len(buffers) :], strict=True)
         found = {i: x.clone() if all(step.kind == "relabel" for step in plan.steps) else x for (i, plan), x in moved}
         for buffer, result in zip(buffers, results, strict=False):
@@ -167,12 +174,12 @@ class Reduction:
         used = self.used_anywhere or (found[len(specs)].flatten().tolist() if flag_rows else self.used)
         for number, (i, shard, spec) in enumerate(zip(self._grads, self._shards, specs, strict=True)):
             if used[number]:
-                piece = found[number].sum() if number in spread else found[number]
-                self._results[i] = wrap(piece.to(shard._local.dtype), spec)
+                local = found[number].sum() if number in scalars else found[number]
+                self._results[i] = wrap(local.to(shard._local.dtype), spec)
         del self.execution
 
     def take(self) -> dict[int, Tensor]:
-        """After `finish`, each gradient in its parameter's layout; none for a parameter that no rank used."""
+        """After `finish`, return the sharded gradients by their places. A parameter that no rank used has none."""
         results, self._results = self._results, {}
         return results
 
@@ -188,35 +195,38 @@ def _reduce_packing(
     for _, shard, grad, dtype, device in facts:
         mesh = shard.layout.mesh
         layout = grad.layout if grad else Layout.of(mesh, (), [(axis, "avg") for axis in mesh.axes if own_batches])
-        # A back end would round a 16-bit sum after every term.
+        # A back end would round a 16-bit sum after every addition.
         widened = native and dtype.itemsize < 4 and mesh.count(dict(layout.partials)) > 1
-        entries.append(Entry(shard.shape, layout, shard.layout, torch.float32 if widened else dtype, device))
+        entries.append(BufferEntry(shard.shape, layout, shard.layout, torch.float32 if widened else dtype, device))
     specs = [spec_for(entry.shape, None, entry.sharded, False) for entry in entries]
     fingerprint = digest([[fact[0] for fact in facts], [(*entry[:4], entry.device.type) for entry in entries]])
     carriers = [entry for entry in entries if sharded_axes(entry) and 0 not in entry.shape]
 
     # The ranks of a reduce-scatter add in different orders, and replicas must not drift apart. So each rank puts its
-    # term of a 0-d gradient in a column of its own. All then get every term exactly, and add them up alike.
-    spread = {}
+    # partial value of a 0-d gradient in a column of its own. All then get each value exactly, and add them up alike.
+    scalars = {}
     for i, entry in enumerate(entries):
         for carrier in (x for x in carriers if not entry.shape and x[3:] == entry[3:]):
             axes, mesh, partials = sharded_axes(carrier) or (), carrier.sharded.mesh, carrier.unsharded.partials
             alike = (mesh, partials) == (entry.unsharded.mesh, entry.unsharded.partials) and set(axes) <= set(
                 dict(partials)
             )
-            if alike and mesh.count(axes) <= _MOST_SPREAD:
-                entries[i], spread[i] = _rider(carrier, mesh.count(axes)), (mesh.count(axes), mesh.index(axes, rank))
+            if alike and mesh.count(axes) <= _MOST_RANKS_FOR_SCALARS:
+                entries[i], scalars[i] = (
+                    _extra_entry(carrier, mesh.count(axes)),
+                    (mesh.count(axes), mesh.index(axes, rank)),
+                )
                 break
     flag_rows = 0
     if own_batches and entries and entries[0].sharded.mesh.size > 1:
-        entries.append(_rider((carriers or entries)[0], len(facts)))
+        entries.append(_extra_entry((carriers or entries)[0], len(facts)))
         flag_rows = entries[-1].shape[0]
     packing = _Packing.of(entries, rank, gathers=False, native=native)
-    return _ReducePacking(packing, specs, spread, flag_rows, fingerprint)
+    return _ReducePacking(packing, specs, scalars, flag_rows, fingerprint)
 
 
-def _rider(carrier: Entry, width: int) -> Entry:
-    """An entry for the same buffer as `carrier`, of which each rank gets one row of `width` elements."""
+def _extra_entry(carrier: BufferEntry, width: int) -> BufferEntry:
+    """Return an entry for the same buffer as `carrier`, of which each rank gets one row of `width` elements."""
     mesh, axes = carrier.sharded.mesh, sharded_axes(carrier) or ()
     layouts = Layout.of(mesh, (), carrier.unsharded.partials), Layout.of(mesh, [Partition.chunks(axes)])
-    return Entry((mesh.count(axes), width), *layouts, carrier.dtype, carrier.device)
+    return BufferEntry((mesh.count(axes), width), *layouts, carrier.dtype, carrier.device)

@@ -1,4 +1,4 @@
-"""Has real processes compare every call, from when a model is wrapped until its first step is over.
+"""Makes ranks compare every communication call, from when a model is wrapped until its first step is over.
 
 Ranks must start and stop comparing at the same message. So both happen only where all have been seen to be together:
 in a call that is itself compared, and at the end of a pass.
@@ -18,11 +18,13 @@ _MOST_PASSES = 8
 
 
 @dataclass(eq=False)
-class FirstStep:
+class FirstStepCheck:
+    """It counts the passes for which the communicator still compares the calls among one model's ranks."""
+
     mesh: Mesh
     name: str
     _called: set[bool] = field(default_factory=set)
-    """Whether gradients were on, in the calls so far."""
+    """The values that `torch.is_grad_enabled()` has had in the calls so far."""
 
     def __post_init__(self) -> None:
         self._ranks = frozenset(self.mesh.ranks)
@@ -38,7 +40,7 @@ class FirstStep:
             communicator().compare(self.mesh.ranks, call)
 
     def ends_pass(self, *, forward: bool, reduced: bool) -> None:
-        """Once gradients are reduced, one more forward ends it. The optimizer's step lies before that."""
+        """Count a pass. After gradients are reduced, the check lasts one more forward, past the optimizer's step."""
         checked = communicator().checked
         if left := checked.pop(self._ranks, 0):
             left = 1 if reduced else left - forward

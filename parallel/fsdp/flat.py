@@ -1,4 +1,4 @@
-"""A unit's tensors as flat buffers, so that its calls and kernels are as many on 512 ranks as on 2.
+"""Packs a unit's tensors into flat buffers, so that its calls and kernels are as many on 512 ranks as on 2.
 
 A buffer has a row for each rank of the group that shares the tensors. Row i holds rank i's shard of every tensor, each
 padded to the largest shard. Three ranks that share 5 elements of `a` and 3 of `b` have:
@@ -30,11 +30,11 @@ from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.planner.shard_table import shard_table
 
 _ALONE_FROM = 16 * 2**20
-"""Under direct sends, a shard of so many bytes gets a buffer of its own. That can be the shard, uncopied."""
+"""Under direct sends, a shard of this many bytes gets a buffer of its own, which can then be the shard itself."""
 
 
-class Entry(NamedTuple):
-    """A tensor that goes between its two layouts. In a reduction, `unsharded` has the pending sums or averages."""
+class BufferEntry(NamedTuple):
+    """A tensor that goes between its two layouts. In a reduction, `unsharded` is Partial."""
 
     shape: Shape
     unsharded: Layout
@@ -44,8 +44,8 @@ class Entry(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Slot:
-    """One tensor's columns. Shapes are this rank's, with the sharded dim moved to the front."""
+class _BufferSlot:
+    """The columns that one tensor takes in a buffer. Shapes are this rank's, with the sharded dim first."""
 
     number: int
     dim: int
@@ -54,7 +54,7 @@ class _Slot:
     rows: int
     """The length of the longest shard in the group."""
     places: list[int] | None
-    """Where each of the whole's rows lies among the padded shards, unless all of the padding comes last."""
+    """This says where each unsharded row lies among the padded shards, unless all of the padding comes last."""
     _index: dict[torch.device, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class _Slot:
 class FlatBuffer:
     """How some tensors lie in one buffer on one rank, and the plan that moves it. All ranks get the same plan."""
 
-    def __init__(self, entries: dict[int, Entry], rank: int, *, gathers: bool, alone: bool) -> None:
+    def __init__(self, entries: dict[int, BufferEntry], rank: int, *, gathers: bool, alone: bool) -> None:
         first = next(iter(entries.values()))
         mesh, axes = first.sharded.mesh, sharded_axes(first)
         assert axes is not None
@@ -94,7 +94,7 @@ class FlatBuffer:
         self.plan: Plan = plan_for((mesh.count(apart), self.members * self.width), *way, self.dtype)
 
     def pack_shards(self, shards: Sequence[Tensor]) -> Tensor:
-        """This rank's row, cast to the buffer's dtype. Its padding is left as it is, since nobody reads it."""
+        """Return this rank's row, cast to the buffer's dtype. Its padding is left as it is, since nobody reads it."""
         parts = [(shards[x.number].movedim(x.dim, 0) if x.dim else shards[x.number]).reshape(-1) for x in self.slots]
         if self._alone and parts[0].numel() == self.width:
             return parts[0].to(self.dtype).view(1, -1)
@@ -103,8 +103,8 @@ class FlatBuffer:
             torch_compat.copy_each(row.view(-1).split_with_sizes([*self._runs, self._tail])[:-1:2], parts)
         return row
 
-    def unpack_wholes(self, buffer: Tensor) -> dict[int, Tensor]:
-        """The gathered tensors, each in memory of its own, so that it can go while another is still needed."""
+    def unpack_unsharded(self, buffer: Tensor) -> dict[int, Tensor]:
+        """Return the gathered tensors. Each has its own memory, so that it can be freed while another is needed."""
         rows = buffer.view(self.members, self.width)
         if self._alone:
             parts = [rows]
@@ -121,11 +121,11 @@ class FlatBuffer:
             found[slot.number] = whole.movedim(0, slot.dim).contiguous() if slot.dim else whole
         return found
 
-    def pack_wholes(self, wholes: Sequence[Tensor]) -> Tensor:
-        """All rows, cast to the buffer's dtype and padded with zeros."""
-        like, parts = wholes[self.numbers[0]], []
+    def pack_unsharded(self, unsharded: Sequence[Tensor]) -> Tensor:
+        """Return all rows of the buffer, cast to the buffer's dtype and padded with zeros."""
+        like, parts = unsharded[self.numbers[0]], []
         for slot in self.slots:
-            part = wholes[slot.number]
+            part = unsharded[slot.number]
             part = part.movedim(slot.dim, 0) if slot.dim else part if part.ndim else part.view(1)
             if slot.places is not None:
                 padded = part.new_zeros(self.members * slot.rows, *slot.whole[1:])
@@ -142,7 +142,7 @@ class FlatBuffer:
         return rows.view(1, -1)
 
     def unpack_shards(self, row: Tensor) -> dict[int, Tensor]:
-        """The reduced shards, each in memory of its own."""
+        """Return the reduced shards, each in memory of its own."""
         sizes = [*self._runs, self._tail]
         if self._alone:
             parts = [row.view(-1)[: sizes[0]]]
@@ -157,9 +157,9 @@ class FlatBuffer:
         return found
 
 
-def flat_buffers(entries: Sequence[Entry], rank: int, *, gathers: bool, native: bool) -> list[FlatBuffer]:
-    """One buffer for the entries of each dtype and group of ranks. Those that send nothing or fit none are left out."""
-    found: dict[tuple[object, ...], dict[int, Entry]] = {}
+def flat_buffers(entries: Sequence[BufferEntry], rank: int, *, gathers: bool, native: bool) -> list[FlatBuffer]:
+    """Make one buffer for each dtype and group of ranks. Entries that send nothing, or fit no buffer, are left out."""
+    found: dict[tuple[object, ...], dict[int, BufferEntry]] = {}
     for number, entry in enumerate(entries):
         axes, mesh, partials = sharded_axes(entry), entry.sharded.mesh, entry.unsharded.partials
         if axes is None or mesh.count(axes if gathers else dict(partials)) == 1 or 0 in entry.shape:
@@ -170,8 +170,8 @@ def flat_buffers(entries: Sequence[Entry], rank: int, *, gathers: bool, native: 
     return [FlatBuffer(members, rank, gathers=gathers, alone=bool(key[0])) for key, members in found.items()]
 
 
-def sharded_axes(entry: Entry) -> tuple[str, ...] | None:
-    """The axes over which one dim of the unsharded layout is cut further into the shards; None if it is not so."""
+def sharded_axes(entry: BufferEntry) -> tuple[str, ...] | None:
+    """Return the axes over which the sharded layout chunks one dim of the unsharded one, or None if it does more."""
     shape, unsharded, sharded = entry[:3]
     pairs = zip(unsharded.partitions(len(shape)), sharded.partitions(len(shape)), strict=True)
     changed = [(outer, inner) for outer, inner in pairs if outer != inner]
@@ -184,15 +184,15 @@ def sharded_axes(entry: Entry) -> tuple[str, ...] | None:
     return axes if inner == outer.refined(Partition.chunks(axes)) else None
 
 
-def _largest_shard(entry: Entry) -> int:
+def _largest_shard(entry: BufferEntry) -> int:
     return int(shard_table(entry.shape, entry.sharded).volumes.max())
 
 
-def _slot(number: int, entry: Entry, axes: Sequence[str], rank: int) -> _Slot:
+def _slot(number: int, entry: BufferEntry, axes: Sequence[str], rank: int) -> _BufferSlot:
     shape, unsharded, sharded = entry[:3]
     whole, shard = unsharded.local_shape(shape, rank), sharded.local_shape(shape, rank)
     if not axes:
-        return _Slot(number, 0, whole, shard, whole[0] if whole else 1, None)
+        return _BufferSlot(number, 0, whole, shard, whole[0] if whole else 1, None)
     dim, inner = next((dim, partition) for dim, partition in sharded.dims if axes[0] in partition.axes)
     mesh, outer = sharded.mesh, unsharded.partitions(len(shape))[dim].span(shape[dim], sharded.mesh, rank)
     spans = [locate(outer, inner.span(shape[dim], mesh, peer)) for peer in mesh.group(axes, rank)]
@@ -207,4 +207,4 @@ def _slot(number: int, entry: Entry, axes: Sequence[str], rank: int) -> _Slot:
             for j, index in enumerate(index for part in span for index in part):
                 places[index] = i * rows + j
     whole, shard = ((sizes[dim], *sizes[:dim], *sizes[dim + 1 :]) for sizes in (whole, shard))
-    return _Slot(number, dim, whole, shard, rows, places)
+    return _BufferSlot(number, dim, whole, shard, rows, places)

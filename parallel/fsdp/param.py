@@ -12,23 +12,25 @@ from meshwright.tensor.dist_tensor import DistTensor
 
 
 @dataclass(eq=False)
-class Sharded:
-    """One parameter, by the modules and attributes that hold it. A tied parameter has several."""
+class ShardedParam:
+    """One parameter of a wrapped model. Its modules hold either its shard or, during a call, its unsharded form."""
 
     name: str
     slots: list[tuple[nn.Module, str]]
-    layout: Layout
-    """In use. Over tensor and expert parallel axes it stays split."""
+    """The modules and attributes that hold it. A tied parameter has several."""
+    unsharded_layout: Layout
     compute_dtype: torch.dtype | None = None
-    _set_aside: DistTensor | None = None
+    _sharded: DistTensor | None = None
+    """The shard, while the modules hold the unsharded parameter."""
 
     @property
-    def in_use(self) -> bool:
-        return self._set_aside is not None
+    def is_unsharded(self) -> bool:
+        return self._sharded is not None
 
-    def at_rest(self) -> DistTensor:
-        if self._set_aside is not None:
-            return self._set_aside
+    def shard(self) -> DistTensor:
+        """Return the sharded parameter, which the optimizer updates."""
+        if self._sharded is not None:
+            return self._sharded
         shard, *ties = [torch_compat.get_parameter(module, attribute) for module, attribute in self.slots]
         if not isinstance(shard, DistTensor) or (ties and any(tie is not shard for tie in ties)):
             raise LayoutError(
@@ -38,7 +40,8 @@ class Sharded:
         return shard
 
     def install(self, tensor: Tensor, in_place_of: DistTensor | None = None) -> None:
-        self._set_aside = in_place_of
+        """Put a tensor in the modules: the shard itself, or the unsharded parameter `in_place_of` it."""
+        self._sharded = in_place_of
         for module, attribute in self.slots:
             torch_compat.set_tensor(module, attribute, tensor)
 
@@ -48,6 +51,6 @@ class ParamGroup:
     """The parameters that one call of a unit gathers."""
 
     name: str
-    parameters: tuple[Sharded, ...]
+    parameters: tuple[ShardedParam, ...]
     fingerprint: str
-    """Tells it from the other groups on its ranks, and is the same on all of them."""
+    """A text that tells it from the other groups on its ranks, and is the same on all of them."""

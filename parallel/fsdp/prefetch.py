@@ -1,8 +1,8 @@
-"""When a wrapped model's parameters and gradients travel.
+"""Schedules a wrapped model's all-gathers and gradient reductions, so that they overlap with computation.
 
-A pass is one outermost forward call, or one backward. Each of its events is recorded, after the ranks have agreed on
-it. The record predicts the gathers to come, and these start early. All ranks have the same record, so they start the
-same ones, and a gather that turns out not to be needed still finds its partners.
+A pass is one outermost forward call, or one backward. Its gathers and reductions are added to the recorded order, once
+the ranks have agreed on each. That order predicts the gathers to come, and those are prefetched. All ranks have the
+same record, so they prefetch the same ones, and a gather that turns out not to be needed still completes.
 """
 
 from collections import deque
@@ -21,9 +21,9 @@ from meshwright.comm.agreement import digest, distinct_values
 from meshwright.comm.buffers import BufferPool
 from meshwright.comm.order_check import add_model, agree_on_event, recorded_order
 from meshwright.comm.recorded_order import OrderEvent
-from meshwright.parallel.fsdp.collectives import AllGather, Reduction
-from meshwright.parallel.fsdp.first_step import FirstStep
-from meshwright.parallel.fsdp.param import ParamGroup, Sharded
+from meshwright.parallel.fsdp.collectives import AllGather, GradReduction
+from meshwright.parallel.fsdp.first_step import FirstStepCheck
+from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
 from meshwright.placement.mesh import Mesh
 
 _Action = Literal[
@@ -38,7 +38,7 @@ _Action = Literal[
 
 @dataclass(eq=False)
 class Prefetcher:
-    """One for each wrapped model, shared by its units."""
+    """The state of one wrapped model's communication, which all of its units share."""
 
     name: str
     mesh: Mesh
@@ -50,9 +50,9 @@ class Prefetcher:
     depth: int = 0
     """How many units are being called."""
     deferred: dict[ParamGroup, dict[int, Tensor | None]] | None = None
-    """Sums of gradients that are not reduced yet, while reduction is deferred."""
-    _places: list[int] = field(default_factory=list)
-    """In autograd's order, the place before each unit that this pass has called."""
+    """Under `defer_reduction`, these are the sums of the gradients that are not reduced yet."""
+    _sequence_numbers: list[int] = field(default_factory=list)
+    """For each unit that this pass has called, this has autograd's sequence number just before it."""
     _gather_rounds: int = 1
     _reduce_rounds: int = 1
     """The most rounds of messages that a gather and a reduction have taken."""
@@ -61,9 +61,9 @@ class Prefetcher:
     """The group that each event gathers, by the event's text and detail."""
     _partly_used: set[ParamGroup] = field(default_factory=set)
     """The groups in which some rank has had a parameter without a gradient."""
-    _early: deque[AllGather] = field(default_factory=deque)
-    _reductions: deque[Reduction] = field(default_factory=deque)
-    _held: dict[Sharded, Tensor] = field(default_factory=dict)
+    _prefetched: deque[AllGather] = field(default_factory=deque)
+    _reductions: deque[GradReduction] = field(default_factory=deque)
+    _held: dict[ShardedParam, Tensor] = field(default_factory=dict)
     _buffers: BufferPool = field(default_factory=BufferPool)
     _in_backward: bool = False
     _has_reduced: bool = False
@@ -76,10 +76,11 @@ class Prefetcher:
         self._number = add_model(self._ranks)
         # Models on other ranks are ordered by another record, so they must not share a group with this one.
         self._gathers, self._gradients = (f"{kind} {digest(sorted(self._ranks))}" for kind in ("gathers", "gradients"))
-        self._whole = self.group(self.name, ())
-        self._first_step = FirstStep(self.mesh, self.name)
+        self._model_group = self.group(self.name, ())
+        self._first_step = FirstStepCheck(self.mesh, self.name)
 
-    def group(self, name: str, parameters: Sequence[Sharded]) -> ParamGroup:
+    def group(self, name: str, parameters: Sequence[ShardedParam]) -> ParamGroup:
+        """Return the one `ParamGroup` of these parameters of a unit."""
         if (key := (name, *parameters)) not in self._groups:
             fingerprint = digest([self._number, *(parameter.name for parameter in parameters)])
             group = self._groups[key] = ParamGroup(name, tuple(parameters), fingerprint)
@@ -89,7 +90,7 @@ class Prefetcher:
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """Around a unit's call. The outermost is a pass, unless backward is repeating it."""
+        """Enclose a unit's call. The outermost call is a pass, unless backward is recomputing it."""
         outermost = not self.depth and not torch_compat.in_backward()
         if outermost:
             with torch_compat.hidden_from_checkpoints():
@@ -106,49 +107,51 @@ class Prefetcher:
                 self._end_pass()
 
     def gather(self, group: ParamGroup) -> list[Tensor]:
-        """This rank's part of each parameter, unsharded."""
+        """Return this rank's local tensor of each unsharded parameter, and prefetch the group that comes next."""
         if self._held and group.parameters and all(parameter in self._held for parameter in group.parameters):
             return [self._held[parameter] for parameter in group.parameters]
-        with self._doing("gathering", group):
-            early = self._early
-            if early and early[0].group is group and not early[0].current:
+        with self._recorded("gathering", group):
+            prefetched = self._prefetched
+            if prefetched and prefetched[0].group is group and not prefetched[0].current:
                 self._agree("gathering again", group)
-                self._drop_early()
-            elif early and early[0].group is not group:
-                self._drop_early()
-            pieces = (early.popleft() if early else self._start_gather(group)).finish()
+                self._drop_prefetched()
+            elif prefetched and prefetched[0].group is not group:
+                self._drop_prefetched()
+            local_tensors = (prefetched.popleft() if prefetched else self._start_gather(group)).finish()
             self._prefetch()
-        return pieces
+        return local_tensors
 
-    def hold(self, group: ParamGroup, pieces: Sequence[Tensor]) -> None:
+    def hold(self, group: ParamGroup, local_tensors: Sequence[Tensor]) -> None:
         """Keep a unit's parameters through its backward, for the parts of it that checkpointing repeats."""
         self._enter_backward()
-        self._held = dict(zip(group.parameters, pieces, strict=True))
+        self._held = dict(zip(group.parameters, local_tensors, strict=True))
 
     def start_backward(self, group: ParamGroup) -> None:
-        with self._doing("starting the backward of", group):
+        with self._recorded("starting the backward of", group):
             self._prefetch()
 
-    def put_off(self, node: object) -> None:
+    def delay_wait(self, node: object) -> None:
         """Move the node that waits for a unit's reduction before the units that ran before, one for each round.
 
         Backward takes nodes in the reverse of their order, so those units' backward then hides the messages.
         """
-        earlier = self._places[-self._reduce_rounds :]
-        self._places.append(torch_compat.reorder(node, earlier[0] if earlier else None))
+        earlier = self._sequence_numbers[-self._reduce_rounds :]
+        self._sequence_numbers.append(torch_compat.reorder(node, earlier[0] if earlier else None))
 
-    def reduce(self, group: ParamGroup, grads: Mapping[int, Tensor | None], *, defer: bool = False) -> Reduction | None:
+    def reduce(
+        self, group: ParamGroup, grads: Mapping[int, Tensor | None], *, defer: bool = False
+    ) -> GradReduction | None:
         """Start to reduce a group's gradients, or add them to those that are deferred."""
         if any(grad is not None and grad.is_sparse for grad in grads.values()):
             raise UnsupportedError(f"{group.name} has a sparse gradient, which cannot be sharded. Set sparse=False.")
         if self._held.keys() == set(group.parameters):
             self._held = {}
         if defer and self.deferred is not None:
-            with self._doing("deferring", group):
+            with self._recorded("deferring", group):
                 _accumulate(self.deferred.setdefault(group, {}), grads)
             return None
-        reduction = Reduction(group, grads, self.own_batches)
-        with self._doing("reducing the gradients of", group, reduction.fingerprint):
+        reduction = GradReduction(group, grads, self.own_batches)
+        with self._recorded("reducing the gradients of", group, reduction.fingerprint):
             self._share_use(reduction)
             # Earlier ones have had this unit's backward for their last round.
             while self._reductions and not self._reductions[0].execution.rounds_left:
@@ -161,8 +164,8 @@ class Prefetcher:
             self._has_reduced = True
         return reduction
 
-    def finish(self, reduction: Reduction) -> dict[int, Tensor]:
-        """A reduction's gradients. Those before it end first, so that all ranks send in one order."""
+    def finish(self, reduction: GradReduction) -> dict[int, Tensor]:
+        """Wait for a reduction, and return its gradients. Earlier ones end first, so all ranks send in one order."""
         with self._buffers.activated():
             while reduction in self._reductions:
                 self._reductions.popleft().finish()
@@ -173,7 +176,7 @@ class Prefetcher:
         self._reset()
         started = [self.reduce(group, grads) for group, grads in sums.items()]
         pairs = [
-            (reduction.group.parameters[i].at_rest(), grad)
+            (reduction.group.parameters[i].shard(), grad)
             for reduction in filter(None, started)
             for i, grad in self.finish(reduction).items()
         ]
@@ -182,7 +185,7 @@ class Prefetcher:
             torch.autograd.backward([shard for shard, _ in pairs], [grad for _, grad in pairs])
 
     def start_uneven(self) -> None:
-        """A rank that makes no call must still end what a pass that raised has left."""
+        """Enter `uneven_calls`. Even a rank that will make no call must finish what an earlier, failed pass left."""
         if not self.depth and not torch_compat.in_backward():
             self._reset()
         self.uneven = True
@@ -194,7 +197,7 @@ class Prefetcher:
             while event := self._agreed(None):
                 if group := self._gathered_by.get(event[:2]):
                     self.gather(group)
-                elif event[:2] == _event("ending a pass of", self._whole, False)[:2]:
+                elif event[:2] == _event("ending a pass of", self._model_group, False)[:2]:
                     self._end_pass()
                 else:
                     raise CommunicationError(f"This rank has finished with {self.name}, but others are {event.text}.")
@@ -202,7 +205,8 @@ class Prefetcher:
             self._joining = False
 
     @contextmanager
-    def _doing(self, action: _Action, group: ParamGroup, detail: str = "") -> Iterator[None]:
+    def _recorded(self, action: _Action, group: ParamGroup, detail: str = "") -> Iterator[None]:
+        """Enclose one event of the recorded order, which the ranks must agree on first."""
         self._enter_backward()
         # A recomputation finds its parameters gathered already, or prefetches others, so it runs other operators.
         with torch_compat.hidden_from_checkpoints():
@@ -225,11 +229,11 @@ class Prefetcher:
             self._fault = str(error)
             raise
 
-    def _share_use(self, reduction: Reduction) -> None:
-        """A parameter that no rank has used gets no gradient. The buffer says which, but reading it is a wait.
+    def _share_use(self, reduction: GradReduction) -> None:
+        """Find out which parameters no rank has used, since those get no gradient.
 
-        So a group's first reduction on an accelerator has the hosts tell each other. They go on doing that only if some
-        rank had a parameter without a gradient.
+        The reduced buffer says so too, but reading it would make the host wait for an accelerator. So the hosts tell
+        each other at a group's first reduction, and after that only if some rank had a parameter without a gradient.
         """
         if not self.own_batches or reduction.device.type == "cpu" or self.mesh.size == 1:
             return
@@ -254,36 +258,36 @@ class Prefetcher:
     def _prefetch(self) -> None:
         """Start the next gather's last round. One of several rounds, as across hosts, starts as many units early."""
         for place, group in enumerate(islice(self._predicted_gathers(), self._gather_rounds)):
-            if place == len(self._early):
-                self._early.append(self._start_gather(group))
-            while self._early[place].execution.rounds_left > place:
-                self._early[place].execution.advance()
+            if place == len(self._prefetched):
+                self._prefetched.append(self._start_gather(group))
+            while self._prefetched[place].execution.rounds_left > place:
+                self._prefetched[place].execution.advance()
 
     def _predicted_gathers(self) -> Iterator[ParamGroup]:
-        end = _event("ending a pass of", self._whole, self._in_backward)[:2]
+        end = _event("ending a pass of", self._model_group, self._in_backward)[:2]
         for event in recorded_order(self._ranks).upcoming():
             if event[:2] == end:
                 return
             if group := self._gathered_by.get(event[:2]):
                 yield group
 
-    def _drop_early(self) -> None:
-        while self._early:
-            self._early.popleft().execution.finish()
+    def _drop_prefetched(self) -> None:
+        while self._prefetched:
+            self._prefetched.popleft().execution.finish()
 
     def _end_pass(self) -> None:
-        self._agree("ending a pass of", self._whole)
+        self._agree("ending a pass of", self._model_group)
         recorded_order(self._ranks).passes += 1
         forward, reduced = not self._in_backward, self._has_reduced
         self._reset()
         self._first_step.ends_pass(forward=forward, reduced=reduced)
 
     def _reset(self) -> None:
-        """Also ends what a pass that raised has left."""
+        """Finish all communication that is in flight, as after a pass that raised, and forget the pass."""
         if self._fault:
             raise CommunicationError(self._fault)
-        self._held, self._in_backward, self._has_reduced, self._places = {}, False, False, []
-        self._drop_early()
+        self._held, self._in_backward, self._has_reduced, self._sequence_numbers = {}, False, False, []
+        self._drop_prefetched()
         while self._reductions:
             self._reductions.popleft().finish()
         self._buffers.clear()

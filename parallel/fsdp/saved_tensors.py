@@ -1,7 +1,7 @@
-"""Lets a unit's whole parameters go after its forward, although autograd has saved them for backward.
+"""Frees a unit's unsharded parameters after its forward, although autograd has saved them for backward.
 
-Autograd is given a note of where in which parameter a saved tensor lies. Nothing is freed by force, so a reference
-that the model keeps for itself costs memory but stays valid.
+Saved-tensor hooks give autograd, in place of each such tensor, a function that finds it again in the parameter. No
+storage is freed by force, so a reference that the model keeps for itself costs aliases but stays valid.
 """
 
 import weakref
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
-from meshwright.parallel.fsdp.autograd import Gathered
-from meshwright.tensor.dist_tensor import DistTensor, wrap
+from meshwright.parallel.fsdp.autograd import UnshardedParams
+from meshwright.tensor.dist_tensor import DistTensor, wrap, write_count
 
 
 @dataclass(eq=False)
-class _Cell:
-    """One whole parameter, which lives as long as a saved tensor refers to it."""
+class _UnshardedRef:
+    """A reference to one unsharded parameter, shared by the saved tensors that view it. It is empty while resharded."""
 
     whole: Tensor | None
     shard: DistTensor
@@ -27,20 +27,20 @@ class _Cell:
 
 
 class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
-    """Active during a forward."""
+    """The saved-tensor hooks of one forward of a unit."""
 
-    def __init__(self, gathered: Gathered, wholes: Sequence[Tensor]) -> None:
+    def __init__(self, params: UnshardedParams, unsharded: Sequence[Tensor]) -> None:
         super().__init__(self._pack, lambda unpack: unpack())
-        self._group, self._prefetcher = gathered.group, gathered.prefetcher
-        cells = [_Cell(whole, x, x._aliases.writes) for whole, x in zip(wholes, gathered.shards, strict=True)]
-        self._cells = list(map(weakref.ref, cells))
-        self._by_memory = {torch_compat.memory_id(whole): cell for whole, cell in zip(wholes, cells, strict=True)}
-        self._waiting = self._released = False
+        self._group, self._prefetcher = params.group, params.prefetcher
+        refs = [_UnshardedRef(whole, x, write_count(x)) for whole, x in zip(unsharded, params.shards, strict=True)]
+        self._refs = list(map(weakref.ref, refs))
+        self._by_memory = {torch_compat.memory_id(whole): ref for whole, ref in zip(unsharded, refs, strict=True)}
+        self._waiting = self._resharded = False
         self._kept: Sequence[Tensor] | None = None
 
     @staticmethod
     def can_apply() -> bool:
-        """Not inside other hooks, such as checkpointing's: those decide what is saved, and ours would hide them."""
+        """Return False inside other hooks, as in checkpointing. They decide what is saved; ours would hide them."""
         hook = torch_compat.innermost_pack_hook()
         return torch.is_grad_enabled() and (
             hook is None or isinstance(getattr(hook, "__self__", None), SavedParameters)
@@ -52,48 +52,48 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
         del self.pack_hook  # It refers back to this object, which must go with the graph.
 
     def start_backward_at(self, outputs: Sequence[Tensor]) -> None:
-        """For the root: let the first gather of backward start as soon as backward does."""
+        """Let the first all-gather of backward start as soon as backward reaches the root unit's outputs."""
         self._waiting = True
         _before(outputs, self._start)
 
-    def set_aside_until(self, outputs: Sequence[Tensor], kept: Sequence[Tensor] | None) -> None:
+    def reshard_until(self, outputs: Sequence[Tensor], kept: Sequence[Tensor] | None) -> None:
         """Drop the parameters, unless they are `kept`, until backward reaches an output or needs one sooner."""
-        self._released, self._kept = True, kept
-        for cell in self._cells if kept is None else ():
-            if alive := cell():
+        self._resharded, self._kept = True, kept
+        for ref in self._refs if kept is None else ():
+            if alive := ref():
                 alive.whole = None
         # Ranks with batches of their own may have saved different parameters, but all of them get to the outputs.
-        _before(outputs, self._refill)
+        _before(outputs, self._unshard)
 
     def _start(self, _: Any) -> None:
         if self._waiting:
             self._waiting = False
             self._prefetcher.start_backward(self._group)
 
-    def _refill(self, _: Any = None) -> None:
-        if self._released:
-            wholes = self._prefetcher.gather(self._group) if self._kept is None else self._kept
-            self._released, self._kept = False, None
+    def _unshard(self, _: Any = None) -> None:
+        if self._resharded:
+            unsharded = self._prefetcher.gather(self._group) if self._kept is None else self._kept
+            self._resharded, self._kept = False, None
             if torch_compat.in_backward():
-                self._prefetcher.hold(self._group, wholes)
-            for cell, whole in zip(self._cells, wholes, strict=True):
-                if alive := cell():
+                self._prefetcher.hold(self._group, unsharded)
+            for ref, whole in zip(self._refs, unsharded, strict=True):
+                if alive := ref():
                     alive.whole = whole
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        spec, piece = (tensor._spec, tensor._local) if isinstance(tensor, DistTensor) else (None, tensor)
-        cell = self._by_memory.get(torch_compat.memory_id(piece))
-        if cell is None or cell.whole is None or piece.dtype != cell.whole.dtype or piece.is_conj():
+        spec, local = (tensor._spec, tensor._local) if isinstance(tensor, DistTensor) else (None, tensor)
+        ref = self._by_memory.get(torch_compat.memory_id(local))
+        if ref is None or ref.whole is None or local.dtype != ref.whole.dtype or local.is_conj():
             return _checked(tensor)
-        place = piece.shape, piece.stride(), piece.storage_offset()
+        place = local.shape, local.stride(), local.storage_offset()
 
         def unpack() -> Tensor:
-            if cell.shard._aliases.writes != cell.writes:
+            if write_count(ref.shard) != ref.writes:
                 name = self._group.name
                 raise RuntimeError(f"A parameter of {name} was modified in place between forward and backward.")
-            self._refill()
-            assert cell.whole is not None
-            view = cell.whole.as_strided(*place)
+            self._unshard()
+            assert ref.whole is not None
+            view = ref.whole.as_strided(*place)
             return wrap(view, spec) if spec else view
 
         return unpack
@@ -105,27 +105,27 @@ def _before(outputs: Sequence[Tensor], hook: Callable[[Any], None]) -> None:
 
 
 def _checked(tensor: Tensor) -> Callable[[], Tensor]:
-    """Autograd checks for writes to a saved tensor only where no hooks are active."""
+    """Save any other tensor, with the check for in-place writes that autograd leaves out where hooks are active."""
     # It must not be kept itself, since its own node may be the one that saves it.
     if isinstance(tensor, DistTensor):
-        piece, spec, memory = tensor._local, tensor._spec, tensor._aliases
+        local, spec, aliases = tensor._local, tensor._spec, tensor._aliases
     else:
-        piece, spec, memory = tensor.detach(), None, None
+        local, spec, aliases = tensor.detach(), None, None
 
     def writes() -> int:
-        if memory is None:
-            return torch_compat.version(piece)
-        memory.before_read()  # A view that had to copy learns here of writes to its base.
-        return memory.writes
+        if aliases is None:
+            return write_count(local)
+        aliases.before_read()  # A view that had to copy learns here of writes to its base.
+        return aliases.write_count(local)
 
     before, shape = writes(), tuple(tensor.shape)
 
     def unpack() -> Tensor:
         if writes() != before:
             raise RuntimeError(
-                f"A {piece.dtype} tensor of shape {shape} that is needed for gradient computation "
+                f"A {local.dtype} tensor of shape {shape} that is needed for gradient computation "
                 "has been modified by an inplace operation."
             )
-        return wrap(piece, spec, memory) if spec else piece
+        return wrap(local, spec, aliases) if spec else local
 
     return unpack

@@ -1,4 +1,4 @@
-"""A model's linear layers, in the pairs that tensor parallelism splits: some columns, then the row that joins them.
+"""Finds a model's linear layers, and pairs the column-parallel ones with the row-parallel one that follows them.
 
 A wrong guess here costs messages and nothing else, since operators give the one-device result in any layout.
 """
@@ -9,12 +9,16 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from meshwright.parallel.model_adapter import ModelAdapter
+
 _HEAD_DIMS = ("head_dim", "attention_head_size", "head_size", "d_head", "dim_head")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
+    """One linear layer."""
+
     name: str
     module: nn.Module
     weight: Tensor
@@ -25,11 +29,11 @@ class Projection:
     """What the model's own plan says, such as "colwise"."""
 
     @property
-    def outs(self) -> int:
+    def out_features(self) -> int:
         return self.weight.shape[self.out_dim]
 
     @property
-    def ins(self) -> int:
+    def in_features(self) -> int:
         return self.weight.shape[1 - self.out_dim]
 
     @property
@@ -38,26 +42,23 @@ class Projection:
 
 
 @dataclass(eq=False)
-class Pair:
+class ColumnRowPair:
+    """The layers of one MLP or attention: those that read its input, and the one that gives its output."""
+
     columns: list[Projection] = field(default_factory=list)
     row: Projection | None = None
     head_dim: int | None = None
-    """Set if it is an attention."""
+    """The size of a head if the pair is an attention, and otherwise None."""
 
 
-def projections(model: nn.Module) -> list[Projection]:
-    hints = {
-        f"{prefix}.{pattern}".lstrip("."): style
-        for prefix, module in model.named_modules()
-        if isinstance(plan := getattr(module, "tp_plan", None), dict)
-        for pattern, style in plan.items()
-    }
+def projections(model: nn.Module, adapter: ModelAdapter) -> list[Projection]:
+    """Return the model's linear layers, in the order in which they were defined."""
+    hints = adapter.tensor_parallel_hints(model)
     found = []
     for name, module in model.named_modules():
         own = dict(module.named_parameters(recurse=False))
         prefix = "in_proj_" if isinstance(module, nn.MultiheadAttention) else ""
-        # transformers' Conv1D is a linear layer with a transposed weight.
-        transposed = type(module).__name__ == "Conv1D"
+        transposed = adapter.is_transposed_linear(module)
         weight = own.get(f"{prefix}weight")
         if weight is not None and (prefix or transposed or isinstance(module, nn.Linear)):
             hint = next((str(style) for pattern, style in hints.items() if fnmatchcase(name, pattern)), "")
@@ -65,62 +66,66 @@ def projections(model: nn.Module) -> list[Projection]:
     return found
 
 
-def pairs_in(model: nn.Module, scope: Sequence[Projection]) -> list[Pair]:
-    """The pairs among one block's layers: by its hints if it has any, and otherwise by their order and shapes."""
+def pairs_in(model: nn.Module, scope: Sequence[Projection]) -> list[ColumnRowPair]:
+    """Return the pairs among one block's layers, by its hints if it has any, or else by their order and shapes."""
     hinted = [layer for layer in scope if "colwise" in layer.hint or "rowwise" in layer.hint]
     pairs = list(_hinted(hinted)) if hinted else _guessed(scope)
     claimed: set[nn.Module] = set()
     for pair in pairs:
-        if pair.row and pair.columns and sum(column.outs for column in pair.columns) > pair.row.ins:
+        if pair.row and pair.columns and sum(column.out_features for column in pair.columns) > pair.row.in_features:
             pair.head_dim = _head_dim(model, pair.columns[0], pair.row, claimed)
     return pairs
 
 
-def _hinted(layers: Sequence[Projection]) -> Iterator[Pair]:
+def _hinted(layers: Sequence[Projection]) -> Iterator[ColumnRowPair]:
     for parent in dict.fromkeys(layer.parent for layer in layers):
         siblings = [layer for layer in layers if layer.parent == parent]
         rows = (layer for layer in siblings if "rowwise" in layer.hint)
-        yield Pair([layer for layer in siblings if "colwise" in layer.hint], next(rows, None))
-        yield from (Pair([], row) for row in rows)
+        yield ColumnRowPair([layer for layer in siblings if "colwise" in layer.hint], next(rows, None))
+        yield from (ColumnRowPair([], row) for row in rows)
 
 
-def _guessed(layers: Sequence[Projection]) -> list[Pair]:
-    pairs: list[Pair] = []
+def _guessed(layers: Sequence[Projection]) -> list[ColumnRowPair]:
+    pairs: list[ColumnRowPair] = []
     columns: list[Projection] = []
     for i, layer in enumerate(layers):
         ends_parent = not any(later.parent == layer.parent for later in layers[i + 1 :])
         if columns and _joins(columns, layer, ends_parent):
-            pairs.append(Pair(columns, layer))
+            pairs.append(ColumnRowPair(columns, layer))
             columns = []
         elif not columns and ends_parent and pairs and _is_twin(pairs[-1].columns, layer):
             pairs[-1].columns.append(layer)
         else:
-            columns = [*columns, layer] if columns and layer.ins == columns[0].ins else [layer]
-    if len(columns) > 2 and columns[-1].outs == columns[0].ins:
-        pairs.append(Pair(columns[:-1], columns[-1]))
+            columns = [*columns, layer] if columns and layer.in_features == columns[0].in_features else [layer]
+    if len(columns) > 2 and columns[-1].out_features == columns[0].in_features:
+        pairs.append(ColumnRowPair(columns[:-1], columns[-1]))
     return pairs
 
 
 def _joins(columns: Sequence[Projection], layer: Projection, ends_parent: bool) -> bool:
-    """Whether a layer reads what the columns give, and not their input."""
-    width, total = columns[0].ins, sum(column.outs for column in columns)
-    if layer.ins != width:
-        return layer.ins == columns[-1].outs or (layer.outs == width and layer.ins <= total)
-    if layer.outs != width:
+    """Return whether a layer reads the outputs of the column-parallel layers, and not their input."""
+    width, total = columns[0].in_features, sum(column.out_features for column in columns)
+    if layer.in_features != width:
+        return layer.in_features == columns[-1].out_features or (
+            layer.out_features == width and layer.in_features <= total
+        )
+    if layer.out_features != width:
         return False
     # A square layer ends an attention once there are queries, keys and values, fused or not.
     if len(columns) == 1:
         return total > width or ends_parent
-    return len(columns) > 2 or (columns[1].outs != width and (ends_parent or "v" in columns[1].name.rpartition(".")[2]))
+    return len(columns) > 2 or (
+        columns[1].out_features != width and (ends_parent or "v" in columns[1].name.rpartition(".")[2])
+    )
 
 
 def _is_twin(columns: Sequence[Projection], layer: Projection) -> bool:
-    """Some gated MLPs define their second column after their row."""
+    """Return whether a layer is the second column-parallel one of a gated MLP, which some define after the last."""
     return len(columns) == 1 and (columns[0].parent, columns[0].weight.shape) == (layer.parent, layer.weight.shape)
 
 
 def _head_dim(model: nn.Module, column: Projection, row: Projection, claimed: set[nn.Module]) -> int | None:
-    """From the attributes of the module that holds the columns. Only its first pair is its attention."""
+    """Read the size of a head from the module that holds the layers. Only its first pair is its attention."""
     owner = column.module if isinstance(column.module, nn.MultiheadAttention) else model.get_submodule(column.parent)
     if owner in claimed:
         return None
@@ -128,6 +133,6 @@ def _head_dim(model: nn.Module, column: Projection, row: Projection, claimed: se
     attends = any(word in type(owner).__name__.lower() for word in ("attention", "attn"))
     for source in (owner, getattr(owner, "config", None) if attends else None):
         for name in (*_HEAD_DIMS, *_HEAD_COUNTS):
-            if isinstance(value := getattr(source, name, None), int) and value > 0 and row.ins % value == 0:
-                return value if name in _HEAD_DIMS else row.ins // value
+            if isinstance(value := getattr(source, name, None), int) and value > 0 and row.in_features % value == 0:
+                return value if name in _HEAD_DIMS else row.in_features // value
     return None

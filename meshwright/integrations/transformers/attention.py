@@ -17,25 +17,34 @@ from meshwright.tensor.dist_tensor import DistTensor
 PREFIX = "meshwright_"
 
 
-def attention_switches(model: nn.Module) -> list[tuple[Any, str]]:
-    """Each config whose attention can be replaced, with the name of what stands in for the one that it has now."""
-    if "transformers.modeling_utils" not in sys.modules:
-        return []
-    found = []
-    for module in model.modules():
-        if isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel):
-            name, replaceable = compat.attention_of(module)
-            if name.removeprefix(PREFIX) not in ("eager", "sdpa"):
-                raise UnsupportedError(
-                    f'The attention "{name}" cannot take DistTensors. Load the model with attn_implementation="sdpa" '
-                    'or "eager"; Meshwright then runs its own kernels.'
-                )
-            found += [(module.config, _registered(name.removeprefix(PREFIX)))] if replaceable else []
-    return found
+def check_attention(model: nn.Module) -> None:
+    """Raise if a part of the model was loaded with an attention that cannot take DistTensors."""
+    for module in _pretrained_models(model):
+        name, _ = compat.attention_of(module)
+        if name.removeprefix(PREFIX) not in ("eager", "sdpa"):
+            raise UnsupportedError(
+                f'The attention "{name}" cannot take DistTensors. Load the model with attn_implementation="sdpa" '
+                'or "eager"; Meshwright then runs its own kernels.'
+            )
+
+
+def use_distributed_attention(model: nn.Module) -> None:
+    """Switch each part of the model that allows it to our version of the attention that it was loaded with."""
+    for module in _pretrained_models(model):
+        name, replaceable = compat.attention_of(module)
+        if replaceable:
+            compat.set_attention(module.config, _registered(name.removeprefix(PREFIX)))
+
+
+def _pretrained_models(model: nn.Module) -> list[Any]:
+    """Return the modules that are a `PreTrainedModel`. There can be none if transformers was never imported."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return [module for module in model.modules() if modeling and isinstance(module, modeling.PreTrainedModel)]
 
 
 @cache
 def _registered(original: str) -> str:
+    """Register our attention and mask functions for "eager" or "sdpa" with transformers, and return their name."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     name, eager = PREFIX + original, original == "eager"
@@ -47,7 +56,7 @@ def _registered(original: str) -> str:
 def _attention(
     eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Inputs are (batch, heads, seq, dim), and the result is (batch, seq, heads, dim)."""
+    """Run a layer's attention. Inputs are (batch, heads, seq, dim), and the result is (batch, seq, heads, dim)."""
     weights = eager and given.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", 0))
     if weights or given.get("position_bias") is not None or not isinstance(query, DistTensor):
         from transformers import AttentionInterface
@@ -73,15 +82,16 @@ def _attention(
     # Eager attention masks with finfo.min. So a query that should see nothing, such as left padding, sees all keys
     # alike, and the last of those predicts the first token.
     out, lse = ring_attention(q, k, v, return_lse=True, **scores, **options)
-    blind = lse.detach()[:, 0].isneginf().full()
+    sees_nothing = lse.detach()[:, 0].isneginf().full()
     # Asking a device whether there are any would make the host wait in every layer.
-    if not blind.is_cpu or blind.any():
+    if not sees_nothing.is_cpu or sees_nothing.any():
         lowest = torch.full((), torch.finfo(q.dtype).min, dtype=q.dtype, device=q.device)
-        out = out + ring_attention(q, k, v, query_padding_mask=blind, attn_mask=lowest, **scores)
+        out = out + ring_attention(q, k, v, query_padding_mask=sees_nothing, attn_mask=lowest, **scores)
     return out.contiguous(), None
 
 
 def _mask_options(eager: bool, module: Any, mask: Any, queries: int, keys: int, causal: bool | None) -> dict[str, Any]:
+    """Return the options of `ring_attention` that mean the same as the mask that a layer has passed."""
     if isinstance(mask, CompactMask) and mask.options and mask.shape[2:] == (queries, keys):
         return mask.options
     if mask is not None:

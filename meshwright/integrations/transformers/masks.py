@@ -1,4 +1,4 @@
-"""transformers' attention masks as the options of `ring_attention`, with no queries x keys tensor."""
+"""Turns transformers' attention masks into options of `ring_attention`, so that no queries x keys tensor is built."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,10 +11,10 @@ from meshwright.tensor.dist_tensor import DistTensor
 
 
 class CompactMask(Tensor):
-    """Looks like the dense mask. It becomes that only if the model computes with it."""
+    """A tensor with the shape of the dense mask, which is built only if the model computes with it."""
 
     options: dict[str, Any] | None
-    """None once it is dense, since it may then have been changed."""
+    """The mask as options of `ring_attention`. It is None once the dense mask exists, as that may have been changed."""
     _make: Callable[[], Tensor]
     _dense: Tensor | None
 
@@ -41,7 +41,7 @@ class CompactMask(Tensor):
 
 
 def compact_mask(dense: Callable[..., Any], additive: bool, **given: Any) -> Any:
-    """What transformers calls in place of `dense`, its own way to build a mask."""
+    """Build a `CompactMask` if possible. transformers calls this in place of its own mask function, `dense`."""
     if isinstance(padding := given.get("attention_mask"), DistTensor):
         given["attention_mask"] = padding.full()
     if (options := _options(**given)) is None:
@@ -67,7 +67,7 @@ def _options(
     attention_mask: Tensor | None = None,
     **_: Any,
 ) -> dict[str, Any] | None:
-    """None for a mask function that is made of any part that is not known here."""
+    """Translate a mask function into options of `ring_attention`. Return None if any part of it is not known here."""
     # A static cache keeps its length on the device. One query's dense mask is small, and needs no reading of that.
     if q_length == 1 and isinstance(q_offset, Tensor) and not q_offset.is_cpu:
         return None
@@ -112,7 +112,7 @@ def _options(
 
 
 def _parts(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The functions that a mask function requires all of, each by the name of its maker, with what it closes over."""
+    """Yield the parts that a mask function joins by "and", each as the name of its factory and its closure."""
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         yield "", {}
         return
@@ -129,7 +129,7 @@ def _whole(x: Tensor) -> Tensor:
 
 
 def _boundaries(labels: list[Tensor]) -> Tensor:
-    """`cu_seqlens` with a row for each of the batch. A document ends where any of its tokens' labels changes."""
+    """Return `cu_seqlens` with a row for each of the batch. A document ends where any of the labels changes."""
     ends = (torch.stack(torch.broadcast_tensors(*labels)).diff() != 0).any(0)
     numbers = torch.nn.functional.pad(ends.cumsum(1), (1, 0))
     # A device is not asked how many documents there are. There is room for one per token, and the rest are empty.

@@ -1,0 +1,60 @@
+"""The `ModelAdapter` for the conventions of transformers.
+
+It recognises them by attributes and never imports the library. So it also serves the many models that are written in
+the same style, and finds nothing in a plain torch model.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from meshwright.integrations.transformers import compat
+from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
+from meshwright.integrations.transformers.save_pretrained import guard_save_pretrained
+from meshwright.parallel.strategy import Strategy
+
+
+class TransformersAdapter:
+    """`ModelAdapter` describes each method."""
+
+    def main_input_names(self, model: nn.Module) -> list[str]:
+        # The signatures list attention_mask before inputs_embeds.
+        return [getattr(model, "main_input_name", ""), "inputs_embeds"]
+
+    def tensor_parallel_hints(self, model: nn.Module) -> dict[str, str]:
+        return {
+            f"{prefix}.{pattern}".lstrip("."): str(style)
+            for prefix, module in model.named_modules()
+            if isinstance(plan := getattr(module, "tp_plan", None), dict)
+            for pattern, style in plan.items()
+        }
+
+    def is_transposed_linear(self, module: nn.Module) -> bool:
+        return type(module).__name__ == "Conv1D"
+
+    def is_fused_experts(self, module: nn.Module) -> bool:
+        # These two attributes mark the library's experts interface, which promises the weighted sum.
+        if not (hasattr(module, "has_gate") and hasattr(module, "is_transposed")):
+            return False
+        own, count = list(module.parameters(recurse=False)), getattr(module, "num_experts", None)
+        return len(own) == len(list(module.parameters())) > 0 and all(x.shape[:1] == (count,) for x in own)
+
+    def can_recompute(self, model: nn.Module) -> bool:
+        # The model must do it itself, since a recomputation from outside would write to its KV cache again.
+        return bool(getattr(model, "supports_gradient_checkpointing", False))
+
+    def init_function(self, module: nn.Module) -> Callable[[nn.Module], Any] | None:
+        return compat.init_weights_method(module)
+
+    def check(self, model: nn.Module, strategy: Strategy) -> None:
+        if not strategy.own_batches:
+            check_attention(model)
+
+    def prepare(self, model: Any, strategy: Strategy) -> None:
+        guard_save_pretrained(model)
+        if strategy.model_recomputes:
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+        if not strategy.own_batches:
+            use_distributed_attention(model)

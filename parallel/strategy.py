@@ -1,0 +1,74 @@
+"""`Strategy`: what `parallelize` or `fully_shard` does to a model, as a value.
+
+A strategy refers to modules and parameters by name. So it holds no tensor, is equal on all ranks, and fits every model
+of the same structure.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+
+ParallelStyle = Literal["colwise", "rowwise", "experts"]
+"""How a module communicates: as a column-parallel layer, as a row-parallel one, or by routing tokens to experts."""
+
+
+@dataclass(frozen=True)
+class ParamStrategy:
+    """Where one parameter lives."""
+
+    name: str
+    """Its name in `named_parameters`, which is the first of its names if it is tied."""
+    sharded: Layout
+    """The layout in which it is stored, and in which the optimizer sees it."""
+    unsharded: Layout
+    """The layout that it is gathered to for its unit's call. It stays split over tensor and expert parallel axes."""
+    compute_dtype: torch.dtype | None
+    """The dtype that it is cast to as it is gathered, or None if it keeps its own."""
+
+
+@dataclass(frozen=True)
+class UnitStrategy:
+    """One unit: a module whose parameters are gathered together before its forward."""
+
+    name: str
+    """The module's name in `named_modules`. The model itself is the root unit, and is named ""."""
+    parameters: tuple[ParamStrategy, ...]
+    """The parameters below the module that belong to no inner unit. One that several units share is the root's."""
+    recompute: bool
+    """Whether its forward runs under activation checkpointing."""
+    reshard_after_forward: bool
+    """Whether its gathered parameters are freed after forward, and gathered again for backward."""
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Everything that is decided about a parallel model before it is changed."""
+
+    mesh: Mesh
+    units: tuple[UnitStrategy, ...]
+    """The root comes first. Each parameter that is not sharded yet is in exactly one unit."""
+    input_layout: Layout | None
+    """The layout of the model's main input, or None if each rank passes a batch of its own, as under `fully_shard`."""
+    compute_dtype: torch.dtype | None = None
+    """The dtype that the units' floating-point inputs are cast to."""
+    styles: tuple[tuple[str, ParallelStyle], ...] = ()
+    """The modules that communicate for tensor or expert parallelism, by name."""
+    sequence_parallel: bool = False
+    """Whether row-parallel layers leave their outputs split along the sequence."""
+    expert_mesh: Mesh | None = None
+    """The mesh that the experts are on, if it is not `mesh`."""
+    model_recomputes: bool = False
+    """Whether the model's own activation checkpointing is switched on, in place of the units'."""
+
+    @property
+    def own_batches(self) -> bool:
+        return self.input_layout is None
+
+    def parameters(self) -> Iterator[ParamStrategy]:
+        for unit in self.units:
+            yield from unit.parameters
