@@ -164,9 +164,9 @@ def dispatch_tokens(
         ...     tokens, choices = torch.ones(3, 1), torch.tensor([0, 1, 1])
         ...     routed = mw.dispatch_tokens(tokens, choices, 2, mw.Mesh({"ep": 2}))
         ...     [scale] = routed.local(torch.tensor([10.0, 20.0]))  # Each rank has one expert.
-        ...     return routed.counts, routed.combine(routed.tokens * scale).flatten()
+        ...     return routed.counts, routed.combine(routed.tokens * scale).flatten().tolist()
         >>> mw.simulate(program, 2)
-        [([2], tensor([10., 20., 20.])), ([4], tensor([10., 20., 20.]))]
+        [([2], [10.0, 20.0, 20.0]), ([4], [10.0, 20.0, 20.0])]
     """
     axes = [axis] if isinstance(axis, str) else list(axis)
     total, rank = integer(num_experts, "num_experts", 1), communicator().rank

@@ -60,7 +60,7 @@ def test_inferring_leaves_a_model_as_it_was_and_gives_a_value():
     for module, (attributes, parameters) in zip(model.modules(), before, strict=True):
         assert vars(module).keys() == attributes.keys()
         assert list(map(id, module.parameters())) == list(map(id, parameters))
-    assert vars(model.config) == config and not model.is_gradient_checkpointing
+    assert vars(model.config) == config and not any(getattr(m, "gradient_checkpointing", 0) for m in model.modules())
     assert {strategy, infer(build("Llama"), mesh, options, ADAPTER), pickle.loads(pickle.dumps(strategy))} == {strategy}
 
 
