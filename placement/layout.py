@@ -12,7 +12,8 @@ from meshwright.base.printable import excerpt
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.notation import format_layout, format_partition, parse_layout
 from meshwright.placement.partition import WHOLE, Partition, Split
-from meshwright.placement.picture import Picture, example_shape, picture_of
+from meshwright.placement.picture import Picture
+from meshwright.placement.picture_grid import example_shape, picture_of
 from meshwright.placement.placements import Compound, Partial, Placement, Replicate, Sections, Shard, Striped, Zigzag
 from meshwright.placement.region import Region, extent
 
@@ -98,8 +99,12 @@ class Layout:
 
     def picture(self, shape: Sequence[int] | None = None) -> Picture:
         """Who holds what of a tensor of `shape`; by default of a small one that shows the pattern."""
-        sizes = example_shape(self) if shape is None else check_shape(shape)
-        return picture_of(self, sizes, self.regions(sizes), f'{sizes} as "{self.notation(len(sizes))}" on {self.mesh}')
+        sizes = example_shape(dict(self.dims), self.mesh) if shape is None else check_shape(shape)
+        return self.draw(f'{sizes} as "{self.notation(len(sizes))}" on {self.mesh}', len(sizes), self.regions(sizes))
+
+    def draw(self, title: str, ndim: int, regions: Mapping[int, Region]) -> Picture:
+        """Return a picture of any regions on this mesh, with the ranks of each partial reduction joined by "+"."""
+        return picture_of(title, ndim, regions, self.mesh, self.replicated_axes if self.partials else None)
 
     def _repr_svg_(self) -> str | None:
         try:

@@ -1,25 +1,22 @@
-"""Who holds what, as a grid of cells. `drawing` turns it into text and SVG."""
+"""Pictures for the terminal and as SVG."""
 
-from collections.abc import Mapping, Sequence
+import colorsys
+import io
+from collections.abc import Sequence
 from dataclasses import dataclass
-from heapq import nsmallest
-from itertools import islice, pairwise, product
-from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from html import escape
+from itertools import accumulate
+from typing import NamedTuple
 
-from meshwright.placement import drawing
-from meshwright.placement.mesh import Mesh
-from meshwright.placement.partition import Factor
-from meshwright.placement.region import Region, Span, intersect
+from rich import box
+from rich.table import Table
+from rich.text import Text
 
-if TYPE_CHECKING:
-    from meshwright.placement.layout import Layout, Shape
+from meshwright.base.printable import printable
+from meshwright.base.terminal import Terminal
 
-MOST_BANDS = 16
-"""Rows or columns beyond these are left out, and a last one says so."""
-
-Pieces = dict[Span, list[int]]
-"""The spans into which one dim is cut, each with the ranks that hold it."""
+_CHARACTER, _LINE, _MARGIN, _SIDE = 7.3, 20, 16, 160
+"""In pixels: a character's width, a line's height, the space around a picture, and the side of a grid."""
 
 
 class Band(NamedTuple):
@@ -30,10 +27,14 @@ class Band(NamedTuple):
     ranks: frozenset[int]
 
 
-class Cell(NamedTuple):
+class PictureCell(NamedTuple):
     label: str
     colour: int | None
     """Cells with the same holders have the same number. None marks those that are left out."""
+
+
+Cell = PictureCell
+"""Stored pickles of a picture use this name."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,101 +46,105 @@ class Picture:
     """The dims of the rows and of the columns."""
     rows: Sequence[Band]
     columns: Sequence[Band]
-    cells: Sequence[Sequence[Cell]]
+    cells: Sequence[Sequence[PictureCell]]
     notes: Sequence[str]
 
     def svg(self) -> str:
-        return drawing.svg([self])
+        return draw_svg([self])
 
     _repr_svg_ = svg
 
     def __repr__(self) -> str:
-        return drawing.text(self)
+        return _as_text(self)
 
 
-def picture_of(layout: "Layout", shape: "Shape", regions: Mapping[int, Region], title: str) -> Picture:
-    """A matrix is drawn as it lies. Of more dims, the last that is split makes the columns, and the others the rows."""
-    holders = {rank: region for rank, region in regions.items() if all(region)}
-    pieces = [_pieces(dim, holders) for dim in range(len(shape))]
-    dims = list(range(len(shape)))
-    if len(shape) > 2:
-        dims = [dim for dim in dims if len(pieces[dim]) > 1] or dims[-1:]
-    rows, columns = (_bands([pieces[dim] for dim in part], frozenset(holders)) for part in (dims[:-1], dims[-1:]))
-    cells: dict[frozenset[int], Cell] = {}
-
-    def cell(ranks: frozenset[int]) -> Cell:
-        if ranks and ranks not in cells:
-            cells[ranks] = Cell(_holders(ranks, layout), len(cells))
-        return cells.get(ranks, Cell("...", None))
-
-    notes = []
-    if layout.partials:
-        notes.append("+ joins a reduction's terms.")
-    if idle := sorted(regions.keys() - holders.keys()):
-        notes.append(f"Empty on rank{'s' * (len(idle) > 1)} {_listed(idle, ',')}.")
-    corner = " \\ ".join(f"dim {', '.join(map(str, part))}" for part in (dims[:-1], dims[-1:]) if part)
-    return Picture(title, corner, rows, columns, [[cell(r.ranks & c.ranks) for c in columns] for r in rows], notes)
+def show(picture: Picture, console: Terminal) -> None:
+    """Print a picture. Columns that do not fit the console go on in another table."""
+    console.print(picture.title, style="bold", soft_wrap=True)
+    first = max(len(label) for label in (picture.corner, *(row.label for row in picture.rows)))
+    width = _widest(picture)
+    each = max(1, (console.width - first - 4) // (width + 3))
+    for start in range(0, len(picture.columns), each):
+        table = Table(picture.corner, box=box.SQUARE, header_style="none")
+        for column in picture.columns[start : start + each]:
+            table.add_column(f"{column.label:^{width}}", width=width, overflow="fold")
+        for row, cells in zip(picture.rows, picture.cells, strict=True):
+            texts = (Text(f"{c.label:^{width}}", f"black on {_colour(c.colour)}") for c in cells[start : start + each])
+            table.add_row(row.label, *texts)
+        console.print(table)
+    for note in picture.notes:
+        console.print(note, soft_wrap=True)
 
 
-def example_shape(layout: "Layout") -> "Shape":
-    """A small shape that shows a layout's pattern."""
-    dims = dict(layout.dims)
-    ndim = max(2, max([*dims, -1]) + 1 - min([*dims, 0]))
-    sizes = {dim % ndim: prod(_example_size(f, layout.mesh) for f in dims[dim].factors) for dim in dims}
-    return tuple(sizes.get(dim, 1) for dim in range(ndim))
+def _as_text(picture: Picture) -> str:
+    out = io.StringIO()
+    show(picture, Terminal(file=out, width=120, color_system=None, force_jupyter=False, legacy_windows=False))
+    return out.getvalue().rstrip()
 
 
-def _example_size(factor: Factor, mesh: Mesh) -> int:
-    size = 1
-    for split in reversed(factor.splits):
-        stated = sum(split.sizes) + sum(len(part) for span in split.ranges for part in span)
-        pieces = mesh.count(split.axes) * (1 if split.kind == "chunk" else 2) * split.block
-        size = stated if split.sizes or split.ranges else size * pieces
-    return size if factor.size is None else factor.size
+def draw_svg(pictures: Sequence[Picture], footer: Sequence[str] = ()) -> str:
+    """The pictures from left to right, with arrows between them and lines of text below."""
+    parts, left, bottom = [], float(_MARGIN), 0.0
+    for number, picture in enumerate(pictures):
+        if number:
+            parts.append(_text(left + _MARGIN / 2, 3 * _LINE + _SIDE / 2, "→", 'text-anchor="middle" font-size="24"'))
+            left += 2 * _MARGIN
+        drawn, width, height = _grid(picture)
+        parts.append(f'<g transform="translate({left:g},0)">\n{drawn}\n</g>')
+        left, bottom = left + width + _MARGIN, max(bottom, height)
+    parts += (_text(_MARGIN, bottom + _LINE * i, line) for i, line in enumerate(footer, 1))
+    width = round(max([left, *(_CHARACTER * len(line) + 2 * _MARGIN for line in footer)]))
+    height = round(bottom + _LINE * len(footer) + _MARGIN)
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+            'font-family="DejaVu Sans Mono, Menlo, Consolas, monospace" font-size="12" fill="#222">',
+            '<rect width="100%" height="100%" fill="#fff"/>',
+            *parts,
+            "</svg>\n",
+        ]
+    )
 
 
-def _pieces(dim: int, holders: Mapping[int, Region]) -> Pieces:
-    # Replicas share one object, and a long span is slow to hash.
-    by_id: dict[int, tuple[Span, list[int]]] = {}
-    for rank, region in holders.items():
-        by_id.setdefault(id(region[dim]), (region[dim], []))[1].append(rank)
-    pieces: Pieces = {}
-    for span, ranks in by_id.values():
-        pieces.setdefault(span, []).extend(ranks)
-    return pieces
+def _grid(picture: Picture) -> tuple[str, float, float]:
+    """One picture's elements, width and height."""
+    left = _CHARACTER * (max((len(row.label) for row in picture.rows), default=0) + 1)
+    xs = _edges(picture.columns, left, _CHARACTER * (_widest(picture) + 2))
+    ys = _edges(picture.rows, 3 * _LINE, _LINE if any(row.label for row in picture.rows) else 2 * _LINE)
+    parts = [_text(0, _LINE, picture.title, 'font-weight="bold"'), _text(0, 1.8 * _LINE, picture.corner, 'fill="#666"')]
+    for j, column in enumerate(picture.columns):
+        parts.append(_text((xs[j] + xs[j + 1]) / 2, ys[0] - 8, column.label, 'text-anchor="middle" fill="#666"'))
+    for i, row in enumerate(picture.rows):
+        middle = (ys[i] + ys[i + 1]) / 2
+        parts.append(_text(left - 4, middle, row.label, 'text-anchor="end" fill="#666"'))
+        for j, cell in enumerate(picture.cells[i]):
+            size = f'x="{xs[j]:g}" y="{ys[i]:g}" width="{xs[j + 1] - xs[j]:g}" height="{ys[i + 1] - ys[i]:g}"'
+            parts.append(f'<rect {size} fill="{_colour(cell.colour)}" stroke="#fff" stroke-width="2"/>')
+            parts.append(_text((xs[j] + xs[j + 1]) / 2, middle, cell.label, 'text-anchor="middle"'))
+    parts += (_text(0, ys[-1] + _LINE * i, note, 'fill="#666"') for i, note in enumerate(picture.notes, 1))
+    longest = max(len(line) for line in (picture.title, picture.corner, *picture.notes))
+    return "\n".join(parts), max(xs[-1], _CHARACTER * longest), ys[-1] + _LINE * (len(picture.notes) + 0.5)
 
 
-def _runs(pieces: Pieces) -> list[tuple[range, frozenset[int]]]:
-    """The first runs of indices that the same ranks hold, with those ranks."""
-    edges = nsmallest(MOST_BANDS + 2, {edge for span in pieces for part in span for edge in (part.start, part.stop)})
-    near = [span for span in pieces if span[0].start < edges[-1]]
-    runs = [range(*pair) for pair in pairwise(edges)]
-    return [(run, frozenset(r for span in near if intersect(span, (run,)) for r in pieces[span])) for run in runs]
+def _edges(bands: Sequence[Band], start: float, least: float) -> list[float]:
+    """Bands are to scale, but none is too small for its label."""
+    total = sum(band.size for band in bands) or 1
+    side = _SIDE if any(band.label for band in bands) else 0
+    return list(accumulate((max(least, side * band.size / total) for band in bands), initial=start))
 
 
-def _bands(dims: Sequence[Pieces], holders: frozenset[int]) -> list[Band]:
-    bands = []
-    for runs in islice(product(*map(_runs, dims)), MOST_BANDS + 1) if holders else ():
-        label = ", ".join(f"{run.start}:{run.stop}" for run, _ in runs)
-        bands.append(Band(label, prod(len(run) for run, _ in runs), holders.intersection(*(r for _, r in runs))))
-    return bands if len(bands) <= MOST_BANDS else [*bands[:MOST_BANDS], Band("...", 0, frozenset())]
+def _widest(picture: Picture) -> int:
+    labels = [column.label for column in picture.columns] + [cell.label for row in picture.cells for cell in row]
+    return max(map(len, labels), default=0)
 
 
-def _holders(ranks: frozenset[int], layout: "Layout") -> str:
-    if not layout.partials:
-        return _listed(sorted(ranks), ",")
-    copies: dict[int, list[int]] = {}
-    axes = layout.replicated_axes
-    for rank in sorted(ranks):
-        copies.setdefault(layout.mesh.index(axes, rank), []).append(rank)
-    first, *others = (_listed(terms, "+") for terms in copies.values())
-    return ", ".join([first, *others]) if len(others) < 2 else f"{first} and {len(others)} copies"
+def _text(x: float, y: float, content: str, style: str = "") -> str:
+    return f'<text x="{x:g}" y="{y + 4:g}" {style}>{escape(printable(content), quote=False)}</text>'
 
 
-def _listed(ranks: Sequence[int], separator: str) -> str:
-    """Dots stand only for ranks that go on at the same distance."""
-    if len(ranks) <= 4:
-        return separator.join(map(str, ranks))
-    if len({b - a for a, b in pairwise(ranks)}) == 1:
-        return separator.join(map(str, [*ranks[:2], "..", ranks[-1]]))
-    return separator.join([*map(str, ranks[:3]), f"({len(ranks) - 3} more)"])
+def _colour(number: int | None) -> str:
+    """Light colours whose hues step by the golden ratio, so that neighbours differ."""
+    if number is None:
+        return "#eeeeee"
+    channels = colorsys.hls_to_rgb((0.58 + number * 0.618) % 1, 0.8, 0.65)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

@@ -9,10 +9,9 @@ from meshwright.base.errors import LayoutError
 from meshwright.base.terminal import Terminal
 from meshwright.cli import values
 from meshwright.cli.output import write_text
-from meshwright.placement import drawing
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.picture import Picture
+from meshwright.placement.picture import Picture, show
 from meshwright.placement.topology import nominal
 from meshwright.reshard.planning import plan_reshard
 
@@ -84,5 +83,5 @@ def _plan(options: Namespace) -> int:
 def _draw(pictures: Sequence[Picture]) -> None:
     console = Terminal()
     for picture in pictures:
-        drawing.show(picture, console)
+        show(picture, console)
         console.print()

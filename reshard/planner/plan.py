@@ -5,10 +5,9 @@ from functools import cached_property
 
 import torch
 
-from meshwright.placement import drawing
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.picture import Picture, picture_of
+from meshwright.placement.picture import Picture, draw_svg
 from meshwright.placement.topology import Topology
 from meshwright.reshard.planner.cost import least_elements
 from meshwright.reshard.planner.memory import peak_bytes
@@ -96,11 +95,11 @@ class Plan:
         for number, stop in stops:
             title = f'{number}"{stop.layout.notation(len(self.shape))}"' + ", shared out in hosts" * bool(stop.pool)
             regions = {rank: stop.region(rank) or () for rank in stop.mesh.ranks}
-            found.append(picture_of(stop.layout, self.shape, regions, title))
+            found.append(stop.layout.draw(title, len(self.shape), regions))
         return found
 
     def svg(self) -> str:
-        return drawing.svg(self.pictures(), str(self).splitlines())
+        return draw_svg(self.pictures(), str(self).splitlines())
 
     _repr_svg_ = svg
 
