@@ -25,17 +25,8 @@ def read_bytes(path: Path, limit: Limit, error: Error) -> bytes:
 
 
 def read_text(path: Path, limit: Limit, error: Error) -> str:
-    """With "\\n" for every line end."""
-    data, remedy = read_bytes(path, limit, error), "Save it as UTF-8."
-    encoding = json.detect_encoding(data)
-    try:
-        # It names a byte order only where it guessed one, for want of a mark. Almost any bytes would pass as that.
-        text = data.decode("utf-8" if encoding.endswith(("-le", "-be")) else encoding)
-    except UnicodeDecodeError as cause:
-        raise error(f"{path} is not {cause.encoding.upper()} text (see byte {cause.start}). {remedy}") from None
-    if "\0" in text:
-        raise error(f"{path} is not UTF-8 text (it has NUL bytes). {remedy}")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """Return a file's text, with a newline for every kind of line end."""
+    return _decoded(read_bytes(path, limit, error), path, error).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, limit: Limit, error: Error) -> dict[str, Any]:
@@ -53,13 +44,9 @@ def parse_json(data: bytes, path: Path, error: Error) -> dict[str, Any]:
         return fields
 
     try:
-        found = json.loads(data, object_pairs_hook=unambiguous)
+        found = json.loads(_decoded(data, path, error), object_pairs_hook=unambiguous)
     except error:
         raise
-    except UnicodeDecodeError as cause:
-        raise error(
-            f"{path} is not {cause.encoding.upper()} text (see byte {cause.start}). Save it as UTF-8."
-        ) from None
     except RecursionError:
         raise error(f"{path} is damaged: its JSON is nested too deeply to read.") from None
     except ValueError as cause:
@@ -67,3 +54,12 @@ def parse_json(data: bytes, path: Path, error: Error) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise error(f"{path} holds no JSON object.")
     return found
+
+
+def _decoded(data: bytes, path: Path, error: Error) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as cause:
+        raise error(
+            f"{path} is not {cause.encoding.upper()} text (see byte {cause.start}). Save it as UTF-8."
+        ) from None

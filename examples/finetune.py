@@ -6,8 +6,8 @@ Run it again with --resume and more --steps to go on, on any number of ranks. Fo
 """
 
 import argparse
-import codecs
 import contextlib
+import json
 import os
 from pathlib import Path
 
@@ -18,16 +18,14 @@ import meshwright as mw
 
 
 def text_in(name):
-    """A file's text, from UTF-8 or from UTF-16 with a byte order mark, with its line ends made newlines."""
+    """Return the text of a file in UTF-8, UTF-16 or UTF-32, with a newline for every kind of line end."""
     try:
-        wide = (data := Path(name).read_bytes()).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        data = Path(name).read_bytes()
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {name}: {error.strerror}") from error
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:  # UTF-32, and UTF-16 without a mark, decode to text with NULs in it.
-        raise argparse.ArgumentTypeError(f"{name} is not UTF-8 text; save it as UTF-8")
+    except UnicodeDecodeError as error:
+        raise argparse.ArgumentTypeError(f"{name} is not {error.encoding.upper()} text; save it as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -60,7 +60,7 @@ def test_the_example_gives_one_processs_losses(tiny_model_folder):
     torch.testing.assert_close([float(x) for x in re.findall(r"loss (\S+)", output)], expected, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_the_example_reads_text_as_editors_save_it(encoding, line_end, tmp_path):
     (tmp_path / "a.txt").write_bytes(f"\ufeffgrößer{line_end}世界".encode(encoding))
@@ -72,8 +72,7 @@ def test_the_example_reads_text_as_editors_save_it(encoding, line_end, tmp_path)
     [
         (None, "--steps=1", "cannot read a.txt"),
         ("café".encode("cp1252"), "--steps=1", "a.txt is not UTF-8"),
-        ("text".encode("utf-16-le"), "--steps=1", "a.txt is not UTF-8"),
-        ("text".encode("utf-32"), "--steps=1", "a.txt is not UTF-8"),
+        ("text".encode("utf-16")[:-1], "--steps=1", "a.txt is not UTF-16-LE text"),
         (b"text", "--seq-len=1", "--seq-len must be at least 2"),
         (b"text", "--cp=0", "--cp must be at least 1"),
         (b"text", "--steps=1", "start this with torchrun"),

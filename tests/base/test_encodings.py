@@ -21,6 +21,7 @@ FORMS = {
     "utf-16": lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16-le"),
     "big-endian utf-16": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "old line ends": lambda text: text.replace("\r\n", "\r").encode(),
 }
 

@@ -59,7 +59,7 @@ def test_text_is_read_as_editors_save_it(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(None, "Cannot read"), (b" \n", "no text"), (b"caf\xe9", "not UTF-8"), (b"a\0", "NUL")]
+    ("content", "message"), [(None, "Cannot read"), (b" \n", "no text"), (b"caf\xe9", "not UTF-8")]
 )
 def test_a_bad_text_file_is_named(content, message, tmp_path, capsys):
     if content is not None:
