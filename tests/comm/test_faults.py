@@ -14,7 +14,7 @@ import pytest
 import meshwright as mw
 from tests.comm import faults
 
-long = pytest.mark.long
+slow = pytest.mark.slow
 STALLED = r"Rank 2 has stalled.*load_batch\n +time.sleep"
 
 
@@ -22,15 +22,15 @@ STALLED = r"Rank 2 has stalled.*load_batch\n +time.sleep"
     ("how", "timeout", "kind", "message"),
     [
         ("raise", 600, ValueError, r"^rank 2: bad batch.*in load_batch"),
-        pytest.param("die", 600, mw.CommunicationError, "^Rank 2 was ended by SIGKILL", marks=long),
+        pytest.param("die", 600, mw.CommunicationError, "^Rank 2 was ended by SIGKILL", marks=slow),
         ("stall", 5, mw.CommunicationError, STALLED),
-        pytest.param("crash", 600, mw.CommunicationError, "^Rank 2 was ended by SIGSEGV.*in load_batch", marks=long),
-        pytest.param("return", 600, mw.CommunicationError, "Rank 2 has ended without making that call", marks=long),
-        pytest.param("freeze", 10, mw.CommunicationError, "Rank 2 does not answer", marks=long),
-        pytest.param("unawaited stall", 10, mw.CommunicationError, "^Rank 2 stalled.*in load_batch", marks=long),
-        pytest.param("barrier stall", 10, mw.CommunicationError, "^Rank 2 stalled.*in load_batch", marks=long),
-        pytest.param("barrier die", 600, mw.CommunicationError, "^Rank 2 was ended by SIGKILL", marks=long),
-        pytest.param("barrier raise", 600, ValueError, "^rank 2: bad batch", marks=long),
+        pytest.param("crash", 600, mw.CommunicationError, "^Rank 2 was ended by SIGSEGV.*in load_batch", marks=slow),
+        pytest.param("return", 600, mw.CommunicationError, "Rank 2 has ended without making that call", marks=slow),
+        pytest.param("freeze", 10, mw.CommunicationError, "Rank 2 does not answer", marks=slow),
+        pytest.param("unawaited stall", 10, mw.CommunicationError, "^Rank 2 stalled.*in load_batch", marks=slow),
+        pytest.param("barrier stall", 10, mw.CommunicationError, "^Rank 2 stalled.*in load_batch", marks=slow),
+        pytest.param("barrier die", 600, mw.CommunicationError, "^Rank 2 was ended by SIGKILL", marks=slow),
+        pytest.param("barrier raise", 600, ValueError, "^rank 2: bad batch", marks=slow),
     ],
 )
 def test_under_launch(how, timeout, kind, message):
@@ -53,7 +53,7 @@ def torchrun(how, *options):
     return done.stderr if done.returncode else done.stdout
 
 
-@long
+@slow
 @pytest.mark.parametrize(
     ("how", "message"),
     [
@@ -70,7 +70,7 @@ def test_the_root_cause_in_torchruns_summary(how, message):
     assert re.search("(?s)" + message, torchrun(how).partition("Root Cause")[2])
 
 
-@long
+@slow
 def test_peers_that_torchrun_has_not_ended_yet_report_the_first_cause_too():
     """As on another host, where that is all that the log shows."""
     output = torchrun("raise", "--monitor-interval=25")
@@ -79,7 +79,7 @@ def test_peers_that_torchrun_has_not_ended_yet_report_the_first_cause_too():
         assert re.search(r"(?s)CommunicationError: Rank 2 raised.*load_batch.*ValueError: bad batch", lines)
 
 
-@long
+@slow
 def test_torchrun_can_restart_a_job_whose_ranks_come_back_at_different_times():
     assert torchrun("restart", "--max-restarts=2") == "3.0;" * 3
 
@@ -92,7 +92,7 @@ def running(pid):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@long
+@slow
 @pytest.mark.parametrize("interrupt", ["Ctrl-C", "kill"])
 def test_no_process_or_file_is_left_behind(interrupt, tmp_path):
     (tmp_path / "script.py").write_text(
