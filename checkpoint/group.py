@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from meshwright.checkpoint.errors import CheckpointError
-from meshwright.comm.agreement import all_values, digest, distinct_values
+from meshwright.comm.agreement import all_values, distinct_values
+from meshwright.comm.fingerprint import digest
 from meshwright.comm.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 

@@ -23,8 +23,9 @@ from meshwright.checkpoint.random_states import random_state
 from meshwright.checkpoint.save_plan import SavePlanner
 from meshwright.checkpoint.storage import write_tensors
 from meshwright.checkpoint.values import ValueEncoder, tensor_keys
-from meshwright.comm.agreement import broadcast_value, digest, gather_values
+from meshwright.comm.agreement import broadcast_value, gather_values
 from meshwright.comm.communicator import Communicator
+from meshwright.comm.fingerprint import digest
 from meshwright.comm.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 

@@ -4,7 +4,6 @@ Values travel by `Communicator.share_text`, which runs between the hosts and nev
 that the host must not read are compared on their device.
 """
 
-import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -86,15 +85,3 @@ def require_same_on_device(tensors: Sequence[torch.Tensor], ranks: Sequence[int]
         sums.append(torch.arange(1, 2 * len(words) + 1, 2, device=x.device).mul_(words).sum())
     table = all_gather(torch.stack(sums), ranks, (f"comparing {subject}",))()
     torch_compat.assert_on_device((table == table[0]).all(), f"The ranks disagree on {subject}. {remedy}")
-
-
-def digest(items: Iterable[object]) -> str:
-    """A short fingerprint of tensors, by their shapes and bytes, and of other things, by their text."""
-    hasher = hashlib.blake2b(digest_size=6)
-    for item in items:
-        if isinstance(item, torch.Tensor):
-            data = item.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
-            hasher.update(data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy().data)
-            item = (item.shape, item.dtype)
-        hasher.update(repr(item).encode())
-    return hasher.hexdigest()

@@ -5,13 +5,13 @@ rank that has passed this position without comparing did the predicted event the
 ranks then add their events, and the first few word the whole disagreement.
 """
 
-import hashlib
 import json
 import time
 
 import torch.distributed as dist
 
 from meshwright.comm.error_texts import different_events
+from meshwright.comm.fingerprint import digest
 from meshwright.comm.recorded_order import OrderEvent, RecordedOrder
 
 READERS = 8
@@ -28,7 +28,7 @@ class OrderWatch:
         """The error, once the ranks are known to differ. `held_up` says that this rank has been waiting for a while."""
         # The main thread moves on meanwhile, and it sets `compared` before `position`.
         position, comparing, compared = order.position, order.comparing, order.compared
-        key = "order/" + hashlib.blake2b(repr(order.ranks).encode(), digest_size=8).hexdigest()
+        key = f"order/{digest([order.ranks])}"
         asked = int(store.get(key)) if store.check([key]) else -1
         if comparing and held_up and not compared < asked <= position:
             store.set(key, str(asked := position))

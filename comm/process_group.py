@@ -91,9 +91,14 @@ def served_devices() -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
 
 
+def non_gloo_backends() -> dict[str, str]:
+    """Return the entries of `served_devices` whose back end is not gloo, such as {"cuda": "nccl"}."""
+    return {kind: name for kind, name in served_devices().items() if name != "gloo"}
+
+
 def rank_device() -> torch.device:
     """The accelerator for which the default group has a back end, or else the CPU."""
-    kinds = [kind for kind, name in served_devices().items() if name != "gloo"] if dist.is_initialized() else []
+    kinds = non_gloo_backends() if dist.is_initialized() else {}
     kind = next((kind for kind in kinds if kind != "cpu"), None)
     return torch.device(kind, torch.get_device_module(kind).current_device()) if kind else torch.device("cpu")
 
@@ -179,6 +184,6 @@ def _shut_down() -> None:
     """Closing NCCL waits for the host's other ranks. After an error here, those are waiting for this one instead."""
     if (group := dist.group.WORLD) is None:
         return
-    on_devices = [torch_compat.backend_of(group, kind) for kind, name in served_devices().items() if name != "gloo"]
+    on_devices = [torch_compat.backend_of(group, kind) for kind in non_gloo_backends()]
     failed = on_devices and hasattr(sys, "last_value")
     all_within(EXIT_SECONDS, [backend.abort for backend in on_devices] if failed else [dist.destroy_process_group])

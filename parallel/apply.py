@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from meshwright.base.errors import LayoutError
-from meshwright.comm.agreement import digest, require_same
+from meshwright.comm.agreement import require_same
+from meshwright.comm.fingerprint import digest
 from meshwright.comm.process_group import rank_device
 from meshwright.parallel.activation_checkpoint import checkpointed
 from meshwright.parallel.contexts import generate_unevenly

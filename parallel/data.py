@@ -7,13 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.base.errors import LayoutError
-from meshwright.comm.agreement import (
-    all_values,
-    digest,
-    raise_if_different,
-    require_same,
-    require_same_on_device,
-)
+from meshwright.comm.agreement import all_values, raise_if_different, require_same, require_same_on_device
+from meshwright.comm.fingerprint import digest
 from meshwright.comm.order_check import recorded_order
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.parallel.containers import replaced, substituted, tensor_paths

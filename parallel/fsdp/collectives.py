@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.comm.agreement import digest
+from meshwright.comm.fingerprint import digest
 from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
 from meshwright.parallel.fsdp.flat import BufferEntry, FlatBuffer, flat_buffers, sharded_axes

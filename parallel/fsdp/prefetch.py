@@ -17,8 +17,9 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import CommunicationError, UnsupportedError
-from meshwright.comm.agreement import digest, distinct_values
+from meshwright.comm.agreement import distinct_values
 from meshwright.comm.buffers import BufferPool
+from meshwright.comm.fingerprint import digest
 from meshwright.comm.order_check import add_model, agree_on_event, recorded_order
 from meshwright.comm.recorded_order import OrderEvent
 from meshwright.parallel.fsdp.collectives import AllGather, GradReduction

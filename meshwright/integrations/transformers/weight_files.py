@@ -14,7 +14,7 @@ from meshwright.checkpoint.format import MANIFEST, checked_name, read_object
 from meshwright.checkpoint.load_plan import TensorSource
 from meshwright.checkpoint.storage import StorageReader
 from meshwright.checkpoint.stored_tensor import StoredTensor
-from meshwright.comm.agreement import digest
+from meshwright.comm.fingerprint import digest
 from meshwright.integrations.transformers import weight_names
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
