@@ -42,8 +42,9 @@ class Report:
     first_difference: Difference | None
     """The first module to finish whose output differs. The model itself is named "the model"."""
     fallbacks: list[str]
+    """The operators that ran replicated because they have no rule."""
     reshards: list[Event]
-    """The reshards in which the mesh's first rank received most, largest first."""
+    """The five reshards in which the mesh's first rank received most, largest first."""
     tolerance: float
     reference: str
 

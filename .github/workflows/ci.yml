@@ -37,6 +37,8 @@ jobs:
       - run: make lint
       - run: make test
         timeout-minutes: 30
+      - run: make test-slow ARGS=--ignore=tests/hosts
+        timeout-minutes: 40
       - if: env.LONG == 'true'
         run: make test-long ARGS=--ignore=tests/hosts
       - name: Test several hosts, as root, who may make network namespaces
