@@ -1,11 +1,12 @@
-"""The examples in the manual run and give what they show, and the manual's links lead somewhere."""
+"""The manual's examples run and give what they show, its links and paths exist, and it keeps its shape and size."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 from tests import pages
-from tests.pages import PAGES, ROOT
+from tests.pages import PAGES, README, ROOT
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -27,7 +28,7 @@ def test_slow_examples_do_too_and_scripts_run_as_files(page, sandbox):
 
 
 def escapes(page):
-    """The blocks that look like Python or like our commands, and that no test would run in full."""
+    """Return the blocks that look like Python or like our commands, and that no test would run in full."""
     python, command = r"(?m)^\s*(>>> |import \w|from [\w.]+ import |def \w+\(|(\w+ = )?mw\.\w+\()", r"(?m)^meshwright "
     return [
         str(block)
@@ -45,14 +46,17 @@ def test_no_example_escapes_the_tests(page):
 
 
 def anchors(page):
-    """As GitHub makes them of headings."""
+    """Return the anchors that GitHub makes of a page's headings."""
     headings = re.findall(r"(?m)^#+ (.+)", pages.prose(page))
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def links(page):
-    """Each relative link's file and anchor."""
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`\n]*`", "", pages.prose(page)))
+def links(page, section=None):
+    """Return the file and the anchor of each relative link in a page, or in one of its sections."""
+    text = pages.prose(page)
+    if section:
+        text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`\n]*`", "", text))
     return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in targets]
 
 
@@ -67,8 +71,60 @@ def test_links_lead_somewhere(page):
     assert broken_links(page) == []
 
 
-def test_the_readme_links_to_every_page():
-    assert {page.resolve() for page in PAGES[1:]} - {to for to, _ in links(ROOT / "README.md")} == set()
+def missing_paths(page):
+    """Return the files, modules and make targets of this repository that a page names, and that do not exist.
+
+    A path may leave out its leading folders, as `fsdp/unit.py` does in a section about `parallel/`.
+    """
+    text = re.sub(r"\w+://\S+", "", page.read_text(encoding="utf-8"))
+    folders = [path for path in ROOT.iterdir() if (path / "__init__.py").exists()]
+    folders += [ROOT / "docs", ROOT / "examples", ROOT / ".ci"]
+    known = [path.as_posix() for folder in folders for path in (folder, *folder.rglob("*"))]
+    known += [path.as_posix() for path in ROOT.iterdir()]
+    tops = "|".join(re.escape(folder.name) for folder in folders)
+    paths = re.findall(rf"(?<![\w./-])((?:{tops})/[\w./-]*\w|[\w/]+\.py\b|(?<=`)[\w/]+(?=/`))", text)
+    modules = re.findall(r"(?<![\w./-])(?:benchmarks|tests)(?:\.(?!md\b)[a-z_]+)+", text)
+    paths += [module.replace(".", "/") + ".py" for module in modules]
+    targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
+    return [path for path in paths if not any(name.endswith(f"/{path}") for name in known)] + [
+        f"make {target}"
+        for target in re.findall(r"(?m)(?:^|`)make ([\w-]+)(?=`|$| +[#A-Z])", text)
+        if target not in targets
+    ]
+
+
+@every_page
+def test_paths_exist(page):
+    assert missing_paths(page) == []
+
+
+def test_the_pages_that_the_code_points_to_exist():
+    files = [file for file in ROOT.glob("[!.]*/**/*.py") if file != Path(__file__)]
+    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text(encoding="utf-8"))}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_every_page_is_the_quick_start_or_listed_as_a_task_or_as_reference():
+    listed = {to for section in ("Tasks", "Reference") for to, _ in links(README, section)}
+    assert {page.name for page in PAGES[1:] if page.resolve() not in listed} == {"quickstart.md"}
+
+
+def begins_with_code(page):
+    """Return whether a page's first block is an example that the tests run, after one short paragraph at most."""
+    examples = pages.examples(page)
+    if not examples or examples[0] != pages.blocks(page)[0]:
+        return False
+    before = page.read_text(encoding="utf-8").partition("```")[0]
+    return "\n## " not in before and len(before.split()) <= 60
+
+
+@pytest.mark.parametrize("page", [to for to, _ in links(README, "Tasks")], ids=lambda page: page.name)
+def test_a_task_page_begins_with_code_that_is_run(page):
+    assert begins_with_code(page)
+
+
+def test_the_manual_stays_under_28000_words():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) < 28_000
 
 
 @pytest.mark.parametrize(
@@ -105,3 +161,19 @@ def test_an_example_that_would_not_run_is_noticed(text, tmp_path):
 def test_a_broken_link_or_anchor_is_noticed(tmp_path):
     (page := tmp_path / "page.md").write_text("## A `b`, c\n[1](#a-b-c) [2](page.md#d) [`3`](gone.md) [4](https://a.b)")
     assert broken_links(page) == [("page.md", "d"), ("gone.md", "")]
+
+
+def test_a_missing_path_module_or_target_is_noticed(tmp_path):
+    present = "`tests/pages.py`, `fsdp/unit.py`, `comm/`, `python -m benchmarks.reshard`, `make lint`"
+    absent = "`tests/gone`, `gone.py`, `gone/`, `python -m benchmarks.gone`, `make gone`"
+    (page := tmp_path / "page.md").write_text(f"{present}, {absent}")
+    assert missing_paths(page) == ["tests/gone", "gone.py", "gone", "benchmarks/gone.py", "make gone"]
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [("# Title\n", True), ("# Title\n## Section\n", False), ("word " * 61, False), ("```sh\ntorchrun\n```\n", False)],
+)
+def test_a_page_that_begins_with_something_else_is_noticed(start, expected, tmp_path):
+    (page := tmp_path / "page.md").write_text(f"{start}\n```python\n1 + 1\n```")
+    assert begins_with_code(page) == expected
