@@ -1,4 +1,9 @@
-"""Attention over a sequence that is split among ranks, and flash-attn's interface on any device."""
+"""Attention over a sequence that is sharded among ranks, and flash-attn's interface on any device.
+
+Each part imports only those before it: masks/ (which keys a query sees), backends/ (the kernels), context_parallel/
+(the ring and Ulysses), argument_checks, attention_call, executor, and then the public functions in api, sdpa and
+flash/. testing/ holds a dense reference.
+"""
 
 import meshwright.attention.sdpa  # noqa: F401
 from meshwright.attention.api import ring_attention

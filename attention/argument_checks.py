@@ -27,7 +27,7 @@ def check_shapes(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None = None) -> N
 
 
 def check_tensor(name: str, x: object, dims: str, *shapes: Sequence[int]) -> None:
-    """That an optional argument is a float tensor of one of these shapes."""
+    """Check that an optional argument is a float tensor of one of these shapes. `dims` names its dims in the error."""
     if x is None:
         return
     if not isinstance(x, Tensor) or tuple(x.shape) not in map(tuple, shapes):
@@ -51,7 +51,7 @@ def check_attn_mask(mask: object, shape: Sequence[int]) -> None:
 
 
 def check_mesh_and_device(tensors: dict[str, object], placed: dict[str, Tensor | None]) -> None:
-    """That all DistTensors share a mesh, and those of `placed`, which reach the kernels, a device."""
+    """Check that all DistTensors share a mesh, and that those of `placed`, which reach the kernels, share a device."""
     meshes = {x.layout.mesh: name for name, x in tensors.items() if isinstance(x, DistTensor)}
     if len(meshes) > 1:
         found = " and ".join(f"{name} is on {mesh}" for mesh, name in meshes.items())
@@ -63,7 +63,7 @@ def check_mesh_and_device(tensors: dict[str, object], placed: dict[str, Tensor |
 
 
 def compute_dtype(inputs: Sequence[Tensor]) -> torch.dtype:
-    """The inputs' own, or autocast's if that is on, or bfloat16 for fp8."""
+    """Return the dtype to compute in: that of the inputs, or autocast's if it is on, or bfloat16 for fp8."""
     dtypes, device = [x.dtype for x in inputs], inputs[0].device
     if all(dtype.is_floating_point for dtype in dtypes):
         found = {torch.bfloat16 if dtype.itemsize == 1 else dtype for dtype in dtypes}
@@ -75,6 +75,7 @@ def compute_dtype(inputs: Sequence[Tensor]) -> torch.dtype:
 
 
 def number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
+    """Check that an argument is a finite number within these limits, or a 0-d tensor of one, and return it."""
     if isinstance(value, Tensor) and not value.ndim and not value.requires_grad:
         value = value.item() if value.is_cpu or isinstance(value, DistTensor) else _read(name, value)
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):

@@ -25,7 +25,7 @@ from meshwright.tensor.redistribute import reshard_for
 
 @dataclass(frozen=True, slots=True)
 class AttentionCall:
-    """Global tensors, plain or not. A size of 1 in `bias` or `slopes` broadcasts."""
+    """The checked arguments of one call. Its tensors are global ones, either plain or DistTensors."""
 
     q: Tensor
     k: Tensor
@@ -34,9 +34,9 @@ class AttentionCall:
     mask: Mask
     device_mask: DeviceMask
     bias: Tensor | None
-    """(batch, heads, queries, keys)"""
+    """Its shape is (batch, heads, queries, keys), in which a size of 1 broadcasts."""
     slopes: Tensor | None
-    """(batch, heads, queries)"""
+    """Its shape is (batch, heads, queries), in which a size of 1 broadcasts."""
     sink: Tensor | None
     scale: float
     softcap: float
@@ -45,7 +45,7 @@ class AttentionCall:
     backend: Backend
     request: Request
     mesh: Mesh | None
-    """None if all the tensors are plain."""
+    """It is None if all the tensors are plain."""
 
 
 def call_for(
@@ -72,7 +72,7 @@ def call_for(
     read_masks: bool = False,
     **masks: Any,
 ) -> AttentionCall:
-    """Takes the arguments of `ring_attention`. The four after `backend` come from flash-attn's functions."""
+    """Check the arguments of `ring_attention` and pick a back end. flash-attn's functions pass the last four."""
     argument_checks.check_shapes(q, k, v, qv)
     (batch, queries, heads, _), (_, keys, kv_heads, value_dim) = q.shape, v.shape
     descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
@@ -121,7 +121,7 @@ def call_for(
 
 
 def descaled(x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """x of (..., heads, dim) times a factor of (..., KV heads), in `dtype`."""
+    """Multiply x, of shape (..., heads, dim), by a factor of shape (..., KV heads), and cast it to `dtype`."""
     if factor is not None:
         by_head = factor.repeat_interleave(x.shape[-2] // factor.shape[-1], -1)
         scaled = x.to(accumulation_dtype(dtype)) * by_head.unsqueeze(-1)

@@ -1,4 +1,4 @@
-"""From a call's global tensors to a rank's pieces, through the ring, and back."""
+"""Runs a checked call: it reshards the inputs, runs the ring on each rank's local shards, and joins the results."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,32 +24,33 @@ from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import Region, Span, span_of
 from meshwright.tensor.convert import from_local
-from meshwright.tensor.dist_tensor import DistTensor, facts_of
+from meshwright.tensor.dist_tensor import DistTensor, operand_info
 from meshwright.tensor.random import draw_key, next_key
 from meshwright.tensor.redistribute import reshard, reshard_all, reshard_for
 
-_ALONE = Layout.of(Mesh({"alone": 1}))
+_ONE_DEVICE = Layout.of(Mesh({"alone": 1}))
 
 
 def run(call: AttentionCall, *, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
-    """The result, laid out like q, and on request the lse."""
+    """Return the result, laid out like q, and the lse if it is asked for."""
     out, lse = run_ring(*prepare_on_one_device(call)) if call.mesh is None else _on_mesh(call, call.mesh, with_lse)
     return out, lse if with_lse else None
 
 
 class _LocalSchedule(NamedTuple):
-    """A rank's part of a call, as far as the mask and the layouts settle it."""
+    """The part of a rank's work that depends only on the mask and the layouts, and so can be cached."""
 
     ranks: tuple[int, ...]
     rows: Region
-    """Its (batch, heads, queries)."""
+    """This is the rank's region of (batch, heads, queries)."""
     schedule: RingSchedule
     padded_queries: Tensor | None
     padded_keys: Tensor | None
 
 
 def prepare_on_one_device(call: AttentionCall) -> tuple[Ring, LocalShards, Tensor | None]:
-    local = _local_schedule(call.mask, QKVLayouts(_ALONE, _ALONE), _sizes(call), 0, False, call.q.device)
+    """Return the arguments of `run_ring` for a call on plain tensors, which runs as a ring of one rank."""
+    local = _local_schedule(call.mask, QKVLayouts(_ONE_DEVICE, _ONE_DEVICE), _sizes(call), 0, False, call.q.device)
     inputs = [call.q, call.k, call.v, call.qv, call.bias, call.slopes, call.sink]
     return _prepare(call, local, inputs, int(next_key(None)) if call.dropout else 0)
 
@@ -66,8 +67,8 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
     chosen = choose_layouts(call.mask, call.strategy, start, sizes, dims, here.topology)
     if start.ring_size > 1:
         options = f"scale {call.scale}, softcap {call.softcap}, dropout {call.dropout}, strategy {call.strategy}"
-        facts = (facts_of(x) for x in (q, k, v) if isinstance(x, DistTensor))
-        here.compare(mesh.ranks, ("attention", *facts, call.mask.fingerprint, options))
+        operands = (operand_info(x) for x in (q, k, v) if isinstance(x, DistTensor))
+        here.compare(mesh.ranks, ("attention", *operands, call.mask.fingerprint, options))
         for watcher in here.watchers:
             watcher.attends("ring" if chosen == start else "hybrid" if chosen.ring_size > 1 else "ulysses")
     given = {"q": q, "k": k, "v": v} | ({} if call.qv is None else {"qv": call.qv})
@@ -101,11 +102,11 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
 
 
 def local_shard_like_q(x: Tensor | None, q_layout: Layout, partitions: Sequence[Partition]) -> Tensor | None:
-    """A rank's piece of a tensor whose leading dims are split like these of q, or broadcast."""
+    """Return this rank's shard of a tensor whose leading dims have q's `partitions`, except where they broadcast."""
     if x is None:
         return None
     layout = Layout.of(q_layout.mesh, [WHOLE if size == 1 else p for p, size in zip(partitions, x.shape, strict=False)])
-    # Ranks that share a piece each hold a term of its gradient.
+    # Ranks that share a shard each hold a partial value of its gradient.
     shared = [(axis, "sum") for axis in q_layout.split_axes if axis not in layout.split_axes]
     return reshard_for("attention", x, layout).to_local(layout.with_partials(shared))
 
@@ -133,7 +134,7 @@ def _whole_rows(mask: Mask, batch: Span, queries: Span) -> BlockMask:
 def _prepare(
     call: AttentionCall, local: _LocalSchedule, inputs: Sequence[Tensor | None], seed: int
 ) -> tuple[Ring, LocalShards, Tensor | None]:
-    """What the loop takes, and the padded queries."""
+    """Return the arguments of `run_ring`: the ring, the shards with padding zeroed, and the mask of padded queries."""
     q, k, v, qv, bias, slopes, sink = inputs
     assert q is not None and k is not None and v is not None
     mask, scale, unread = call.mask, call.scale, call.device_mask.of_rows(local.rows[0])
@@ -161,6 +162,7 @@ def _prepare(
 
 
 def run_ring(ring: Ring, shards: LocalShards, padded: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Run the ring, and return the local result and lse, in which padded queries count as seeing no key."""
     out, lse = attend(ring, shards)
     if padded is not None:
         # The kernels do compute the rows of padding that the host has not read.
@@ -173,5 +175,5 @@ def _either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 
 def _zeroed(x: Tensor, padded: Tensor | None) -> Tensor:
-    """Padding may hold NaN, which a weight of 0 would not keep out."""
+    """Set the padded tokens to 0. They may hold NaN, which a weight of 0 would not keep out."""
     return x if padded is None else torch.where(padded[..., None, None], 0, x)

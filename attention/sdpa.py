@@ -29,7 +29,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A ring where the sequence is split or weights are dropped, and otherwise torch's own attention on each piece."""
+    """Use the ring if the sequence is sharded or there is dropout, and otherwise torch's attention on each shard."""
     options: dict[str, Any] = {"causal": bool(is_causal), "alignment": "top-left"}
     # The masks of torch.nn.attention.bias are tensors in name only.
     if (variant := getattr(attn_mask, "variant", None)) is not None:
@@ -59,7 +59,7 @@ _ALIGNMENTS = {"UPPER_LEFT": "top-left", "LOWER_RIGHT": "bottom-right"}
 
 
 def _in_torchs_dtype(mask: Tensor, q: Tensor) -> Tensor:
-    """torch's own casts and check, made here so that ranks with empty pieces make them too."""
+    """Cast and check a float mask as torch does. It is done here so that ranks with empty shards do it too."""
     if autocasts(q.device):
         mask = mask.to(compute_dtype([mask]))
     dtype = compute_dtype([q])
@@ -70,7 +70,7 @@ def _in_torchs_dtype(mask: Tensor, q: Tensor) -> Tensor:
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Sequence[int], int, int]:
-    """The dims before the heads, the number of heads, and the number of KV heads."""
+    """Return the broadcast shape of the dims before the heads, the number of heads, and the number of KV heads."""
     shapes = f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}"
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise LayoutError(f"Attention takes tensors of (..., seq, dim), but {shapes}.")

@@ -18,7 +18,7 @@ from meshwright.comm.world import communicator
 from meshwright.example_step import call_model, loss_of
 from meshwright.parallel.containers import tensor_paths
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor.debug import Event, fallbacks, trace
+from meshwright.tensor.debug import TraceEvent, fallbacks, trace
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.local_map import unsplit
 from meshwright.wrappers import parallelize
@@ -43,7 +43,7 @@ class Report:
     """The first module to finish whose output differs. The model itself is named "the model"."""
     fallbacks: list[str]
     """The operators that ran replicated because they have no rule."""
-    reshards: list[Event]
+    reshards: list[TraceEvent]
     """The five reshards in which the mesh's first rank received most, largest first."""
     tolerance: float
     reference: str
@@ -150,7 +150,7 @@ def _random_state(model: nn.Module) -> Tensor:
     return torch.cat([torch.get_rng_state(), *(torch.get_device_module(x).get_rng_state(x) for x in devices)])
 
 
-def _step(model: nn.Module, batch: Any) -> tuple[_StepResult, list[Event]]:
+def _step(model: nn.Module, batch: Any) -> tuple[_StepResult, list[TraceEvent]]:
     model.zero_grad()
     with trace() as traced, torch.enable_grad():
         with _recorded(model) as outputs:
@@ -213,5 +213,5 @@ def _first_difference(found: _StepResult, expected: _StepResult, tolerance: floa
     return next((difference for difference in errors if difference.error > tolerance), None)
 
 
-def _size(event: Event) -> tuple[int, str]:
+def _size(event: TraceEvent) -> tuple[int, str]:
     return event.bytes_received, f"{event.operator} {event.shape} {event.src} {event.dst} {event.source}"

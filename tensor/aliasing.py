@@ -15,7 +15,7 @@ from meshwright.base.errors import UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.debug import Implicit
+from meshwright.tensor.debug import ImplicitTag
 from meshwright.tensor.spec import Spec
 
 
@@ -102,8 +102,8 @@ class AliasSet:
             if view.is_stale():
                 raise UnsupportedError("One operator wrote to two views of a DistTensor; write to one at a time.")
             spec = view.base_spec
-            way_back = plan_for(spec.shape, view.layout, spec.layout, view.copy.dtype)
-            execute([way_back], [view.copy], [view.base], Implicit("a write through a view"))
+            write_back = plan_for(spec.shape, view.layout, spec.layout, view.copy.dtype)
+            execute([write_back], [view.copy], [view.base], ImplicitTag("a write through a view"))
             view.base_aliases.after_write()
             view.mark_synced()
 

@@ -1,4 +1,4 @@
-"""Between plain tensors and DistTensors. Each way is differentiable, to any order."""
+"""Converts between plain tensors and DistTensors. Every conversion is differentiable to any order."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -23,10 +23,19 @@ from meshwright.tensor.spec import Spec, spec_for
 
 
 def distribute(tensor: torch.Tensor | None, layout: Layout, src: int | None = None) -> DistTensor:
-    """Lay out a copy of a whole tensor.
+    """Shard a copy of a whole tensor over a mesh. Each rank's `tensor` gets the whole gradient.
 
-    Every rank passes the same tensor, and nothing is sent. Or `src` names the rank whose tensor counts, and the
-    others may pass None. Either way, each rank's tensor gets the whole gradient.
+    Args:
+        tensor: The whole tensor. Without `src`, every rank passes the same values, and nothing is sent.
+        layout: The layout of the result.
+        src: The rank whose tensor is sent out. The other ranks may then pass None.
+
+    Example:
+        >>> def program():
+        ...     whole = torch.arange(4) if mw.rank() == 0 else None
+        ...     return mw.distribute(whole, mw.Layout(mw.Mesh({"dp": 2}), "dp"), src=0).to_local()
+        >>> mw.simulate(program, 2)
+        [tensor([0, 1]), tensor([2, 3])]
     """
     _check_target(layout)
     if src is None:
@@ -38,9 +47,19 @@ def distribute(tensor: torch.Tensor | None, layout: Layout, src: int | None = No
 
 
 def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None = None) -> DistTensor:
-    """The DistTensor of which `local` is this rank's piece. It shares `local`'s memory.
+    """Join the ranks' local shards into a DistTensor, which shares their memory.
 
-    With no `shape`, the ranks tell each other their sizes, and uneven ones are kept.
+    Args:
+        local: This rank's local shard. Under a Partial layout it is this rank's partial value.
+        layout: How the shards form the whole tensor.
+        shape: The global shape. Without it the ranks exchange their sizes, and uneven sizes are kept.
+
+    Example:
+        >>> def program():
+        ...     x = mw.from_local(torch.ones([1, 4][mw.rank()]), mw.Layout(mw.Mesh({"dp": 2}), "dp"))
+        ...     return tuple(x.shape), str(x.layout)
+        >>> mw.simulate(program, 2)[0]
+        ((5,), 'dp[1, 4]')
     """
     _check_target(layout)
     check_plain(local, "from_local")
@@ -51,20 +70,20 @@ def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None 
     if local.shape != spec.local_shape(rank) and (rank in layout.mesh or local.numel()):
         raise LayoutError(
             f'from_local: under "{layout}", rank {rank} holds {spec.local_shape(rank)} of a tensor of shape '
-            f"{spec.shape}, but its piece has shape {tuple(local.shape)}."
+            f"{spec.shape}, but its local shard has shape {tuple(local.shape)}."
         )
     return _FromLocal.apply(local, spec)
 
 
 def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
-    """A plain tensor as a replicated DistTensor, without a copy."""
+    """Wrap a plain operand as a replicated DistTensor, without a copy, so that its gradient comes back plain."""
     lifted = _FromLocal.apply(tensor, spec_for(tuple(tensor.shape), None, replicated, False))
     lifted._aliases = PlainOperandAliases(lifted._local)
     return lifted
 
 
 def to_local(tensor: DistTensor, grad_layout: Layout | None = None, own: bool = False) -> torch.Tensor:
-    """With `own`, nothing else refers to `tensor`, so the result may be written to."""
+    """Implement `DistTensor.to_local`. With `own`, nothing else refers to `tensor`, so the result may be written to."""
     if grad_layout is not None:
         check_layout(grad_layout, "grad_layout")
         grad_layout = grad_layout.bind(tensor._spec.shape)
@@ -77,6 +96,7 @@ def to_local(tensor: DistTensor, grad_layout: Layout | None = None, own: bool = 
 
 
 def full(tensor: DistTensor, grad_layout: Layout | None = None) -> torch.Tensor:
+    """Implement `DistTensor.full`."""
     return to_local(copy_in(tensor, Layout.of(tensor.layout.mesh)), grad_layout, own=True)
 
 
@@ -85,7 +105,7 @@ class _FromLocal(torch.autograd.Function):
     def forward(ctx: Any, local: torch.Tensor, spec: Spec) -> DistTensor:
         ctx.layout, ctx.shape = spec.layout, local.shape
         shape = spec.local_shape(communicator().rank)
-        if _extreme(spec.layout):
+        if _has_partial_max_or_min(spec.layout):
             ctx.save_for_backward(local)
         shard = local.detach().resolve_conj().resolve_neg() if local.shape == shape else local.new_empty(shape)
         aliases = AliasSet()
@@ -95,25 +115,25 @@ class _FromLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        # Every term gets this gradient and goes its own way with it, so in a second derivative the ways add up.
+        # Every partial value gets this gradient and uses it separately, so in a second derivative the uses add up.
         summed = ctx.layout.with_partials((axis, "sum") for axis, _ in ctx.layout.partials)
         local = to_local(copy_in(grad, ctx.layout.with_partials()), summed, own=True)
         if communicator().rank not in ctx.layout.mesh:
             return local.new_zeros(ctx.shape), None
-        if _extreme(ctx.layout):
-            return local * _share_of_extreme(ctx.saved_tensors[0].detach(), ctx.layout, tuple(grad.shape)), None
-        terms = averaged_terms(ctx.layout)
-        return local if terms == 1 else local / terms, None
+        if _has_partial_max_or_min(ctx.layout):
+            return local * _share_of_max_or_min(ctx.saved_tensors[0].detach(), ctx.layout, tuple(grad.shape)), None
+        count = averaged_count(ctx.layout)
+        return local if count == 1 else local / count, None
 
 
 class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DistTensor, grad_layout: Layout | None, own: bool) -> torch.Tensor:
         ctx.spec, ctx.grad_layout = tensor._spec, grad_layout
-        piece = local_of(tensor)
-        tensor._aliases.add_plain_alias(piece)
+        shard = local_of(tensor)
+        tensor._aliases.add_plain_alias(shard)
         # Autograd refuses writes to a view made here, which would change `tensor` behind its back.
-        return piece.detach() if own else piece.view_as(piece)
+        return shard.detach() if own else shard.view_as(shard)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
@@ -121,9 +141,9 @@ class _ToLocal(torch.autograd.Function):
         grad = full(grad) if isinstance(grad, DistTensor) else grad.clone()  # For the reason in `copy_in`.
         if layout is None:
             layout = spec.layout.with_partials()
-            terms = averaged_terms(spec.layout)
-            grad = grad if terms == 1 else grad * terms
-        # The terms' gradients are equal and count once. For a second derivative, that is their average.
+            count = averaged_count(spec.layout)
+            grad = grad if count == 1 else grad * count
+        # The partial values' gradients are equal and count once. For a second derivative, that is their average.
         equal = [axis for axis, _ in spec.layout.partials if axis in layout.replicated_axes]
         whole = _FromLocal.apply(grad, spec_for(spec.shape, None, averaged(layout, equal), False))
         return known_equal(whole, layout.partials), None, None
@@ -140,32 +160,33 @@ class _KnownEqual(torch.autograd.Function):
 
 
 def averaged(layout: Layout, axes: Sequence[str]) -> Layout:
+    """Return `layout` with Partial("avg") on these axes too."""
     return layout.with_partials([*layout.partials, *((axis, "avg") for axis in axes)])
 
 
 def known_equal(tensor: DistTensor, left: Partials) -> DistTensor:
-    """Apply pending averages, all but `left`, whose terms are known to be equal. That needs no message."""
+    """Drop each Partial("avg") that is not in `left`, without a message. The caller knows its values to be equal."""
     return tensor if tensor.layout.partials == left else _KnownEqual.apply(tensor, left)
 
 
-def averaged_terms(layout: Layout) -> int:
-    """The gradient of a piece is that of the tensor, divided by this."""
-    if _extreme(layout):
-        raise UnsupportedError(f'The pieces of "{layout}" give no gradient for the tensor. Reshard it first.')
+def averaged_count(layout: Layout) -> int:
+    """Return the number of partial values that a layout averages. Each gets the tensor's gradient divided by it."""
+    if _has_partial_max_or_min(layout):
+        raise UnsupportedError(f'The partial values of "{layout}" give no gradient for the tensor. Reshard it first.')
     return layout.mesh.count(axis for axis, op in layout.partials if op == "avg")
 
 
-def _extreme(layout: Layout) -> bool:
+def _has_partial_max_or_min(layout: Layout) -> bool:
     return any(op in ("max", "min") for _, op in layout.partials)
 
 
-def _share_of_extreme(term: torch.Tensor, layout: Layout, shape: Shape) -> torch.Tensor:
-    """How much of each element's gradient this term gets. As in `torch.amax`, those that tie share it evenly."""
-    settled, summed = layout.with_partials(), layout.with_partials((axis, "sum") for axis, _ in layout.partials)
-    [extreme] = execute([plan_for(shape, layout, settled, term.dtype)], [term])
-    wins = (term == extreme).int()
-    [winners] = execute([plan_for(shape, summed, settled, wins.dtype)], [wins])
-    return wins.to(term.dtype) / winners
+def _share_of_max_or_min(partial_value: torch.Tensor, layout: Layout, shape: Shape) -> torch.Tensor:
+    """Return this rank's share of each element's gradient. As in `torch.amax`, ranks that tie share it evenly."""
+    reduced, summed = layout.with_partials(), layout.with_partials((axis, "sum") for axis, _ in layout.partials)
+    [extreme] = execute([plan_for(shape, layout, reduced, partial_value.dtype)], [partial_value])
+    wins = (partial_value == extreme).int()
+    [winners] = execute([plan_for(shape, summed, reduced, wins.dtype)], [wins])
+    return wins.to(partial_value.dtype) / winners
 
 
 def _check_target(layout: Layout) -> None:
@@ -174,7 +195,10 @@ def _check_target(layout: Layout) -> None:
 
 
 def _like_source(tensor: torch.Tensor | None, src: int, mesh: Mesh) -> torch.Tensor:
-    """This rank's tensor, or a stand-in without memory, with the shape, dtype and need for a gradient of `src`'s."""
+    """Return this rank's tensor if it has the shape, dtype and `requires_grad` of the one on rank `src`.
+
+    Otherwise return a placeholder that has those, and one element of memory.
+    """
     rank, ranks = communicator().rank, sorted({src, *mesh.ranks})
     if rank not in ranks:
         return check_plain(tensor, f"distribute, on rank {rank} outside the mesh,")
@@ -191,7 +215,10 @@ def _like_source(tensor: torch.Tensor | None, src: int, mesh: Mesh) -> torch.Ten
 
 
 def _infer_shape(local: torch.Tensor, layout: Layout, rank: int) -> tuple[Shape, Layout]:
-    """The global shape, and the layout that keeps the ranks' sizes. Any error is raised on all ranks."""
+    """Exchange the shards' shapes, and return the global shape and a layout that keeps their sizes.
+
+    Any error is raised on all ranks.
+    """
     mesh = layout.mesh
     if rank not in mesh:
         raise LayoutError(f"from_local: rank {rank} is outside {mesh}, so it must be given the shape.")
@@ -200,13 +227,13 @@ def _infer_shape(local: torch.Tensor, layout: Layout, rank: int) -> tuple[Shape,
 
 
 @lru_cache(maxsize=256)
-def joined_shape(pieces: tuple[tuple[Shape, str], ...], layout: Layout) -> tuple[Shape, Layout]:
-    """`_infer_shape`, given the shape and dtype of each rank's piece, in the mesh's order."""
-    mesh, ndim = layout.mesh, len(pieces[0][0])
-    records = dict(zip(mesh.ranks, pieces, strict=True))
+def joined_shape(shards: tuple[tuple[Shape, str], ...], layout: Layout) -> tuple[Shape, Layout]:
+    """Return what `_infer_shape` does, given the shape and dtype of each rank's shard in the mesh's order."""
+    mesh, ndim = layout.mesh, len(shards[0][0])
+    records = dict(zip(mesh.ranks, shards, strict=True))
     shapes = {peer: shape for peer, (shape, _) in records.items()}
     mismatch = LayoutError(
-        f'from_local: these pieces do not form one tensor under "{layout}": '
+        f'from_local: these shards do not form one tensor under "{layout}": '
         + ", ".join(f"rank {peer} has {shapes[peer]} {dtype}" for peer, (_, dtype) in records.items())
     )
     if len({(len(shape), dtype) for shape, dtype in records.values()}) > 1:

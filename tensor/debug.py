@@ -1,4 +1,4 @@
-"""What users can learn of communication, or forbid: `trace`, `strict` and the fallback's warning."""
+"""Lets users see communication, or forbid it: `trace`, `strict`, and the warning that an operator fell back."""
 
 import contextlib
 import io
@@ -35,19 +35,19 @@ class FallbackWarning(UserWarning):
     """An operator has no rule, so every rank gathers its inputs and computes all of it. The result is right."""
 
 
-class Implicit(str):
-    """The purpose of messages that the user did not ask for: the name of the operator that needs them."""
+class ImplicitTag(str):
+    """The tag of a reshard that the user did not ask for. Its text names the operator that needs the reshard."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
-    """One communication, as this rank saw it. Those that are no reshard, such as a ring's, have no shape or layouts."""
+class TraceEvent:
+    """One communication, as this rank saw it. One that is no reshard, such as a ring's, has no shape or layouts."""
 
     operator: str
     source: str
-    """The innermost line outside this library and torch, as "file:number"."""
+    """This is the innermost line outside this library and torch, as "file:number"."""
     bytes_received: int
     shape: Shape | None = None
     src: Layout | None = None
@@ -58,14 +58,14 @@ class Event:
 class Trace:
     """The `events` of a `with trace()` block. Printing it gives a table, in which equal events share a row."""
 
-    events: list[Event] = field(default_factory=list)
+    events: list[TraceEvent] = field(default_factory=list)
 
     def __repr__(self) -> str:
         from rich import box
         from rich.console import Console
         from rich.table import Column, Table
 
-        counts: dict[Event, int] = {}
+        counts: dict[TraceEvent, int] = {}
         for event in self.events:
             counts[event] = counts.get(event, 0) + 1
         numbers = (Column(name, justify="right") for name in ("times", "bytes received"))
@@ -86,25 +86,25 @@ class Trace:
 
 
 @dataclass
-class _Recorder(ReshardWatcher):
-    events: list[Event]
+class _TraceWatcher(ReshardWatcher):
+    events: list[TraceEvent]
 
     def reshards(self, tag: str, plans: Sequence[Plan]) -> None:
         rank, operator, source = communicator().rank, _operator_name(tag), _user_source_line()
         for plan in plans:
             if (received := plan.bytes_received.get(rank)) is not None:
-                self.events.append(Event(operator, source, received, plan.shape, plan.src, plan.dst))
+                self.events.append(TraceEvent(operator, source, received, plan.shape, plan.src, plan.dst))
 
     def messages(self, tag: str, bytes_received: int) -> None:
-        self.events.append(Event(_operator_name(tag), _user_source_line(), bytes_received))
+        self.events.append(TraceEvent(_operator_name(tag), _user_source_line(), bytes_received))
 
 
 @dataclass
-class _Strict(ReshardWatcher):
+class _StrictWatcher(ReshardWatcher):
     communication: bool
 
     def reshards(self, tag: str, plans: Sequence[Plan]) -> None:
-        if self.communication and isinstance(tag, Implicit):
+        if self.communication and isinstance(tag, ImplicitTag):
             plan, ndim = plans[0], len(plans[0].shape)
             raise UnsupportedError(
                 f"{_operator_name(tag)} would reshard a tensor of shape {plan.shape} "
@@ -115,28 +115,54 @@ class _Strict(ReshardWatcher):
 
 @contextmanager
 def trace() -> Iterator[Trace]:
-    """Record each communication of this rank, with its operator, source line, layouts and bytes."""
+    """Record each communication of this rank, with its operator, source line, layouts and bytes.
+
+    The context gives an object with a list of `events`. Printing that object gives a table.
+
+    Example:
+        >>> def program():
+        ...     x = mw.ones((4, 4), mw.Layout(mw.Mesh({"tp": 2}), "tp, _"))
+        ...     with mw.trace() as trace:
+        ...         x @ x.T
+        ...     return [(event.operator, event.bytes_received) for event in trace.events]
+        >>> mw.simulate(program, 2)[0]
+        [('aten.mm.default', 32)]
+    """
     found = Trace()
-    with _watching(_Recorder(found.events)):
+    with _watching(_TraceWatcher(found.events)):
         yield found
 
 
 @contextmanager
 def strict(*, communication: bool = False) -> Iterator[None]:
-    """Make a fallback that gathers its inputs an error; with `communication`, every reshard that an operator needs."""
-    with _watching(_Strict(communication)):
+    """Raise `UnsupportedError` inside the context if an operator has no rule and would gather its inputs.
+
+    Args:
+        communication: Whether to raise also for every reshard that an operator needs. Reshards that you ask for
+            yourself stay allowed.
+
+    Example:
+        >>> def program():
+        ...     x = mw.ones((4,), mw.Layout(mw.Mesh({"dp": 2}), "dp"))
+        ...     with mw.strict():
+        ...         x.median()
+        >>> mw.simulate(program, 2)
+        Traceback (most recent call last):
+        meshwright.UnsupportedError: rank 0: aten.median.default has no rule for these layouts...
+    """
+    with _watching(_StrictWatcher(communication)):
         yield
 
 
 @dataclass
-class _Fallbacks(Watcher):
+class _FallbackWatcher(Watcher):
     operators: set[str]
 
 
 @contextmanager
 def fallbacks() -> Iterator[set[str]]:
     """Collect the operators that take the fallback, in place of warning of them."""
-    watcher = _Fallbacks(set())
+    watcher = _FallbackWatcher(set())
     with _watching(watcher):
         yield watcher.operators
 
@@ -156,10 +182,11 @@ warned: set[Operator] = set()
 
 
 def report_fallback(op: Operator) -> None:
+    """Warn once per operator that it gathers its inputs. Under `strict` raise, and under `fallbacks` record it."""
     message = f"{op} has no rule for these layouts, so every rank gathers its inputs and computes all of it."
-    if any(isinstance(watcher, _Strict) for watcher in communicator().watchers):
+    if any(isinstance(watcher, _StrictWatcher) for watcher in communicator().watchers):
         raise UnsupportedError(f"{message} Strict mode forbids that; see register_rule and local_map.")
-    collectors = [watcher for watcher in communicator().watchers if isinstance(watcher, _Fallbacks)]
+    collectors = [watcher for watcher in communicator().watchers if isinstance(watcher, _FallbackWatcher)]
     for collector in collectors:
         collector.operators.add(str(op))
     if op not in warned and not collectors:

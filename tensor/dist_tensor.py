@@ -1,4 +1,7 @@
-"""The DistTensor class. Its operators are in `dispatch` and `functions`, its conversions in `convert`."""
+"""The DistTensor class: its data, its public methods, and the functions that build one around a local shard.
+
+What the methods do, and how operators run, is written in later modules. `install` attaches that to the class.
+"""
 
 import copy
 import sys
@@ -11,14 +14,22 @@ from meshwright.base import torch_compat
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.topology import Topology
 from meshwright.tensor.aliasing import AliasSet, CopiedView
-from meshwright.tensor.handle import Handle
-from meshwright.tensor.spec import Facts, Spec, spec_for
+from meshwright.tensor.handle import ReshardHandle
+from meshwright.tensor.spec import OperandInfo, Spec, spec_for
 
 
 class DistTensor(torch.Tensor):
-    """A tensor with its global shape, of which this rank holds one piece. Make one by `distribute` or `from_local`.
+    """A tensor that is sharded over a mesh. It has the global shape, and each rank stores its local shard.
 
-    All ranks of its mesh run the same operators on it. A plain tensor beside it counts as replicated.
+    Make one with `distribute`, `from_local` or a factory such as `zeros`. All ranks of its mesh must run the same
+    operators on it, and get what one device would compute. A plain tensor beside it counts as replicated.
+
+    Example:
+        >>> def program():
+        ...     x = mw.distribute(torch.arange(4), mw.Layout(mw.Mesh({"dp": 2}), "dp"))
+        ...     return (x * 10).to_local().tolist(), x.sum().item()
+        >>> mw.simulate(program, 2)
+        [([0, 10], 6), ([20, 30], 6)]
     """
 
     _local: torch.Tensor
@@ -26,16 +37,16 @@ class DistTensor(torch.Tensor):
     _aliases: AliasSet
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "DistTensor":
-        raise TypeError("Make a DistTensor with mw.distribute(tensor, layout) or mw.from_local(piece, layout).")
+        raise TypeError("Make a DistTensor with mw.distribute(tensor, layout) or mw.from_local(local, layout).")
 
     @property
     def layout(self) -> Layout:  # type: ignore[override]
-        """This tensor's Layout. torch's own Python code means something else by the name, and gets `torch.strided`."""
+        """This is the tensor's `Layout`. torch's own Python code, which means something else, gets `torch.strided`."""
         if str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] == "torch":
             return torch.strided  # type: ignore[return-value]
         return self._spec.layout
 
-    # torch's own would go through `__torch_function__`, and models read these many times per layer.
+    # torch's own properties would go through `__torch_function__`, and models read these many times per layer.
     shape = property(lambda self: torch.Size(self._spec.shape))
     ndim = property(lambda self: len(self._spec.shape))
     dtype = property(lambda self: self._local.dtype)
@@ -59,7 +70,7 @@ class DistTensor(torch.Tensor):
         memory_limit: int | None = None,
         copy: bool = False,
         async_op: Literal[True],
-    ) -> "Handle[DistTensor]": ...
+    ) -> "ReshardHandle[DistTensor]": ...
     def reshard(
         self,
         layout: Layout,
@@ -68,32 +79,78 @@ class DistTensor(torch.Tensor):
         memory_limit: int | None = None,
         copy: bool = False,
         async_op: bool = False,
-    ) -> "DistTensor | Handle[DistTensor]":
-        """The same tensor in another layout; the ranks of both meshes call it.
+    ) -> "DistTensor | ReshardHandle[DistTensor]":
+        """Return the same tensor in another layout. All ranks of the old and the new mesh must call it.
 
-        If no rank's piece changes, the result shares this tensor's memory, unless `copy` is set.
-        `topology` and `memory_limit` are those of `plan_reshard`, and hold for backward too. With `async_op` it
-        returns a handle while the last round of messages travels; do not write to this tensor before its `wait()`.
+        Args:
+            layout: The new layout, which may be on another mesh.
+            topology: The hosts to plan for, in backward too. The default is the one given to `set_topology`.
+            memory_limit: The most bytes of scratch memory that a rank may use, in backward too.
+            copy: Whether to always return new memory. Otherwise the result shares this tensor's memory if no rank's
+                shard changes.
+            async_op: Whether to return a handle while the last round of messages travels. Its `wait()` returns the
+                result. Do not write to this tensor before that.
+
+        Example:
+            >>> def program():
+            ...     mesh = mw.Mesh({"tp": 2})
+            ...     by_rows = mw.distribute(torch.tensor([[1, 2], [3, 4]]), mw.Layout(mesh, "tp, _"))
+            ...     return by_rows.reshard(mw.Layout(mesh, "_, tp")).to_local().tolist()
+            >>> mw.simulate(program, 2)
+            [[[1], [3]], [[2], [4]]]
         """
         return methods.reshard(self, layout, topology, memory_limit, copy, async_op)
 
     def local_reshape(self, shape: Sequence[int], layout: Layout) -> "DistTensor":
-        """The tensor of `shape` and `layout` whose piece, on each rank, is that rank's piece of this one, reshaped.
+        """Reshape each rank's local shard, and return the tensor that the reshaped shards form.
 
-        Nothing is sent, so elements move within the global tensor. One size may be -1.
+        Nothing is sent. Unlike with `reshape`, elements may therefore change their order in the global tensor.
+
+        Args:
+            shape: The global shape of the result. One size may be -1.
+            layout: The layout of the result. Each rank must hold as many elements under it as it does now.
+
+        Example:
+            >>> def program():
+            ...     mesh = mw.Mesh({"ep": 2})
+            ...     x = mw.distribute(torch.arange(4), mw.Layout(mesh, "ep"))
+            ...     return x.local_reshape((2, 2), mw.Layout(mesh, "_, ep")).tolist()
+            >>> mw.simulate(program, 2)[0]  # Rank 0's elements, 0 and 1, are now the first column.
+            [[0, 2], [1, 3]]
         """
         return methods.local_reshape(self, shape, layout)
 
     def to_local(self, grad_layout: Layout | None = None) -> torch.Tensor:
-        """This rank's piece, not a copy of it.
+        """Return this rank's local shard as a plain tensor, without a copy. It is differentiable.
 
-        `grad_layout` says how the pieces' gradients make up the whole one. By default it is this tensor's layout,
-        with Replicate for Partial. Where replicas go on to do different work, their axis must be Partial in it.
+        Args:
+            grad_layout: How the ranks' gradients of their shards form the whole gradient. The default is this tensor's
+                layout, with Replicate for Partial. If replicas go on to do different work, their axis must be Partial
+                here.
+
+        Example:
+            >>> def program():
+            ...     return mw.distribute(torch.arange(5), mw.Layout(mw.Mesh({"dp": 2}), "dp")).to_local()
+            >>> mw.simulate(program, 2)
+            [tensor([0, 1, 2]), tensor([3, 4])]
         """
         return methods.to_local(self, grad_layout, False)
 
     def full(self, grad_layout: Layout | None = None) -> torch.Tensor:
-        """A plain copy of the whole tensor. All ranks of the mesh must call it; other ranks get an empty tensor."""
+        """Gather the whole tensor into a new plain one. It is differentiable.
+
+        All ranks of the mesh must call it. A rank outside the mesh gets an empty tensor.
+
+        Args:
+            grad_layout: How the ranks' gradients of the result form the whole gradient. By default they are taken to be
+                equal. If the ranks of an axis go on to do different work, that axis must be Partial here.
+
+        Example:
+            >>> def program():
+            ...     return mw.from_local(torch.tensor([mw.rank()]), mw.Layout(mw.Mesh({"dp": 2}), "dp")).full()
+            >>> mw.simulate(program, 2)
+            [tensor([0, 1]), tensor([0, 1])]
+        """
         return methods.full(self, grad_layout)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -131,7 +188,9 @@ class DistTensor(torch.Tensor):
 class MethodTable:
     """The functions behind DistTensor's public methods. Their modules import this one, so `install` fills them in."""
 
-    reshard: Callable[[DistTensor, Layout, Topology | None, int | None, bool, bool], DistTensor | Handle[DistTensor]]
+    reshard: Callable[
+        [DistTensor, Layout, Topology | None, int | None, bool, bool], DistTensor | ReshardHandle[DistTensor]
+    ]
     local_reshape: Callable[[DistTensor, Sequence[int], Layout], DistTensor]
     to_local: Callable[[DistTensor, Layout | None, bool], torch.Tensor]
     full: Callable[[DistTensor, Layout | None], torch.Tensor]
@@ -139,28 +198,29 @@ class MethodTable:
 
 methods = MethodTable()
 
-USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the piece."
+USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the local shard."
 
 
-def wrap(piece: torch.Tensor, spec: Spec, memory: AliasSet | None = None) -> DistTensor:
-    """A DistTensor around a piece that needs no gradient, outside autograd."""
-    dtype = piece.dtype
+def wrap(shard: torch.Tensor, spec: Spec, aliases: AliasSet | None = None) -> DistTensor:
+    """Make a DistTensor around a local shard that needs no gradient. Autograd does not record this."""
+    dtype = shard.dtype
     tensor: DistTensor = torch_compat.make_wrapper(
-        DistTensor, spec.shape, spec.stride, dtype=dtype, device=piece.device
+        DistTensor, spec.shape, spec.stride, dtype=dtype, device=shard.device
     )
-    tensor._local, tensor._spec, tensor._aliases = piece, spec, memory or AliasSet()
-    if piece.is_neg() or (dtype.is_complex and piece.is_conj()):
-        torch_compat.copy_sign_bits(tensor, piece)
+    tensor._local, tensor._spec, tensor._aliases = shard, spec, aliases or AliasSet()
+    if shard.is_neg() or (dtype.is_complex and shard.is_conj()):
+        torch_compat.copy_sign_bits(tensor, shard)
     return tensor
 
 
 def alias(
-    tensor: DistTensor, piece: torch.Tensor, layout: Layout, shape: Shape | None = None, *, tracked: bool
+    tensor: DistTensor, shard: torch.Tensor, layout: Layout, shape: Shape | None = None, *, tracked: bool
 ) -> DistTensor:
-    """A view of `tensor` in another layout, around a reshape of its piece. Only a contiguous one may change shape.
+    """Return a view of `tensor` in another layout, whose local shard is `shard`, a reshape of the old one.
 
-    A `tracked` one is the result of an autograd function. Autograd knows it for a view that it cannot replay, and
-    refuses the writes that it would have to follow. Any other is detached.
+    Only a contiguous tensor may be given a new `shape`. Set `tracked` if an autograd function will return the result.
+    Autograd then knows it for a view that it cannot replay, and refuses writes that it would have to follow. Otherwise
+    the result is detached.
     """
     old = tensor._spec
     view: DistTensor = torch.ops.aten.alias.default(tensor) if tracked else torch.ops.aten.detach.default(tensor)
@@ -170,14 +230,17 @@ def alias(
         view._spec = spec_for(shape, None, layout, old.own_batches)
         with torch_compat.not_a_write(view):
             torch_compat.restride(view, shape, view._spec.stride)
-    view._local, view._aliases = piece, memory_of_view(tensor, tensor._local, old.layout, piece)
+    view._local, view._aliases = shard, aliases_of_view(tensor, tensor._local, old.layout, shard)
     return view
 
 
-def memory_of_view(base: DistTensor, viewed: torch.Tensor, layout: Layout, piece: torch.Tensor) -> AliasSet:
-    """For `piece`, taken from `viewed`, which holds `base` in `layout`: its own piece, or a resharded copy."""
-    if not torch_compat.shares_memory(piece, viewed):
-        viewed = piece.view(viewed.shape)  # The local strides made a reshape copy.
+def aliases_of_view(base: DistTensor, viewed: torch.Tensor, layout: Layout, shard: torch.Tensor) -> AliasSet:
+    """Return the alias set for a view of `base` whose local shard, `shard`, was taken from `viewed`.
+
+    `viewed` holds `base` in `layout`. It is either the local shard of `base` or a resharded copy.
+    """
+    if not torch_compat.shares_memory(shard, viewed):
+        viewed = shard.view(viewed.shape)  # The local strides made a reshape copy.
     if viewed is base._local:
         return base._aliases
     return AliasSet(CopiedView(viewed, layout, base._local, base._spec, base._aliases))
@@ -190,7 +253,7 @@ def rebind(tensor: DistTensor, source: DistTensor) -> None:
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank holds of a DistTensor, or all of a plain tensor, outside autograd."""
+    """Return a DistTensor's local shard, or a plain tensor itself. Autograd does not record this."""
     if not isinstance(tensor, DistTensor):
         return tensor
     tensor._aliases.before_read()
@@ -208,17 +271,17 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._aliases.write_count(tensor._local)
 
 
-def facts_of(tensor: DistTensor) -> Facts:
-    return Facts(tensor._spec.shape, tensor._local.dtype, tensor._spec.layout)
+def operand_info(tensor: DistTensor) -> OperandInfo:
+    return OperandInfo(tensor._spec.shape, tensor._local.dtype, tensor._spec.layout)
 
 
 def record_write(tensor: DistTensor, op: torch_compat.Operator) -> None:
-    """Tell a tensor's views of a write, and autograd too if the operator is of the kind that it overlooks."""
+    """Tell a tensor's views of a write. Tell autograd too if the operator returns nothing, as it overlooks those."""
     tensor._aliases.after_write()
     if torch_compat.returns_nothing(op):
         torch.autograd.graph.increment_version(tensor)
 
 
 def with_layout(spec: Spec, layout: Layout) -> Spec:
-    """The spec of a contiguous copy in another layout."""
+    """Return the spec of a contiguous copy in another layout."""
     return spec_for(spec.shape, None, layout, spec.own_batches)

@@ -1,8 +1,4 @@
-"""New DistTensors, of which each rank makes only its own piece.
-
-Each takes a shape and a layout, as `zeros((8, 4), layout)` or as `zeros(8, 4, layout=layout)`, and torch's `dtype`,
-`device` and `requires_grad`. The random ones give the same tensor in every layout.
-"""
+"""Creates DistTensors. Each rank allocates only its local shard, and random values do not depend on the layout."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,49 +13,136 @@ from meshwright.tensor.spec import spec_for
 
 
 def empty(*shape: Any, layout: Layout | None = None, **options: Any) -> DistTensor:
-    """Uninitialised values."""
-    return _made(lambda x: x, shape, layout, **options)
+    """Create a DistTensor with uninitialized values.
+
+    Args:
+        *shape: The global shape, as a tuple or as separate sizes. The layout may follow it.
+        layout: The layout, unless it follows the shape.
+        **options: `dtype`, `device` and `requires_grad`, as in torch.
+
+    Example:
+        >>> layout = mw.Layout(mw.Mesh({"dp": 2}), "dp, _")
+        >>> mw.simulate(lambda: mw.empty((8, 3), layout).to_local().shape, 2)
+        [torch.Size([4, 3]), torch.Size([4, 3])]
+    """
+    return _create(lambda x: x, shape, layout, **options)
 
 
 def zeros(*shape: Any, layout: Layout | None = None, **options: Any) -> DistTensor:
-    """Zeros, as in `zeros((8, 4), layout)` or `zeros(8, 4, layout=layout)`."""
-    return _made(torch.Tensor.zero_, shape, layout, **options)
+    """Create a DistTensor of zeros.
+
+    Args:
+        *shape: The global shape, as a tuple or as separate sizes. The layout may follow it.
+        layout: The layout, unless it follows the shape.
+        **options: `dtype`, `device` and `requires_grad`, as in torch.
+
+    Example:
+        >>> layout = mw.Layout(mw.Mesh({"dp": 2}), "dp")
+        >>> mw.simulate(lambda: mw.zeros(3, layout=layout).to_local(), 2)
+        [tensor([0., 0.]), tensor([0.])]
+    """
+    return _create(torch.Tensor.zero_, shape, layout, **options)
 
 
 def ones(*shape: Any, layout: Layout | None = None, **options: Any) -> DistTensor:
-    """Ones."""
-    return _made(lambda x: x.fill_(1), shape, layout, **options)
+    """Create a DistTensor of ones.
+
+    Args:
+        *shape: The global shape, as a tuple or as separate sizes. The layout may follow it.
+        layout: The layout, unless it follows the shape.
+        **options: `dtype`, `device` and `requires_grad`, as in torch.
+
+    Example:
+        >>> layout = mw.Layout(mw.Mesh({"dp": 2}), "dp, _")
+        >>> mw.simulate(lambda: mw.ones((4, 3), layout, dtype=torch.int64).sum().item(), 2)
+        [12, 12]
+    """
+    return _create(lambda x: x.fill_(1), shape, layout, **options)
 
 
 def full(shape: Any, fill_value: complex, layout: Layout, **options: Any) -> DistTensor:
-    """`fill_value` throughout."""
+    """Create a DistTensor that has one value throughout.
+
+    Args:
+        shape: The global shape.
+        fill_value: The value. It decides the dtype unless one is given.
+        layout: The layout.
+        **options: `dtype`, `device` and `requires_grad`, as in torch.
+
+    Example:
+        >>> layout = mw.Layout(mw.Mesh({"dp": 2}), "dp")
+        >>> mw.simulate(lambda: mw.full((4,), 7, layout).to_local(), 2)
+        [tensor([7, 7]), tensor([7, 7])]
+    """
     dtype = options.pop("dtype", None) or torch.full((), fill_value, device="meta").dtype
-    return _made(lambda x: x.fill_(fill_value), (shape,), layout, dtype=dtype, **options)
+    return _create(lambda x: x.fill_(fill_value), (shape,), layout, dtype=dtype, **options)
 
 
 def rand(
     *shape: Any, layout: Layout | None = None, generator: torch.Generator | None = None, **options: Any
 ) -> DistTensor:
-    """Uniform values from 0 to 1, the same in every layout."""
-    return _made(lambda x: x.uniform_(generator=generator), shape, layout, **options)
+    """Create a DistTensor of uniform values from 0 up to 1. A seed gives the same tensor in every layout.
+
+    Args:
+        *shape: The global shape, as a tuple or as separate sizes. The layout may follow it.
+        layout: The layout, unless it follows the shape.
+        generator: The generator to draw from, in place of torch's default one. All ranks should seed it alike.
+        **options: `dtype`, `device` and `requires_grad`, as in torch.
+
+    Example:
+        >>> def program():
+        ...     torch.manual_seed(0)
+        ...     return mw.rand((6,), mw.Layout(mw.Mesh({"dp": mw.world_size()}), "dp")).tolist()
+        >>> mw.simulate(program, 2)[0] == mw.simulate(program, 3)[0]
+        True
+    """
+    return _create(lambda x: x.uniform_(generator=generator), shape, layout, **options)
 
 
 def randn(
     *shape: Any, layout: Layout | None = None, generator: torch.Generator | None = None, **options: Any
 ) -> DistTensor:
-    """Standard normal values, the same in every layout."""
-    return _made(lambda x: x.normal_(generator=generator), shape, layout, **options)
+    """Create a DistTensor of standard normal values. A seed gives the same tensor in every layout.
+
+    Args:
+        *shape: The global shape, as a tuple or as separate sizes. The layout may follow it.
+        layout: The layout, unless it follows the shape.
+        generator: The generator to draw from, in place of torch's default one. All ranks should seed it alike.
+        **options: `dtype`, `device` and `requires_grad`, as in torch.
+
+    Example:
+        >>> def program(notation):
+        ...     layout = mw.Layout(mw.Mesh({"tp": 2}), notation)
+        ...     return mw.randn(4, 4, layout=layout, generator=torch.Generator().manual_seed(0)).tolist()
+        >>> mw.simulate(program, 2, "tp, _") == mw.simulate(program, 2, "_, tp")
+        True
+    """
+    return _create(lambda x: x.normal_(generator=generator), shape, layout, **options)
 
 
 def randint(
     low: int, high: int, shape: Any, layout: Layout, *, generator: torch.Generator | None = None, **options: Any
 ) -> DistTensor:
-    """Integers from `low` up to but not including `high`, the same in every layout."""
+    """Create a DistTensor of random integers. A seed gives the same tensor in every layout.
+
+    Args:
+        low: The least value.
+        high: One more than the greatest value.
+        shape: The global shape.
+        layout: The layout.
+        generator: The generator to draw from, in place of torch's default one. All ranks should seed it alike.
+        **options: `dtype`, which is int64 by default, and `device` and `requires_grad`, as in torch.
+
+    Example:
+        >>> layout = mw.Layout(mw.Mesh({"dp": 2}), "dp")
+        >>> mw.simulate(lambda: sorted(set(mw.randint(1, 4, (100,), layout).tolist())), 2)[0]
+        [1, 2, 3]
+    """
     dtype = options.pop("dtype", None) or torch.int64
-    return _made(lambda x: x.random_(low, high, generator=generator), (shape,), layout, dtype=dtype, **options)
+    return _create(lambda x: x.random_(low, high, generator=generator), (shape,), layout, dtype=dtype, **options)
 
 
-def _made(
+def _create(
     set_values: Callable[[torch.Tensor], object],
     given: tuple[Any, ...],
     layout: Layout | None,
@@ -68,6 +151,7 @@ def _made(
     device: torch.device | str | None = None,
     requires_grad: bool = False,
 ) -> DistTensor:
+    """Allocate a DistTensor and fill it by `set_values`. `given` holds the sizes, and maybe the layout after them."""
     if layout is None and given and isinstance(given[-1], Layout):
         given, layout = given[:-1], given[-1]
     if layout is None:

@@ -1,4 +1,4 @@
-"""A pickled DistTensor is one rank's piece with its layout. It opens only on a rank that holds the same."""
+"""Pickles a DistTensor as one rank's local shard and the layout. It opens only on a rank that holds that shard."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from meshwright.tensor.spec import spec_for
 
 
 def reduce_ex(tensor: DistTensor, protocol: object) -> tuple[Any, ...]:
-    """Plain values only, so that `torch.load` needs to trust nothing but `restore`."""
+    """Implement `__reduce_ex__` with plain values only, so that `torch.load` needs to trust nothing but `restore`."""
     spec, mesh = tensor._spec, tensor._spec.layout.mesh
     state = {name: value for name, value in vars(tensor).items() if name not in ("_local", "_spec", "_aliases")}
     where = dict(zip(mesh.axes, mesh.shape, strict=True)), mesh.ranks, spec.layout.notation(), rank()
@@ -21,7 +21,7 @@ def reduce_ex(tensor: DistTensor, protocol: object) -> tuple[Any, ...]:
 
 
 def restore(
-    piece: torch.Tensor,
+    shard: torch.Tensor,
     shape: Shape,
     axes: dict[str, int],
     ranks: tuple[int, ...],
@@ -31,15 +31,15 @@ def restore(
     requires_grad: bool,
     state: dict[str, Any],
 ) -> DistTensor:
-    """Stored pickles name this function and pass these arguments, so neither may change."""
+    """Rebuild a DistTensor. Stored pickles name this function and pass these arguments, so neither may change."""
     spec = spec_for(tuple(shape), None, Layout(Mesh(axes, ranks), notation), own_batches)
     layout, here = spec.layout, rank()
     replicas = layout.mesh.group(layout.replicated_axes, owner) if owner in layout.mesh else None
     if here not in replicas if replicas else here in layout.mesh:
         raise LayoutError(
-            f'This pickle has the piece of rank {owner} under "{layout}", not of rank {here}. {USE_PLAIN}'
+            f'This pickle has the shard of rank {owner} under "{layout}", not of rank {here}. {USE_PLAIN}'
         )
-    tensor = wrap(piece, spec)
+    tensor = wrap(shard, spec)
     vars(tensor).update(state)
     tensor.requires_grad_(requires_grad)
     return tensor

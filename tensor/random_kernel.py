@@ -1,4 +1,4 @@
-"""The Triton kernel that makes the random bits of `sampling` in one launch. Only a GPU imports this file."""
+"""The Triton kernel that computes the bits of `random.py` in one launch. It is imported only for a GPU."""
 
 from collections.abc import Sequence
 from typing import Any

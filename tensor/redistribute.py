@@ -1,4 +1,4 @@
-"""DistTensors into other layouts: one or many, at once or in the background.
+"""Reshards DistTensors, one or many at a time, and synchronously or in the background.
 
 A gradient is the gradient of the global tensor, in whatever layout. So the backward of a reshard is a reshard.
 """
@@ -18,9 +18,9 @@ from meshwright.placement.topology import Topology
 from meshwright.reshard.buckets import begin_in_buckets
 from meshwright.reshard.executor import begin, execute
 from meshwright.reshard.planner.search import check_options, plan_for
-from meshwright.tensor.debug import Implicit
+from meshwright.tensor.debug import ImplicitTag
 from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, methods, with_layout, wrap, write_count
-from meshwright.tensor.handle import Handle
+from meshwright.tensor.handle import ReshardHandle
 from meshwright.tensor.spec import spec_for
 
 K = TypeVar("K")
@@ -30,45 +30,47 @@ BUCKET_BYTES = 256 * 2**20
 """With no `memory_limit`, tensors that are waited for at once travel together up to this much scratch memory."""
 
 
-class Options(NamedTuple):
+class ReshardOptions(NamedTuple):
+    """The options of `DistTensor.reshard`, and the tag that names its messages in traces and errors."""
+
     topology: Topology | None = None
     memory_limit: int | None = None
     copy: bool = False
     tag: str = "reshard"
 
 
-_PLAIN = Options()
+_DEFAULT_OPTIONS = ReshardOptions()
 
 
-def reshard(tensor: torch.Tensor, layout: Layout, options: Options = _PLAIN) -> DistTensor:
-    """`tensor` in `layout`. A plain tensor counts as replicated."""
+def reshard(tensor: torch.Tensor, layout: Layout, options: ReshardOptions = _DEFAULT_OPTIONS) -> DistTensor:
+    """Return `tensor` in `layout`. A plain tensor counts as replicated."""
     _check(layout, options)
     return _begin([tensor], [layout], options)()[0]
 
 
 def reshard_for(operator: object, tensor: torch.Tensor, layout: Layout) -> DistTensor:
-    """A reshard that an operator needs, and the user did not ask for."""
-    return reshard(tensor, layout, Options(tag=Implicit(operator)))
+    """Reshard on behalf of an operator. `strict(communication=True)` forbids this, as the user did not ask for it."""
+    return reshard(tensor, layout, ReshardOptions(tag=ImplicitTag(operator)))
 
 
 def reshard_method(
     tensor: DistTensor, layout: Layout, topology: Topology | None, memory_limit: int | None, copy: bool, async_op: bool
-) -> DistTensor | Handle[DistTensor]:
+) -> DistTensor | ReshardHandle[DistTensor]:
     """Implement `DistTensor.reshard`."""
-    options = Options(topology, memory_limit, copy)
+    options = ReshardOptions(topology, memory_limit, copy)
     _check(layout, options)
     if not async_op:
         return _begin([tensor], [layout], options)()[0]
     finish = _unless_written([tensor], _begin([tensor], [layout], options, background=True))
-    return Handle(lambda: finish()[0])
+    return ReshardHandle(lambda: finish()[0])
 
 
 def copy_in(tensor: torch.Tensor, layout: Layout) -> DistTensor:
-    """A reshard that never shares memory with `tensor`.
+    """Reshard into new memory, even if no rank's shard changes.
 
-    Backward needs that: autograd takes a new tensor object for unshared, and would make it a leaf's `.grad`.
+    Backward needs that: autograd assumes that a new tensor object shares no memory, and would make it a leaf's `.grad`.
     """
-    return _begin([tensor], [layout], Options(copy=True))()[0]
+    return _begin([tensor], [layout], ReshardOptions(copy=True))()[0]
 
 
 @overload
@@ -90,7 +92,7 @@ def reshard_all(
     memory_limit: int | None = None,
     copy: bool = False,
     async_op: Literal[True],
-) -> Handle[dict[K, DistTensor]]: ...
+) -> ReshardHandle[dict[K, DistTensor]]: ...
 def reshard_all(
     tensors: Mapping[K, torch.Tensor],
     layouts: Mapping[K, Layout],
@@ -99,17 +101,34 @@ def reshard_all(
     memory_limit: int | None = None,
     copy: bool = False,
     async_op: bool = False,
-) -> dict[K, DistTensor] | Handle[dict[K, DistTensor]]:
-    """Each tensor in the layout under its key. They share rounds, and small pieces for one peer share a message.
+) -> dict[K, DistTensor] | ReshardHandle[dict[K, DistTensor]]:
+    """Reshard a dict of tensors together, and return a dict with the same keys.
 
-    All ranks of the meshes pass the same keys. `memory_limit` is for all the tensors together. The options are
-    otherwise those of `DistTensor.reshard`.
+    The tensors share rounds of communication, and small shards for one peer share a message. All ranks of the meshes
+    must pass the same keys.
+
+    Args:
+        tensors: The tensors by key. A plain tensor counts as replicated.
+        layouts: The new layout for each key.
+        topology: The hosts to plan for. The default is the one given to `set_topology`.
+        memory_limit: The most bytes of scratch memory that a rank may use, for all the tensors together.
+        copy: Whether to return new memory also for a tensor whose shards do not change.
+        async_op: Whether to return a handle, whose `wait()` returns the dict. Do not write to the tensors before that.
+
+    Example:
+        >>> def program():
+        ...     mesh = mw.Mesh({"fsdp": 2})
+        ...     state = {name: mw.ones((4,), mw.Layout(mesh, "fsdp")) for name in ("weight", "bias")}
+        ...     whole = mw.reshard_all(state, dict.fromkeys(state, mw.Layout(mesh, "_")))
+        ...     return whole["bias"].to_local().tolist(), mw.counters().messages_received
+        >>> mw.simulate(program, 2)[0]
+        ([1.0, 1.0, 1.0, 1.0], 1)
     """
     if not (isinstance(tensors, Mapping) and isinstance(layouts, Mapping)):
         raise LayoutError("reshard_all takes two dicts with the same keys: one of tensors, and one of layouts.")
     if odd := [key for key in (*tensors, *layouts) if key not in tensors or key not in layouts]:
         raise LayoutError(f"reshard_all needs a tensor and a layout for each key, but {odd} have only one.")
-    given, options = list(tensors), Options(topology, memory_limit, copy)
+    given, options = list(tensors), ReshardOptions(topology, memory_limit, copy)
     # Ranks may have filled their dicts in different orders, and messages match by order.
     keys = sorted(given, key=_order)
     for key in keys:
@@ -128,17 +147,18 @@ def reshard_all(
         moved = dict(zip(keys, finish(), strict=True))
         return {key: moved[key] for key in given}
 
-    return Handle(by_key) if async_op else by_key()
+    return ReshardHandle(by_key) if async_op else by_key()
 
 
 def _order(key: object) -> str:
-    """Strings, integers and tuples of them read the same on every rank. Other keys stay in their dict's order."""
+    """Return a sort key on which ranks agree for strings, integers and their tuples. Other keys keep their order."""
     if isinstance(key, tuple):
         return f"({','.join(map(_order, key))})"
     return repr(key) if isinstance(key, str | int) else ""
 
 
 def check_plain(tensor: object, function: str) -> torch.Tensor:
+    """Return `tensor` if it is a plain dense tensor, and otherwise raise an error that names `function`."""
     if isinstance(tensor, DistTensor):
         raise LayoutError(f"{function} takes a plain tensor. To change a DistTensor's layout, use x.reshard(layout).")
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
@@ -146,7 +166,7 @@ def check_plain(tensor: object, function: str) -> torch.Tensor:
     return tensor
 
 
-def _check(layout: Layout, options: Options) -> None:
+def _check(layout: Layout, options: ReshardOptions) -> None:
     check_options(options.topology, options.memory_limit)
     check_layout(layout, "layout")
     check_mesh(layout.mesh)
@@ -155,7 +175,7 @@ def _check(layout: Layout, options: Options) -> None:
 def _begin(
     tensors: Sequence[torch.Tensor],
     layouts: Sequence[Layout],
-    options: Options,
+    options: ReshardOptions,
     names: Sequence[str] | None = None,
     *,
     background: bool = False,
@@ -163,7 +183,7 @@ def _begin(
     """Start the messages now, outside autograd. The returned function waits, and joins the results to the graph."""
     topology, limit, copy = options.topology or communicator().topology, options.memory_limit, options.copy
     results: list[Any] = list(tensors)
-    numbers, moving, plans, pieces = [], [], [], []
+    numbers, moving, plans, shards = [], [], [], []
     for i, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True)):
         if not isinstance(tensor, DistTensor):
             results[i] = Distribute.apply(check_plain(tensor, "distribute"), Layout.of(layout.mesh), layout)
@@ -173,24 +193,24 @@ def _begin(
             numbers.append(i)
             moving.append(tensor)
             plans.append(plan)
-            pieces.append(local_of(tensor))
+            shards.append(local_of(tensor))
     # Nothing counts the writes to an inference tensor. So it travels as a copy, or at once if memory is limited.
-    unguarded = background and any(piece.is_inference() for piece in pieces)
-    if unguarded and limit is None:
-        pieces = [x.clone() if plan.rounds and x.is_inference() else x for plan, x in zip(plans, pieces, strict=True)]
+    writes_uncounted = background and any(shard.is_inference() for shard in shards)
+    if writes_uncounted and limit is None:
+        shards = [x.clone() if plan.rounds and x.is_inference() else x for plan, x in zip(plans, shards, strict=True)]
     if names is None:
-        arrive = begin(plans, pieces, tag=options.tag)
+        arrive = begin(plans, shards, tag=options.tag)
     else:
         names = [names[i] for i in numbers]
-        arrive = begin_in_buckets(plans, pieces, names, BUCKET_BYTES if limit is None and not background else limit)
-    if unguarded and limit is not None:
+        arrive = begin_in_buckets(plans, shards, names, BUCKET_BYTES if limit is None and not background else limit)
+    if writes_uncounted and limit is not None:
         arrive = partial(list, arrive())
     with torch_compat.without_torch_function():
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in moving)
 
     def wrapped() -> list[DistTensor]:
         found = []
-        for tensor, plan, old, new in zip(moving, plans, pieces, arrive(), strict=True):
+        for tensor, plan, old, new in zip(moving, plans, shards, arrive(), strict=True):
             if new is old and not copy:
                 found.append(alias(tensor, new, plan.dst, tracked=tracked))
             else:
@@ -207,7 +227,10 @@ def _begin(
 
 
 def _unless_written(tensors: Sequence[torch.Tensor], finish: Callable[[], T]) -> Callable[[], T]:
-    """Messages are sent straight from the pieces, so a write before `finish` may reach some peers and not others."""
+    """Wrap `finish` so that it raises if a tensor has been written to in the meantime.
+
+    Messages are sent straight from the local shards, so such a write may have reached some peers and not others.
+    """
 
     def writes() -> list[int]:
         return [write_count(x) for x in tensors if isinstance(x, DistTensor)]
@@ -226,7 +249,7 @@ def _unless_written(tensors: Sequence[torch.Tensor], finish: Callable[[], T]) ->
 class _Reshard(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, wrapped: Callable[[], list[DistTensor]], options: Options, names: Any, *tensors: DistTensor
+        ctx: Any, wrapped: Callable[[], list[DistTensor]], options: ReshardOptions, names: Any, *tensors: DistTensor
     ) -> tuple[DistTensor, ...]:
         ctx.layouts, ctx.options, ctx.names = [x._spec.layout.with_partials() for x in tensors], options, names
         ctx.set_materialize_grads(False)
@@ -251,10 +274,10 @@ class Distribute(torch.autograd.Function):
         ranks = sorted({*origin.mesh.ranks, *layout.mesh.ranks})
         ctx.everywhere = Layout.of(origin.mesh if len(ranks) == origin.mesh.size else Mesh({"all": len(ranks)}, ranks))
         plan = plan_for(tuple(whole.shape), origin, layout, whole.dtype)
-        piece = whole.new_empty(plan.dst.local_shape(plan.shape, communicator().rank))
+        shard = whole.new_empty(plan.dst.local_shape(plan.shape, communicator().rank))
         if communicator().rank in ranks:
-            execute([plan], [whole.detach()], [piece], "distribute")
-        return wrap(piece, spec_for(plan.shape, None, layout, False))
+            execute([plan], [whole.detach()], [shard], "distribute")
+        return wrap(shard, spec_for(plan.shape, None, layout, False))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""What all ranks know about a DistTensor."""
+"""The metadata of a DistTensor, which is the same on all ranks."""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,16 +12,19 @@ from meshwright.placement.layout import Layout, Shape
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Spec:
-    """Made by `spec_for`, which reuses them, so that caches can key on identity."""
+    """A DistTensor's global shape, strides and layout. `spec_for` interns specs, so that caches can key on identity."""
 
     shape: Shape
     stride: Shape
-    """Only metadata: it lets torch decide as on one device what is a view and what is a copy."""
+    """The strides describe no memory. They let torch decide as on one device what is a view and what is a copy."""
     layout: Layout
     own_batches: bool
-    """It comes from a parameter of `fully_shard`, under which plain tensors differ by rank and must not meet it."""
+    """Whether the tensor derives from a parameter of `fully_shard`, under which each rank has its own batch.
+
+    Plain tensors then differ by rank, so an operator must not take them for replicated.
+    """
     split_dims: frozenset[int]
-    """Those in which ranks differ, each counted both from the first dim and from the last."""
+    """These are the dims that are sharded over more than one rank. Each is listed as a negative number too."""
     is_contiguous: bool
     _local_shapes: dict[int, Shape] = field(default_factory=dict, repr=False)
 
@@ -31,8 +34,8 @@ class Spec:
         return self._local_shapes[rank]
 
 
-class Facts(NamedTuple):
-    """What ranks must agree on about an operand, as a part of a purpose."""
+class OperandInfo(NamedTuple):
+    """The shape, dtype and layout of an operand. They go into a collective's tag, so that ranks can compare them."""
 
     shape: Shape
     dtype: torch.dtype
@@ -45,7 +48,7 @@ class Facts(NamedTuple):
 
 @lru_cache(maxsize=16384)
 def spec_for(shape: Shape, stride: Shape | None, layout: Layout, own_batches: bool, /) -> Spec:
-    """The spec of a tensor; with no `stride`, of a contiguous one."""
+    """Return the interned spec of a tensor. A `stride` of None stands for a contiguous tensor."""
     dense = tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
     if stride is None:
         return spec_for(shape, dense, layout, own_batches)

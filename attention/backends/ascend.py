@@ -80,7 +80,7 @@ class Ascend(Tiled):
         return plain and request.whole is not None and _fits(request.whole)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
-        """On (batch, seq, heads, dim). Packed sequences are one row of that."""
+        """Run a whole call on tensors of (batch, seq, heads, dim). Packed sequences form one row of the batch."""
         # The operator takes no keep_prob of 0.
         options: dict[str, object] = {"scale": scale, "keep_prob": 1 - dropout or 1.0}
         if mask.right == 0:
@@ -96,7 +96,7 @@ class Ascend(Tiled):
 
 
 def default_alignment(q: object) -> str | None:
-    """What NPU_FA2_SPARSE_MODE asks of flash-attn's functions on an NPU, whichever kernel then serves them."""
+    """Return the alignment that NPU_FA2_SPARSE_MODE sets for flash-attn's functions on an NPU, whatever the kernel."""
     if not isinstance(q, Tensor) or q.device.type != DEVICE or (mode := os.getenv("NPU_FA2_SPARSE_MODE")) is None:
         return None
     for alignment, number in _SPARSE_MODES.items():
@@ -106,6 +106,7 @@ def default_alignment(q: object) -> str | None:
 
 
 def _fits(whole: WholeCall) -> bool:
+    """Return whether the operator can take a whole call: it is within the limits, and has a specified result."""
     batch, heads, mask = whole
     sizes = (batch, _MOST_ROWS), (heads, _MOST_HEADS), (mask.queries, _MOST_TOKENS), (mask.keys, _MOST_TOKENS)
     if not all(0 < size <= most for size, most in sizes) or ((mask.query_edges or mask.key_edges) and batch > 1):
@@ -119,14 +120,14 @@ def _fits(whole: WholeCall) -> bool:
 
 
 def _causal(device: torch.device, alignment: str | None) -> dict[str, object]:
-    """The operator's arguments for a causal mask with this alignment, if there is one."""
+    """Return the operator's arguments for a causal mask with this alignment. None stands for no mask."""
     return (
         {} if alignment is None else {"atten_mask": _compressed_mask(device), "sparse_mode": _SPARSE_MODES[alignment]}
     )
 
 
 def _lengths(mask: Mask) -> np.ndarray:
-    """(2, sequences): the queries and the keys of each that has any."""
+    """Return the numbers of queries and of keys in each sequence that is not empty, as (2, sequences)."""
     sides = (mask.query_edges, mask.queries), (mask.key_edges, mask.keys)
     found = np.diff(np.stack([edges.array[0] if edges else np.array([0, size]) for edges, size in sides]))
     return found[:, found.any(0)]
@@ -134,7 +135,7 @@ def _lengths(mask: Mask) -> np.ndarray:
 
 @cache
 def _compressed_mask(device: torch.device) -> Tensor:
-    """It stands for a causal mask of any size. True hides."""
+    """Return the fixed tensor that the operator takes for a causal mask of any size. True hides a pair."""
     # Autograd saves it, maybe in a later call than the one that made it.
     with torch.inference_mode(False):
         return to_device(torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1), device)

@@ -1,4 +1,4 @@
-"""A block is a rank's queries with some keys. This is what a kernel is told of it, besides the tensors."""
+"""What a kernel is given. A block is a rank's queries together with one chunk of keys and values."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -24,16 +24,18 @@ class BlockMask:
     """A mask, cut to a block. `rows` is the batch size, or 1 where the whole batch shares a row."""
 
     keys: Span
-    """The block's keys, in global indices."""
+    """These are the block's keys, in global indices."""
     bounds: np.ndarray
-    """int32 (runs, rows, queries, 2). A query sees the block's keys from start to stop, in each of its 1 or 2 runs.
-    The runs do not overlap, and an empty one is (0, 0)."""
+    """It is int32 (runs, rows, queries, 2): the start and stop of each of a query's 1 or 2 runs of visible keys.
+
+    They count from the block's first key. The runs do not overlap, and an empty one is (0, 0).
+    """
     holes: np.ndarray | None
-    """bool (rows, keys): keys that no query sees, whatever `bounds` says."""
+    """It is bool (rows, keys), and True for the keys that no query sees, whatever `bounds` says."""
     diagonals: np.ndarray
-    """(rows, queries). A query's distance to a key is that of its diagonal to the key's entry in `key_indices`."""
+    """It is (rows, queries). ALiBi's distance is that from a query's diagonal to a key's entry in `key_indices`."""
     memo: dict[Hashable, Any] = field(default_factory=dict)
-    """What a back end has worked out from this mask. Later calls share it, in and out of inference mode."""
+    """Back ends cache here what they derive from the mask. Later calls share it, in and out of inference mode."""
     _tensors: dict[tuple[MaskArrayName, torch.device], Tensor] = field(default_factory=dict)
 
     @cached_property
@@ -45,7 +47,7 @@ class BlockMask:
         return tuple(cover(self.bounds))
 
     def tensor(self, part: MaskArrayName, device: torch.device) -> Tensor:
-        """One of the arrays, on a device. It is copied there once."""
+        """Return one of the arrays as a tensor on a device. It is copied there only once."""
         if (part, device) not in self._tensors:
             self._tensors[part, device] = to_device(torch.tensor(getattr(self, part), device="cpu"), device)
         return self._tensors[part, device]
@@ -69,20 +71,22 @@ class Scores:
     scale: float
     softcap: float = 0.0
     slopes: Tensor | None = None
-    """(batch, heads, queries)"""
+    """Its shape is (batch, heads, queries)."""
     bias: Tensor | None = None
-    """(batch, heads, queries, keys), of which the keys never broadcast. Additive, or bool with True for seen."""
+    """It is (batch, heads, queries, keys), and the keys never broadcast. It is additive, or bool with True for seen."""
     shift: Tensor | None = None
-    """(batch, heads, queries). It is subtracted last, and keeps the lse small in rows whose whole bias is huge."""
+    """It is (batch, heads, queries). Subtracted last, it keeps the lse small in rows whose whole bias is huge."""
     dropout: Dropout | None = None
     kept_keys: Tensor | None = None
-    """bool (batch, keys): False hides a key. It holds the padding that the host has not read."""
+    """It is bool (batch, keys), and False hides a key. It holds the padding that the host has not read."""
     runs: Tensor | None = None
-    """int32 (batch, queries, 2): each query's keys under documents that the host has not read. They lie within the
-    mask's bounds, and never fall from one query to the next. Only a call with one block has them."""
+    """It is int32 (batch, queries, 2): each query's run of keys, for documents that the host has not read.
+
+    The runs lie within the mask's bounds, and never decrease along the queries. Only a call with one block has them.
+    """
 
     def of_keys(self, keys: Span) -> "Scores":
-        """These scores for some of the keys."""
+        """Return these scores restricted to some of the keys."""
         bias = None if self.bias is None else taken(self.bias, 3, keys)
         kept = None if self.kept_keys is None else taken(self.kept_keys, 1, keys)
         return replace(self, bias=bias, kept_keys=kept, dropout=self.dropout and self.dropout.of_keys(keys))
@@ -104,10 +108,10 @@ class Upstream(NamedTuple):
     grad: Tensor
     out: Tensor
     lse: Tensor
-    """0 for a row that sees nothing."""
+    """It is 0 for a row that sees no key."""
     lse_grad: Tensor | None
     delta: Tensor
-    """sum(grad * out) - lse_grad. A score's gradient is its weight times (grad.v - delta)."""
+    """It is sum(grad * out) - lse_grad. A score's gradient is its weight times (grad.v - delta)."""
 
 
 class Gradients(NamedTuple):

@@ -1,4 +1,4 @@
-"""One name for two back ends: one for the CPU, and one for all else."""
+"""A back end that passes each call to one of two others: one for the CPU, and one for accelerators."""
 
 from dataclasses import dataclass
 

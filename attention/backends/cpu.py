@@ -55,15 +55,18 @@ class FusedOnCpu(Backend):
 
 
 def at_width(x: Tensor, width: int) -> Tensor:
-    """Fused kernels take one head dim for all inputs, and are silently wrong on a last stride other than 1."""
+    """Pad the head dim to `width`, and give it a stride of 1.
+
+    Fused kernels take one head dim for all inputs, and are silently wrong on any other stride.
+    """
     x = x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3]))
     return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def backward_operands(block: Block, upstream: Upstream, multiple: int = 1) -> list[Tensor]:
-    """grad, q, k, v and out at one width.
+    """Return grad, q, k, v and out, padded to one head dim.
 
-    The kernels work out delta as sum(grad * out). So the lse's gradient goes in one more column, where v is 0.
+    The kernels compute delta as sum(grad * out). So the lse's gradient goes in one more column, where v is 0.
     """
     grad, out = upstream.grad, upstream.out
     if upstream.lse_grad is not None:
@@ -80,7 +83,7 @@ def add_parts(gradients: Gradients, tile: Tile, parts: Sequence[Tensor]) -> None
 
 
 def _masked_tiles(block: Block) -> Iterator[tuple[Tile, Tensor | None]]:
-    """Tiles with their additive masks. The kernel is silently wrong on a float32 mask with float64 inputs."""
+    """Yield tiles with additive masks, in the accumulation dtype: float64 inputs go wrong with a float32 mask."""
     mask, scores, device, dtype = block.mask, block.scores, block.q.device, accumulation_dtype(block.q.dtype)
     dense = mask.holes is not None or scores.bias is not None or scores.slopes is not None
     for whole in mask.tiles:
@@ -94,5 +97,5 @@ def _masked_tiles(block: Block) -> Iterator[tuple[Tile, Tensor | None]]:
 
 
 def _is_shifted(block: Block, tile: Tile) -> bool:
-    """The kernel cannot subtract anything after it has added its mask."""
+    """Return whether a tile's scores have a shift. The fused kernel cannot subtract one after it adds its mask."""
     return block.scores.shift is not None and bool(rows_of(block.scores.shift, tile).any())

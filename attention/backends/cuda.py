@@ -87,7 +87,7 @@ class FusedOnCuda(Tiled):
 
 
 def in_torchs_order(device: torch.device, dtype: torch.dtype) -> list[FusedOperator]:
-    """The operators that `sdpa_kernel` leaves on, starting with the one that torch would take on this GPU."""
+    """Return the operators that `sdpa_kernel` leaves on, starting with the one that torch would take on this GPU."""
     switches = [(FLASH, cuda.flash_sdp_enabled()), (CUDNN, cuda.cudnn_sdp_enabled())]
     found: list[FusedOperator] = [operator for operator, enabled in switches if enabled]
     if len(found) == 2:
@@ -101,7 +101,7 @@ def in_torchs_order(device: torch.device, dtype: torch.dtype) -> list[FusedOpera
 
 
 def _parameters(block: Block, tile: Tile, width: int) -> Any:
-    """A tile as torch's checks take it. They know the GPU's limits, and what `sdpa_kernel` has turned off.
+    """Describe a tile for torch's checks, which know the GPU's limits and what `sdpa_kernel` has turned off.
 
     On some GPUs backward has tighter limits, which torch applies only to inputs that need a gradient.
     """
@@ -114,7 +114,7 @@ def _parameters(block: Block, tile: Tile, width: int) -> Any:
 
 
 def _sizes(inputs: Sequence[Tensor]) -> tuple[None, None, int, int, float]:
-    """The arguments of both backward operators that say that the batch is not packed and has no dropout."""
+    """Return the arguments that tell either backward operator that the batch is not packed and has no dropout."""
     return None, None, inputs[1].shape[2], inputs[2].shape[2], 0.0
 
 

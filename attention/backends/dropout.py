@@ -22,13 +22,13 @@ class Dropout:
     probability: float
     seed: int
     query_bits: Tensor
-    """int32 (batch, heads, queries)"""
+    """It is int32 (batch, heads, queries)."""
     key_bits: Tensor
-    """int32 (keys,). Empty until `of_keys` has chosen a block's."""
+    """It is int32 (keys,), and empty until `of_keys` has chosen a block's keys."""
 
     @staticmethod
     def of(probability: float, seed: int, queries: Region, shape: Shape, device: torch.device) -> "Dropout":
-        """For a rank's region of all the queries, which are (batch, heads, seq)."""
+        """Draw the bits for a rank's region of the queries, whose global `shape` is (batch, heads, seq)."""
         return Dropout(probability, seed, _bits(queries, shape, seed, device), _bits(((),), (0,), seed, device))
 
     def of_keys(self, keys: Span) -> "Dropout":
@@ -41,7 +41,7 @@ class Dropout:
 
     @property
     def gain(self) -> float:
-        """The factor of the weights that are kept."""
+        """Return the factor by which the weights that are kept are scaled up."""
         return 1 / (1 - self.probability) if self.probability < 1 else 0.0
 
     def dropped(self, batch: slice, queries: slice, keys: slice) -> Tensor:

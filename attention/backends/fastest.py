@@ -64,7 +64,7 @@ class Fastest(Tiled):
 
 @cache
 def passes_trial(operator: FusedOperator, device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    """The operators are private to torch, which may change what they take or return in any release."""
+    """Try an operator once. They are private to torch, which may change what they take or return in any release."""
     return passes(operator.name, _OnTrial(operator), device, dtype, width, width, tokens=2 * ALIGNMENT)
 
 
@@ -77,7 +77,7 @@ class _OnTrial(Tiled):
 
 
 def _suits_operators(block: Block) -> bool:
-    """Triton takes any block in one launch, and merges its result inside that launch."""
+    """Return whether a block's tiles are few or large enough to beat Triton, which needs one launch with no merge."""
     q, mask = block.q, block.mask
     if _count_tiles not in mask.memo:
         mask.memo[_count_tiles] = _count_tiles(mask)
@@ -88,7 +88,7 @@ def _suits_operators(block: Block) -> bool:
 
 
 def _count_tiles(mask: BlockMask) -> tuple[int, float] | None:
-    """The number of tiles, and the mean visible pairs in a row of the batch. None if some tile needs a mask."""
+    """Return the number of tiles and the mean visible pairs in a row of the batch, or None if a tile needs a mask."""
     tiles = 0
     for tile in cover(mask.bounds):
         if tile.kind == "partial":

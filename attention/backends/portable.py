@@ -1,4 +1,4 @@
-"""Every option on any device, in plain torch. It writes out one small tile of scores at a time."""
+"""The back end that has every option on any device, in plain torch. It computes one small tile of scores at a time."""
 
 from collections.abc import Iterable, Iterator
 
@@ -58,7 +58,7 @@ def backward_tiles(tiles: Iterable[Tile], block: Block, upstream: Upstream, grad
 
 
 def tile_scores(tiles: Iterable[Tile], block: Block) -> Iterator[tuple[Tile, Tensor, Tensor | None]]:
-    """Small tiles, each with its scores, and under a softcap with the tanh in them."""
+    """Cut tiles into small ones, and yield each with its scores and, under a softcap, the tanh for backward."""
     q, k, _, mask, options = block
     dtype = accumulation_dtype(q.dtype)
     for tile in (part for whole in tiles for part in small_tiles(whole, mask, q.device)):
@@ -76,10 +76,10 @@ def tile_scores(tiles: Iterable[Tile], block: Block) -> Iterator[tuple[Tile, Ten
 
 
 def _product(rows: Tensor, shared: Tensor) -> Tensor:
-    """Each head's rows times the matrix of its KV head."""
+    """Multiply each head's rows by the matrix of its KV head."""
     return (_grouped(rows, shared.shape[1]) @ shared.to(rows.dtype)).view(*rows.shape[:3], -1)
 
 
 def _grouped(x: Tensor, kv_heads: int) -> Tensor:
-    """The rows of all heads that share a KV head, as one matrix."""
+    """Stack the rows of all heads that share a KV head into one matrix."""
     return x.reshape(len(x), kv_heads, -1, x.shape[3])

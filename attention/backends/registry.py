@@ -21,13 +21,28 @@ _backends: dict[str, Backend] = {
     "triton": Triton(),
     "ascend": ascend.Ascend(),
 }
-"""Slowest first."""
+"""The built-in back ends are listed slowest first, and registered ones follow."""
 
 _BUILT_IN = frozenset(_backends)
 
 
 def register_backend(name: str, backend: Backend) -> None:
-    """Make `backend=name` run a kernel of your own. "auto" asks it before all that were registered earlier."""
+    """Make a kernel of your own available as `backend=name`. "auto" asks it before all that were registered earlier.
+
+    Args:
+        name: A name that no back end has yet.
+        backend: An instance of a subclass of `Backend`, whose docstring shows a complete kernel.
+
+    Example:
+        >>> class Draft(mw.attention.Backend):
+        ...     forward = backward = None
+        ...     def refusal(self, request):
+        ...         return "it is not written yet"
+        >>> mw.attention.register_backend("draft", Draft())
+        >>> mw.ring_attention(*torch.ones(3, 1, 4, 2, 8), backend="draft")
+        Traceback (most recent call last):
+        meshwright.UnsupportedError: The back end "draft" cannot serve this call: it is not written yet. ...
+    """
     if not isinstance(name, str) or name == "auto" or name in _backends:
         raise LayoutError(f"A back end needs a new name, not {name!r}. These are taken: auto, {', '.join(_backends)}.")
     if not isinstance(backend, Backend):
@@ -47,7 +62,7 @@ def backend_for(name: str, request: Request) -> Backend:
 
 
 def takes_device_masks(name: str, device: torch.device) -> bool:
-    """Whether every kernel that this name may stand for can apply masks that the host has not read."""
+    """Return whether every kernel that this name may stand for can apply masks that the host has not read."""
     if name == "auto":
         # An NPU would lose its fused operator, which costs more than a wait.
         return _backends.keys() <= _BUILT_IN and device.type != ascend.DEVICE

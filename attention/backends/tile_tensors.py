@@ -1,4 +1,4 @@
-"""A tile's mask and additive terms as tensors, for the kernels that are made of torch operators."""
+"""Builds a tile's mask and bias as tensors, for the kernels that are made of torch operators."""
 
 from collections.abc import Iterator
 
@@ -10,12 +10,12 @@ from meshwright.attention.masks.tiles import Tile, subdivided
 
 
 def small_tiles(tile: Tile, mask: BlockMask, device: torch.device) -> Iterator[Tile]:
-    """Parts whose scores can be written out. A CPU's should stay in its cache; an accelerator's should fill it."""
+    """Cut a tile into parts whose scores fit in a CPU's cache, or are large enough to keep an accelerator busy."""
     return subdivided(tile, mask.bounds, *((128, 1024) if device.type == "cpu" else (512, 2048)))
 
 
 def rows_of(x: Tensor, tile: Tile) -> Tensor:
-    """A tile's part of a tensor that starts with (batch, heads, queries), where those dims may broadcast."""
+    """Return a tile's part of a tensor that starts with (batch, heads, queries), where those dims may broadcast."""
     return x[tile.batch if len(x) > 1 else slice(None), :, tile.queries if x.shape[2] > 1 else slice(None)]
 
 
@@ -24,7 +24,7 @@ def keys_of(x: Tensor, tile: Tile) -> Tensor:
 
 
 def tile_mask(tile: Tile, mask: BlockMask, scores: Scores, device: torch.device) -> Tensor | None:
-    """The pairs of a full or partial tile that do not count, broadcast to (batch, heads, queries, keys)."""
+    """Return True for the hidden pairs of a full or partial tile. It broadcasts to (batch, heads, queries, keys)."""
     parts = []
     runs = None
     if scores.runs is not None:
@@ -46,7 +46,7 @@ def tile_mask(tile: Tile, mask: BlockMask, scores: Scores, device: torch.device)
 
 
 def tile_bias(tile: Tile, mask: BlockMask, scores: Scores, dtype: torch.dtype) -> Tensor | None:
-    """ALiBi plus the bias, broadcast to (batch, heads, queries, keys)."""
+    """Return the sum of ALiBi and the bias in a tile. It broadcasts to (batch, heads, queries, keys)."""
     bias = None
     if scores.bias is not None and scores.bias.dtype != torch.bool:
         bias = rows_of(scores.bias, tile)[..., tile.keys].to(dtype)
@@ -61,7 +61,7 @@ def tile_bias(tile: Tile, mask: BlockMask, scores: Scores, dtype: torch.dtype) -
 def shift_for(
     mask: BlockMask, scores: Scores, bias: Tensor, sink: Tensor | None, batch: int, dtype: torch.dtype
 ) -> Tensor | None:
-    """Each row's largest visible bias, or its sink, where that is huge. On the CPU, None if it is in no row.
+    """Return each row's largest visible bias or sink if that is huge, and else 0. On the CPU, all 0 gives None.
 
     In a row that is all `finfo.min`, an lse would round away the number of keys. Blocks would then merge with the
     wrong weights, and backward would give each key a weight of 1.

@@ -17,7 +17,7 @@ MULTIPLE = 8
 """The operators read 16 bytes at a time, so head dims are padded to a multiple of this."""
 
 UNSUPPORTED = frozenset({"softcap", "dropout_p", "alibi_slopes", "attn_mask"})
-"""The options that change the scores inside a tile."""
+"""No fused operator takes these options, which change the scores inside a tile."""
 
 
 class FusedOperator(ABC):
@@ -27,15 +27,15 @@ class FusedOperator(ABC):
 
     @abstractmethod
     def takes(self, block: Block, tile: Tile, width: int, *, backward: bool) -> bool:
-        """Whether it can compute this tile with the head dim `width`."""
+        """Return whether the operator can compute this tile with the head dim `width`."""
 
     @abstractmethod
     def forward(self, inputs: Sequence[Tensor], causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        """The result and the lse, from q, k and v."""
+        """Return the result and the lse. The inputs are q, k and v."""
 
     @abstractmethod
     def backward(self, inputs: Sequence[Tensor], lse: Tensor, causal: bool, scale: float) -> Sequence[Tensor]:
-        """dq, dk and dv, from grad, q, k, v and out. `out` and `lse` are those of the whole row of keys."""
+        """Return dq, dk and dv. The inputs are grad, q, k, v and out. `out` and `lse` are over all keys of a row."""
 
 
 Assignment = list[tuple[Tile, FusedOperator | None]]
@@ -51,7 +51,7 @@ class Tiled(Backend):
         return next((x for x in self.operators if x.takes(block, tile, width, backward=backward)), None)
 
     def assignment(self, block: Block, *, backward: bool, lse_grad: bool = False) -> Assignment | None:
-        """The operator for each tile, or None if the whole block goes to `fallback`."""
+        """Return the operator for each tile, or None if the whole block goes to `fallback`."""
         if not is_plain(block):
             return None
         width = _width(block, lse_grad)
@@ -88,7 +88,7 @@ class Tiled(Backend):
             add_parts(gradients, tile, parts)
 
     def forward_alone(self, block: Block) -> tuple[Tensor, Tensor] | None:
-        """The result and the lse of a call that has no other block, if one tile covers it.
+        """Return the result and the lse of a call that has no other block, if one tile covers it.
 
         With nothing to merge, the passes over a float32 result are saved. At a few thousand keys, they would move
         more bytes than the operator does.
@@ -99,7 +99,7 @@ class Tiled(Backend):
         return out[..., : block.v.shape[3]], lse
 
     def backward_alone(self, block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> list[Tensor] | None:
-        """dq, dk and dv of such a call, in the inputs' dtype."""
+        """Return dq, dk and dv of a call like that of `forward_alone`, in the inputs' dtype."""
         if (found := self._only_tile(block, backward=True)) is None:
             return None
         inputs = [at_width(x, _width(block)) for x in (grad, *block[:3], out)]
@@ -107,7 +107,7 @@ class Tiled(Backend):
         return [part[..., : x.shape[3]] for part, x in zip(parts, block[:3], strict=True)]
 
     def _only_tile(self, block: Block, *, backward: bool) -> tuple[FusedOperator, bool] | None:
-        """The operator that takes all of the block in one call, and whether that call is causal."""
+        """Return the operator that takes all of the block in one call, and whether that call is causal."""
         match self.assignment(block, backward=backward):
             case [(tile, FusedOperator() as operator)]:
                 if tile[:3] == (slice(None), slice(0, block.q.shape[2]), slice(0, block.k.shape[2])):
@@ -116,13 +116,13 @@ class Tiled(Backend):
 
 
 def is_plain(block: Block) -> bool:
-    """Whether the tiles say all about the mask. The operators scale after they mask, so the scale must be positive."""
+    """Return whether the tiles describe the whole mask. The scale must be positive, as operators apply it last."""
     scores = block.scores
     return block.mask.holes is None and scores.kept_keys is None and scores.runs is None and scores.scale > 0
 
 
 def dense(x: Tensor) -> Tensor:
-    """(batch, heads, seq, dim), aligned and with exactly the strides of a new (batch, seq, heads, dim) tensor."""
+    """Return x, of (batch, heads, seq, dim), aligned and with the strides of a new (batch, seq, heads, dim) tensor."""
     x = x.transpose(1, 2)
     x = x.clone(memory_format=torch.contiguous_format) if x.storage_offset() % MULTIPLE else x.contiguous()
     # A contiguous tensor may still have any stride in a dim of size 1.
@@ -130,5 +130,5 @@ def dense(x: Tensor) -> Tensor:
 
 
 def _width(block: Block, lse_grad: bool = False) -> int:
-    """The head dim that the operators get. The lse's gradient takes one more column of the values."""
+    """Return the head dim that the operators get. The lse's gradient takes one more column of the values."""
     return -(-max(block.q.shape[3], block.v.shape[3] + lse_grad) // MULTIPLE) * MULTIPLE

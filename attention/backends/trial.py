@@ -1,4 +1,4 @@
-"""A small block through a kernel and through the portable one, to learn whether the first works on this machine."""
+"""Compares a kernel with the portable one on a small block, to learn whether it works on the user's machine."""
 
 import warnings
 
@@ -16,7 +16,7 @@ from meshwright.placement.region import span_of
 def passes(
     name: str, backend: Backend, device: torch.device, dtype: torch.dtype, dim: int, value_dim: int, *, tokens: int
 ) -> bool:
-    """Whether the kernel is right in causal attention with grouped heads. If it is not, a warning says why."""
+    """Return whether the kernel is right in causal attention with grouped heads. If it is not, a warning says why."""
     try:
         with without_dispatch_modes():
             fault = _disagreement(backend, device, dtype, dim, value_dim, tokens)
@@ -36,7 +36,7 @@ def passes(
 def _disagreement(
     backend: Backend, device: torch.device, dtype: torch.dtype, dim: int, value_dim: int, tokens: int
 ) -> str | None:
-    """What the kernel gets wrong, or None. It leaves the random state alone."""
+    """Return what the kernel gets wrong, or None. This leaves torch's random state alone."""
     generator, span = torch.Generator().manual_seed(0), span_of([range(tokens)])
     q, k, v, grad = (
         torch.randn(1, tokens, heads, size, generator=generator, device="cpu").to(device, dtype).transpose(1, 2)

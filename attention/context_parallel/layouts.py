@@ -1,4 +1,4 @@
-"""The layouts in which a ring runs."""
+"""The layouts of q, k and v in which a ring can run, including those that shard heads instead (Ulysses)."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -29,16 +29,19 @@ class AttentionSizes(NamedTuple):
 
 
 class QKVLayouts(NamedTuple):
-    """Both layouts split the batch alike, heads by whole KV groups, and the sequence over the same axes."""
+    """The layouts of q and of k and v for one call.
+
+    Both shard the batch alike, the heads by whole KV groups, and the sequence over the same mesh axes.
+    """
 
     q: Layout
     kv: Layout
     repeats: int = 1
-    """How often each KV head is repeated first, so that its group can be divided."""
+    """Each KV head is first repeated this often, so that its group of query heads can be divided among ranks."""
 
     @property
     def axes(self) -> tuple[str, ...]:
-        """The axes of the ring."""
+        """Return the mesh axes that shard the sequence, and so form the ring."""
         return self.q.partitions(4)[1].axes
 
     @property
@@ -46,7 +49,7 @@ class QKVLayouts(NamedTuple):
         return self.q.mesh.count(self.axes)
 
     def sequences(self, sizes: AttentionSizes, rank: int) -> tuple[tuple[int, ...], tuple[Span, ...], tuple[Span, ...]]:
-        """The ranks of `rank`'s ring, the queries of each, and the keys of each."""
+        """Return the ranks of the ring that `rank` is in, the queries of each, and the keys of each."""
         mesh = self.q.mesh
         ranks, q_seq, kv_seq = mesh.group(self.axes, rank), self.q.partitions(4)[1], self.kv.partitions(4)[1]
         queries = tuple(q_seq.span(sizes.queries, mesh, peer) for peer in ranks)
@@ -54,7 +57,7 @@ class QKVLayouts(NamedTuple):
 
 
 def nearest_layouts(q: Tensor, k: Tensor, mesh: Mesh) -> QKVLayouts:
-    """The arrangement that is closest to the layouts of q and k."""
+    """Return the layouts that a ring can run in and that are closest to those that q and k have."""
     q_parts, k_parts = (x.layout.partitions(4) if isinstance(x, DistTensor) else [WHOLE] * 4 for x in (q, k))
     batch, q_seq, q_heads, _ = q_parts if any(q_parts) else (k_parts[0], WHOLE, WHOLE, WHOLE)
     kv_seq = k_parts[1]
@@ -72,9 +75,9 @@ def nearest_layouts(q: Tensor, k: Tensor, mesh: Mesh) -> QKVLayouts:
 
 
 def repeat_kv_like_q(x: Tensor, q: Tensor) -> Tensor:
-    """k or v, with heads repeated and split like q's, if q's are split inside KV groups and x holds all its own.
+    """Repeat the heads of k or v and shard them like q's, if q is sharded inside KV groups and x has all its heads.
 
-    That is tensor parallelism with fewer KV heads than ranks. Nothing is sent, and the gradient stays a pending sum.
+    That is tensor parallelism with fewer KV heads than ranks. Nothing is sent, and the gradient stays Partial.
     """
     if not (isinstance(q, DistTensor) and isinstance(x, DistTensor) and splits(q, 2) and q.numel()):
         return x
@@ -93,9 +96,9 @@ def repeat_kv_like_q(x: Tensor, q: Tensor) -> Tensor:
 
 @lru_cache(maxsize=16)
 def ulysses_options(start: QKVLayouts, sizes: AttentionSizes) -> list[tuple[tuple[str, ...], QKVLayouts]]:
-    """Each way to let inner axes of the ring split heads instead (Ulysses), with those axes.
+    """List each way for inner axes of the ring to shard heads instead (Ulysses), as those axes and the layouts.
 
-    An axis may be cut in two for it. Neighbours in the ring pool their tokens, so nothing moves between the others.
+    An axis may be cut in two for it. Neighbours in the ring join their tokens, so nothing moves between the others.
     """
     found, axes = [], start.axes
     for i, axis in enumerate(axes):
@@ -127,7 +130,7 @@ def _head_splits(
 
 
 def union(spans: tuple[Span, ...]) -> Span:
-    """The union of spans, which may overlap."""
+    """Return the union of spans, which may overlap."""
     parts, reached = [], 0
     for part in sorted(chain(*spans), key=lambda part: part.start):
         parts.append(range(max(part.start, reached), part.stop))

@@ -1,4 +1,4 @@
-"""A split of the sequence that gives every rank about the same work under a mask."""
+"""Shards a sequence so that every rank has about the same work under a mask."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,18 +15,29 @@ from meshwright.placement.partition import WHOLE, Partition, Split, even_parts, 
 from meshwright.placement.region import Span, span_of
 
 _ENOUGH = 1.05
-"""The busiest rank's work over the mean at which the search ends. Finer pieces cost more traffic and kernel calls."""
+"""The search ends when the busiest rank has at most this many times the mean work.
+
+Finer shards cost more communication and more kernel calls.
+"""
 
 
 def balanced_layout(mesh: Mesh, axis: str, seq_len: int, **mask: Any) -> Layout:
-    """A layout that splits dim 1 over `axis`, for self-attention under `ring_attention`'s mask options.
+    """Return a layout that shards the sequence, dim 1, so that self-attention under a mask is evenly loaded.
 
     Ranks get about equally many tokens and visible pairs, in as few ranges as that allows.
 
-    >>> print(balanced_layout(Mesh({"cp": 4}), "cp", 4096, causal=True))
-    _, zigzag(cp)
-    >>> print(balanced_layout(Mesh({"cp": 4}), "cp", 4096, causal=True, window_size=(64, 0)))
-    _, cp
+    Args:
+        mesh: The mesh.
+        axis: The mesh axis to shard the sequence over.
+        seq_len: The length of the sequence.
+        **mask: The mask options of `ring_attention`, such as `causal`, `window_size` and `cu_seqlens`.
+
+    Example:
+        >>> mesh = mw.Mesh({"cp": 4})
+        >>> print(mw.attention.balanced_layout(mesh, "cp", 4096, causal=True))
+        _, zigzag(cp)
+        >>> print(mw.attention.balanced_layout(mesh, "cp", 4096, causal=True, window_size=(64, 0)))
+        _, cp
     """
     if not isinstance(mesh, Mesh):
         raise LayoutError(f"balanced_layout's first argument is a Mesh, not {mesh!r}.")
@@ -44,13 +55,13 @@ def balanced_layout(mesh: Mesh, axis: str, seq_len: int, **mask: Any) -> Layout:
 
 
 def _batch_size(mask: dict[str, Any]) -> int:
-    """The rows that the options have, if any has one for each of the batch."""
+    """Return the batch size that the mask options imply, or 1 if none of them has a batch dim."""
     shapes = {name: x.shape if isinstance(x, Tensor) else np.shape(np.array(x, object)) for name, x in mask.items()}
     return max((shape[0] for name, shape in shapes.items() if len(shape) > (name != "key_leftpad")), default=1)
 
 
 def _candidates(before: np.ndarray, mesh: Mesh, axis: str) -> Iterator[Sequence[Span]]:
-    """`before` holds the work of all queries before each."""
+    """Yield ever finer ways to shard the sequence. `before[i]` is the total work of the queries before query i."""
     size, count = len(before) - 1, mesh.count([axis])
     yield Partition.of(Split("chunk", (axis,))).spans(size, mesh)
     yield Partition.of(Split("zigzag", (axis,))).spans(size, mesh)
@@ -61,7 +72,7 @@ def _candidates(before: np.ndarray, mesh: Mesh, axis: str) -> Iterator[Sequence[
 
 
 def _assign_greedily(parts: list[range], before: np.ndarray, count: int) -> list[Span]:
-    """Each round deals the heaviest parts that are left, one to a rank, and the very heaviest to the least loaded."""
+    """In each round, give every rank one of the heaviest parts left, and the least loaded rank the very heaviest."""
     work = np.array([before[part.stop] - before[part.start] for part in parts])
     loads, owners = np.zeros(count, np.int64), np.empty(len(parts), np.int64)
     for heaviest in np.argsort(-work, kind="stable").reshape(-1, count):

@@ -23,10 +23,12 @@ from meshwright.tensor.spans import add_at, taken
 
 @dataclass(frozen=True, slots=True)
 class Ring:
+    """What the ring loop needs besides the tensors that autograd tracks."""
+
     ranks: Sequence[int]
     schedule: RingSchedule
     scores: Scores
-    """Without the bias, which autograd must see as an input."""
+    """These lack the bias, which autograd must see as an input."""
     backend: Backend
 
 
@@ -37,13 +39,13 @@ class LocalShards(NamedTuple):
     k: Tensor
     v: Tensor
     bias: Tensor | None
-    """(batch, heads, own queries, all keys)"""
+    """Its shape is (batch, heads, this rank's queries, all keys)."""
     sink: Tensor | None
-    """(heads,)"""
+    """Its shape is (heads,)."""
 
 
 def attend(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor]:
-    """The result, and the lse as (batch, heads, seq)."""
+    """Return this rank's result, and its lse as (batch, heads, seq). Both are differentiable."""
     return _RingAttention.apply(ring, *shards)
 
 
@@ -111,7 +113,7 @@ def _forward(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor]:
 
 
 def _only_block(ring: Ring, shards: LocalShards) -> Block | None:
-    """The call's block, if it has only one, and nothing else joins its result."""
+    """Return the call's block if it has only one and nothing else is merged into its result."""
     q, k, v, _, sink = shards
     if ring.schedule.steps or sink is not None or q.shape[3] != k.shape[3] or not all(x.numel() for x in (q, k, v)):
         return None
@@ -119,7 +121,7 @@ def _only_block(ring: Ring, shards: LocalShards) -> Block | None:
 
 
 def _forward_alone(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor] | None:
-    """The result straight from a vendor's operator, if one call of it does all the work."""
+    """Return the result straight from a vendor's operator if one call of it does all the work, and otherwise None."""
     if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, shards)):
         return None
     found = ring.backend.forward_alone(block)
@@ -137,7 +139,7 @@ def _backward_alone(ring: Ring, shards: LocalShards, grad: Tensor, out: Tensor, 
 
 @contextmanager
 def _hidden_from_model(device: torch.device) -> Iterator[None]:
-    """The kernels' operators are not the model's, so neither autocast nor a checkpoint's policy is for them."""
+    """Turn off autocast and selective checkpointing, which are meant for the model's operators and not a kernel's."""
     with torch.autocast(device.type, enabled=False) if autocasts(device) else nullcontext(), hidden_from_checkpoints():
         yield
 
@@ -162,7 +164,7 @@ def _backward(
     dim: int,
     dbias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Add a block's terms to dq, dbias and `totals`, the gradients of its keys and values; by default new ones."""
+    """Add a block's gradients to dq, dbias and `totals`, which are dk and dv. Without `totals`, make new ones."""
     batch, heads, keys, width = block.k.shape
     dk, dv = totals or (dq.new_zeros(batch, keys, heads, size) for size in (dim, block.v.shape[3]))
     joined = dk if width == dim else dq.new_zeros(batch, keys, heads, width)
@@ -177,9 +179,9 @@ def _backward(
 
 
 def _rotate_kv(ring: Ring, shards: LocalShards) -> Iterator[tuple[Sequence[KVChunk], list[Block]]]:
-    """The rank's own block, then each step's, always with the next keys on their way.
+    """Yield the rank's own block and then the blocks of each step, while the next step's keys are on their way.
 
-    The caller empties each list, so that no keys stay for longer than their step.
+    The caller empties each list, so that no keys stay in memory for longer than their step.
     """
     q, k, v = shards[:3]
     # Ranks of one ring have the same batch and heads.
@@ -207,7 +209,7 @@ def _rotate_kv(ring: Ring, shards: LocalShards) -> Iterator[tuple[Sequence[KVChu
 def _return_gradients(
     found: Sequence[Sequence[Tensor]], totals: Sequence[Tensor], step: Sequence[KVChunk], ring: Ring
 ) -> Callable[[], None]:
-    """Start sending gradients to their keys' owners. The returned function adds those that come back to `totals`."""
+    """Start sending dk and dv to the keys' owners. The returned function adds those that arrive to `totals`."""
     owners = [ring.ranks[kv_chunk.source] for kv_chunk in step if kv_chunk.received]
     expected = [(kv_chunk, total) for kv_chunk in step if kv_chunk.sent for total in totals]
     buffers = [total.new_empty(len(total), length(kv_chunk.sent), *total.shape[2:]) for kv_chunk, total in expected]

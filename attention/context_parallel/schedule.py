@@ -1,4 +1,4 @@
-"""What a rank sends, receives and computes at each step: the mask cut by the ranks' regions.
+"""Works out from the mask what a rank sends, receives and computes at each step of the ring.
 
 At turn t of the ring, rank i works on the keys of rank i - t. Their owner sends them itself, so keys that a rank
 does not need never travel to it, and their gradients come straight back.
@@ -18,11 +18,11 @@ from meshwright.placement.region import Span, length, locate, select, span_of
 
 @dataclass(frozen=True, slots=True)
 class KVChunk:
-    """Keys that go out, and keys that come in. Ranks are given by their places in the ring."""
+    """The keys and values that a rank sends and receives at one step. Ranks are given as positions in the ring."""
 
     target: int
     sent: Span
-    """The local positions of the keys that go to `target`; maybe none."""
+    """These are the local positions of the keys that go to `target`. There may be none."""
     source: int
     received: BlockMask | None
 
@@ -31,14 +31,14 @@ class KVChunk:
 class RingSchedule:
     own: BlockMask
     steps: tuple[tuple[KVChunk, ...], ...]
-    """The parcels of a step travel together. All ranks have equally many steps, so their batches stay in order."""
+    """The KV chunks of a step travel together. All ranks have equally many steps, so their messages stay in order."""
 
 
 class VisibleKeys(NamedTuple):
     pairs: int
-    """The (query, key) pairs that are visible, in all the rows of the batch."""
+    """It counts the visible pairs of a query and a key, in all rows of the batch."""
     keys: Span
-    """The keys that some query sees."""
+    """These are the keys that some query sees."""
 
 
 @per_mask
@@ -59,9 +59,13 @@ def visible_keys(mask: Mask, batch: Span, queries: Span) -> VisibleKeys:
 def schedule_for(
     mask: Mask, batch: Span, queries: tuple[Span, ...], keys: tuple[Span, ...], position: int, *, at_once: bool = False
 ) -> RingSchedule:
-    """The schedule of the rank at `position`, given every rank's queries and keys. `at_once` makes it an all-gather."""
+    """Return the schedule of the rank at `position`, given every rank's queries and keys.
+
+    With `at_once` all KV chunks travel in one step, which makes it an all-gather.
+    """
     size = len(queries)
-    # A rank holds its own keys, the parcel in use and the next. In a short ring that would be the whole sequence.
+    # A rank holds its own keys, the current KV chunk and the next. In a short ring that would be the whole sequence,
+    # so there a peer's keys come in several chunks.
     most = 1 if at_once else {2: 3, 3: 2}.get(size, 1)
 
     def kv_chunks(owner: int, receiver: int) -> list[Span]:
@@ -81,6 +85,6 @@ def schedule_for(
 
 
 def _parts(size: int, count: int) -> list[range]:
-    """About equal parts. Long ones are cut where a GPU kernel's tiles end."""
+    """Cut `size` keys into about equal parts. Long ones are cut where a GPU kernel's tiles end."""
     unit = ALIGNMENT if size >= ALIGNMENT * count else 1
     return [range(part.start * unit, min(part.stop * unit, size)) for part in even_parts(-(-size // unit), count)]

@@ -1,4 +1,4 @@
-"""The choice between a ring, heads for sequence (Ulysses), and hybrids of the two."""
+"""Chooses between a ring, an all-to-all that shards heads instead (Ulysses), and hybrids of the two."""
 
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ STRATEGIES = ("auto", "ring", "ulysses", "hybrid", "all-gather")
 
 
 class HeadDims(NamedTuple):
-    """What one token of one head comes to."""
+    """The size of one token's data in one head, for estimating compute and communication."""
 
     q: int
-    """Numbers in q, qv and the result."""
+    """It counts the elements of q, qv and the result."""
     kv: int
     itemsize: int
 
@@ -28,7 +28,7 @@ class HeadDims(NamedTuple):
 def choose_layouts(
     mask: Mask, strategy: str, start: QKVLayouts, sizes: AttentionSizes, dims: HeadDims, topology: Topology | None
 ) -> QKVLayouts:
-    """The cheapest arrangement that a strategy allows. It depends on nothing that differs by rank."""
+    """Return the fastest layouts that a strategy allows. The choice depends on nothing that differs by rank."""
     mesh = start.q.mesh
     options: list[tuple[tuple[str, ...], QKVLayouts]] = [((), start)]
     if strategy not in ("ring", "all-gather") and all(sizes):
@@ -48,7 +48,7 @@ def choose_layouts(
 
 
 def _stays_split(option: QKVLayouts, start: QKVLayouts, sizes: AttentionSizes) -> bool:
-    """Whether a rank's keys stay short of all those of its ring, and within twice its share."""
+    """Return whether a rank would hold less than all the keys of its ring, and at most twice its even share."""
     most, before = _most_heads(option, sizes), _most_heads(start, sizes)
     return most < before * option.ring_size and most * start.ring_size <= 2 * before * option.ring_size
 
@@ -62,7 +62,7 @@ def _seconds(
     dims: HeadDims,
     links: Topology,
 ) -> float:
-    """Forward and backward on the busiest rank. A ring's messages hide behind its compute; an all-to-all does not."""
+    """Estimate both passes on the busiest rank. A ring's messages overlap compute; an all-to-all's do not."""
     mesh, count = option.q.mesh, option.q.mesh.count(inner)
     pairs, fetched, queries, keys = _busiest(mask, start, sizes, count)
 
@@ -86,7 +86,10 @@ def _seconds(
 
 @per_mask
 def _busiest(mask: Mask, start: QKVLayouts, sizes: AttentionSizes, count: int) -> tuple[int, int, int, int]:
-    """The most pairs, and keys from elsewhere, of `count` neighbours together; the most queries and keys of a rank."""
+    """Return four maxima. Two are over groups of `count` neighbours: visible pairs, and keys needed from other groups.
+
+    The other two are over single ranks: queries, and keys.
+    """
     _, queries, keys = start.sequences(sizes, start.q.mesh.ranks[0])
     pairs = fetched = 0
     for first in range(0, len(queries), count):

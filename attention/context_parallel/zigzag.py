@@ -1,4 +1,4 @@
-"""A plain tensor's sequence in zigzag order, and back."""
+"""Reorders a plain tensor's sequence into zigzag order, and back."""
 
 from operator import attrgetter
 
@@ -10,12 +10,18 @@ from meshwright.placement.partition import Split
 
 
 def to_zigzag(x: torch.Tensor, ranks: int, dim: int = 1) -> torch.Tensor:
-    """A copy of `x` with rank 0's pieces of `dim` first, then rank 1's, and so on, as `Zigzag(dim)` deals them.
+    """Return a copy of a plain tensor that has rank 0's tokens under `Zigzag(dim)` first, then rank 1's, and so on.
 
-    Where 2 * ranks does not divide the length, the ranks' shares may differ in length, so `chunk` will not find them.
+    If 2 * ranks does not divide the length, the ranks' shards may differ in length, so `chunk` will not find them.
 
-    >>> to_zigzag(torch.arange(8), ranks=2, dim=0).tolist()
-    [0, 1, 6, 7, 2, 3, 4, 5]
+    Args:
+        x: The tensor, in its natural order.
+        ranks: The number of ranks that share the sequence.
+        dim: The dim of the sequence.
+
+    Example:
+        >>> mw.attention.to_zigzag(torch.arange(8), ranks=2, dim=0).tolist()
+        [0, 1, 6, 7, 2, 3, 4, 5]
     """
     parts = _parts(x, ranks, dim)
     return _reordered(x, dim, sorted(parts, key=attrgetter("start")), parts)
@@ -24,8 +30,14 @@ def to_zigzag(x: torch.Tensor, ranks: int, dim: int = 1) -> torch.Tensor:
 def from_zigzag(x: torch.Tensor, ranks: int, dim: int = 1) -> torch.Tensor:
     """Undo `to_zigzag`.
 
-    >>> from_zigzag(torch.tensor([0, 1, 6, 7, 2, 3, 4, 5]), ranks=2, dim=0).tolist()
-    [0, 1, 2, 3, 4, 5, 6, 7]
+    Args:
+        x: The tensor, in zigzag order.
+        ranks: The number of ranks that share the sequence.
+        dim: The dim of the sequence.
+
+    Example:
+        >>> mw.attention.from_zigzag(torch.tensor([0, 1, 6, 7, 2, 3, 4, 5]), ranks=2, dim=0).tolist()
+        [0, 1, 2, 3, 4, 5, 6, 7]
     """
     parts = _parts(x, ranks, dim)
     return _reordered(x, dim, parts, sorted(parts, key=attrgetter("start")))
@@ -37,7 +49,7 @@ def _reordered(x: torch.Tensor, dim: int, held: list[range], wanted: list[range]
 
 
 def _parts(x: torch.Tensor, ranks: int, dim: int) -> list[range]:
-    """The ranges of `dim`, in zigzag order. An empty dim has one, since `cat` needs a tensor."""
+    """Return the ranges of `dim` in zigzag order. An empty dim gets one empty range, since `cat` needs a tensor."""
     ranks = integer(ranks, "ranks", 1)
     if not -x.ndim <= integer(dim, "dim") < x.ndim:
         raise LayoutError(f"dim is {dim}, but x has shape {tuple(x.shape)}; pass the dim that holds the sequence.")

@@ -37,10 +37,27 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     **options: Any,
 ) -> Any:
-    """Attention on (batch, seq, heads, dim).
+    """Compute attention on a padded batch, as flash-attn's function of this name does.
 
-    With `return_attn_probs` it returns (result, lse, weights). The weights are for tests: (batch, heads, queries,
-    keys), with the sign bit set where dropout dropped one. Without dropout they are empty.
+    Args:
+        q: The queries, (batch, seq, heads, dim).
+        k, v: The keys and values, (batch, seq, KV heads, dim).
+        dropout_p: The probability of dropping an attention weight.
+        softmax_scale: The factor of the scores. The default is 1/sqrt(dim).
+        causal: Whether a query sees no later key. The last query is aligned with the last key.
+        window_size: How many keys a query sees to its (left, right). -1 is unbounded.
+        softcap: If it is not 0, a score becomes softcap * tanh(score / softcap).
+        alibi_slopes: The ALiBi slopes, (heads,) or (batch, heads).
+        deterministic: Whether backend="auto" must take a kernel whose gradients have the same bits in every run.
+        return_attn_probs: Whether to return (result, lse, weights). The weights are for tests. They are (batch, heads,
+            queries, keys), with the sign bit set where dropout dropped one, and empty without dropout.
+        **options: Any other options of `ring_attention`.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 5, 4, 8)
+        >>> out = mw.attention.flash_attn_func(q, k, v, causal=True)
+        >>> out.shape, torch.allclose(out[:, 0], v[:, 0])  # The first query sees only the first key.
+        (torch.Size([2, 5, 4, 8]), True)
     """
     options |= {"causal": causal, "window_size": window_size, "softcap": softcap, "alibi_slopes": alibi_slopes}
     with_lse = options.pop("return_lse", False) or return_attn_probs
@@ -73,10 +90,27 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """Attention on packed sequences of (tokens, heads, dim). `seqused_*` count the tokens of each that are in use.
+    """Compute attention on sequences that are packed end to end, as flash-attn's function of this name does.
 
-    Slopes and descale factors may have a row for each sequence. The lse is (heads, tokens), and the weights are
-    (sequences, heads, max_seqlen_q, max_seqlen_k).
+    Args:
+        q: The queries, (tokens, heads, dim).
+        k, v: The keys and values, (tokens, KV heads, dim).
+        cu_seqlens_q, cu_seqlens_k: The boundaries of the sequences, (sequences + 1,), starting at 0.
+        max_seqlen_q, max_seqlen_k: Upper bounds on the length of a sequence.
+        dropout_p, softmax_scale, causal, window_size, softcap, deterministic: As in `flash_attn_func`.
+        alibi_slopes: The ALiBi slopes, (heads,) or (sequences, heads).
+        return_attn_probs: As in `flash_attn_func`. The lse is (heads, tokens), and the weights are (sequences, heads,
+            max_seqlen_q, max_seqlen_k).
+        block_table: It must be None, since a paged KV cache is not supported.
+        seqused_q, seqused_k: (sequences,): how many of each sequence's first tokens count. The rest are padding.
+        **options: Any other options of `ring_attention`. Descale factors have a row for each sequence.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 7, 4, 8)
+        >>> cu_seqlens = torch.tensor([0, 3, 7])  # Two sequences, of 3 and 4 tokens.
+        >>> out = mw.attention.flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, 4, 4, causal=True)
+        >>> torch.allclose(out[3], v[3])  # Token 3 starts a sequence, so it sees only itself.
+        True
     """
     if block_table is not None:
         raise UnsupportedError("block_table, for a paged KV cache, is not supported. Gather the pages first.")
@@ -119,25 +153,69 @@ def flash_attn_varlen_func(
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> Any:
-    """`flash_attn_func` on (batch, seq, 3, heads, dim). The arguments after `qkv` are those after `v` there."""
+    """Compute `flash_attn_func` on queries, keys and values that are stacked in one tensor.
+
+    Args:
+        qkv: The stacked tensor, (batch, seq, 3, heads, dim).
+        *args, **options: The arguments of `flash_attn_func` from `dropout_p` on.
+
+    Example:
+        >>> mw.attention.flash_attn_qkvpacked_func(torch.randn(2, 5, 3, 4, 8), causal=True).shape
+        torch.Size([2, 5, 4, 8])
+    """
     return flash_attn_func(*_unpacked("qkv", qkv, "batch, seq"), *args, **options)
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Any:
-    """`flash_attn_func` with kv of (batch, seq, 2, KV heads, dim)."""
+    """Compute `flash_attn_func` on keys and values that are stacked in one tensor.
+
+    Args:
+        q: The queries, (batch, seq, heads, dim).
+        kv: The stacked tensor, (batch, seq, 2, KV heads, dim).
+        *args, **options: The arguments of `flash_attn_func` from `dropout_p` on.
+
+    Example:
+        >>> q, kv = torch.randn(2, 5, 4, 8), torch.randn(2, 9, 2, 1, 8)  # Four heads share one KV head.
+        >>> mw.attention.flash_attn_kvpacked_func(q, kv).shape
+        torch.Size([2, 5, 4, 8])
+    """
     return flash_attn_func(q, *_unpacked("kv", kv, "batch, seq"), *args, **options)
 
 
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **options: Any
 ) -> Any:
-    """`flash_attn_varlen_func` on (tokens, 3, heads, dim). The arguments go on with `dropout_p`."""
+    """Compute `flash_attn_varlen_func` on queries, keys and values that are stacked in one tensor.
+
+    Args:
+        qkv: The stacked tensor, (tokens, 3, heads, dim).
+        cu_seqlens: The boundaries of the sequences, (sequences + 1,), starting at 0.
+        max_seqlen: An upper bound on the length of a sequence.
+        *args, **options: The arguments of `flash_attn_varlen_func` from `dropout_p` on.
+
+    Example:
+        >>> qkv, cu_seqlens = torch.randn(7, 3, 4, 8), torch.tensor([0, 3, 7])
+        >>> mw.attention.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, 4, causal=True).shape
+        torch.Size([7, 4, 8])
+    """
     q, k, v = _unpacked("qkv", qkv, "tokens")
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **options)
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Any:
-    """`flash_attn_varlen_func` with kv of (tokens, 2, KV heads, dim). The arguments go on with `cu_seqlens_q`."""
+    """Compute `flash_attn_varlen_func` on keys and values that are stacked in one tensor.
+
+    Args:
+        q: The queries, (tokens, heads, dim).
+        kv: The stacked tensor, (tokens, 2, KV heads, dim).
+        *args, **options: The arguments of `flash_attn_varlen_func` from `cu_seqlens_q` on.
+
+    Example:
+        >>> q, cu_seqlens_q = torch.randn(2, 4, 8), torch.tensor([0, 1, 2])  # One query for each sequence.
+        >>> kv, cu_seqlens_k = torch.randn(7, 2, 4, 8), torch.tensor([0, 3, 7])
+        >>> mw.attention.flash_attn_varlen_kvpacked_func(q, kv, cu_seqlens_q, cu_seqlens_k, 1, 4).shape
+        torch.Size([2, 4, 8])
+    """
     return flash_attn_varlen_func(q, *_unpacked("kv", kv, "tokens"), *args, **options)
 
 
@@ -163,28 +241,29 @@ def _unpacked(name: str, packed: Tensor, leading: str) -> Any:
 
 
 def _edges(side: str, value: Tensor, longest: int, size: int, read: bool) -> Tensor:
-    """The boundaries on the CPU, or, unless they must be read, the very tensor if it is on a device."""
+    """Check cu_seqlens and return it on the CPU. A tensor on a device stays there, unless `read` is set."""
     name = f"cu_seqlens_{side}"
     if isinstance(value, Tensor) and not (read or value.is_cpu or isinstance(value, DistTensor)):
         whole_tensor(name, value)
-        _check_rank(name, value.shape)
+        _check_one_dim(name, value.shape)
         fits = (value.diff() <= integer(longest, f"max_seqlen_{side}")).all()
         assert_on_device(fits, f"max_seqlen_{side} is {longest}, but {name} has a longer sequence.")
         return value
     found = integer_array(name, value)
     edges = np.array([0, size]) if found is None else found.astype(np.int64)
-    _check_rank(name, edges.shape)
+    _check_one_dim(name, edges.shape)
     if integer(longest, f"max_seqlen_{side}") < (most := np.diff(edges).max(initial=0)) and found is not None:
         raise LayoutError(f"max_seqlen_{side} is {longest}, but cu_seqlens_{side} has a sequence of {most} tokens.")
     return torch.from_numpy(edges)
 
 
-def _check_rank(name: str, shape: tuple[int, ...]) -> None:
+def _check_one_dim(name: str, shape: tuple[int, ...]) -> None:
     if len(shape) != 1 or not shape[0]:
         raise LayoutError(f"{name} must be (sequences + 1,), not {tuple(shape)}.")
 
 
 def _used_tokens(name: str, value: Tensor, edges: np.ndarray, size: int) -> np.ndarray | None:
+    """Turn the counts of seqused into a padding mask of shape (1, tokens)."""
     if (used := integer_array(name, value)) is None:
         return None
     if used.shape != (len(edges) - 1,) or ((used < 0) | (used > np.diff(edges))).any():
@@ -194,6 +273,6 @@ def _used_tokens(name: str, value: Tensor, edges: np.ndarray, size: int) -> np.n
 
 
 def _by_token(rows: Tensor, edges: Tensor, size: int) -> Tensor:
-    """(sequences, heads) as (tokens, heads). Tokens after the last sequence get ones."""
+    """Expand values of shape (sequences, heads) to (tokens, heads). Tokens after the last sequence get ones."""
     sequences = torch.searchsorted(edges.long().contiguous(), torch.arange(size, device=edges.device), right=True) - 1
     return torch.cat([rows, rows.new_ones(1, rows.shape[1])])[to_device(sequences, rows.device)]

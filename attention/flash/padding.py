@@ -1,4 +1,4 @@
-"""Between a padded batch, (batch, seqlen, ...), and its kept tokens end to end, (tokens, ...).
+"""Converts between a padded batch, (batch, seqlen, ...), and its kept tokens end to end, (tokens, ...).
 
 The names, arguments and results are flash-attn's. Every function is differentiable.
 """
@@ -14,14 +14,21 @@ from meshwright.comm.host_copy import to_device
 def unpad_input(
     hidden_states: torch.Tensor, attention_mask: torch.Tensor, unused_mask: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int, torch.Tensor]:
-    """Drop the padding. Returns (tokens, indices, cu_seqlens, max_seqlen, seqused).
+    """Drop a batch's padding, and return (tokens, indices, cu_seqlens, max_seqlen, seqused).
 
-    Both masks are (batch, seqlen), and non-zero selects. `unused_mask` selects slots that hold no token but keep
-    their room, as in a cache: they count in every result but `seqused`. `indices` is for `pad_input`.
+    `indices` gives each token's place in the flattened batch, for `pad_input`.
 
-    >>> tokens, indices, cu_seqlens, *_ = unpad_input(torch.tensor([[5, 0], [6, 7]]), torch.tensor([[1, 0], [1, 1]]))
-    >>> tokens.tolist(), indices.tolist(), cu_seqlens.tolist()
-    ([5, 6, 7], [0, 2, 3], [0, 1, 3])
+    Args:
+        hidden_states: The padded batch, (batch, seqlen, ...).
+        attention_mask: (batch, seqlen), non-zero for the tokens to keep.
+        unused_mask: (batch, seqlen), non-zero for slots that hold no token but keep their room, as in a cache. They
+            count in every result but `seqused`.
+
+    Example:
+        >>> batch, mask = torch.tensor([[5, 0], [6, 7]]), torch.tensor([[1, 0], [1, 1]])
+        >>> tokens, indices, cu_seqlens, *_ = mw.attention.unpad_input(batch, mask)
+        >>> tokens.tolist(), indices.tolist(), cu_seqlens.tolist()
+        ([5, 6, 7], [0, 2, 3], [0, 1, 3])
     """
     used = _selected(attention_mask, "attention_mask", hidden_states)
     held = used
@@ -38,13 +45,33 @@ def unpad_input(
 
 
 def pad_input(hidden_states: torch.Tensor, indices: torch.Tensor, batch: int, seqlen: int) -> torch.Tensor:
-    """Undo `unpad_input`: (tokens, ...) becomes (batch, seqlen, ...), with zeros for padding."""
+    """Undo `unpad_input`: return a batch of shape (batch, seqlen, ...), with zeros for padding.
+
+    Args:
+        hidden_states: The tokens, (tokens, ...).
+        indices: Each token's place in the flattened batch, as `unpad_input` returns it.
+        batch: The number of rows of the result.
+        seqlen: The padded length of a row.
+
+    Example:
+        >>> mw.attention.pad_input(torch.tensor([5, 6, 7]), torch.tensor([0, 2, 3]), batch=2, seqlen=2).tolist()
+        [[5, 0], [6, 7]]
+    """
     batch, seqlen = integer(batch, "batch", 0), integer(seqlen, "seqlen", 0)
     return _put(hidden_states, "hidden_states", indices, batch * seqlen).unflatten(0, (batch, seqlen))
 
 
 def index_first_axis(input: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """The rows of `input` at `indices`. The gradients of a repeated row add up."""
+    """Return the rows of a tensor at the given indices. The gradients of a repeated row add up.
+
+    Args:
+        input: The tensor, (rows, ...).
+        indices: The rows to take, as one dim of int32 or int64.
+
+    Example:
+        >>> mw.attention.index_first_axis(torch.tensor([5, 6, 7]), torch.tensor([2, 0])).tolist()
+        [7, 5]
+    """
     if input.ndim == 0:
         raise LayoutError("input has shape (), so it has no rows to pick; pass a tensor of shape (rows, ...).")
     indices = _row_indices(indices, len(input), input.device)
@@ -52,7 +79,17 @@ def index_first_axis(input: torch.Tensor, indices: torch.Tensor) -> torch.Tensor
 
 
 def index_put_first_axis(values: torch.Tensor, indices: torch.Tensor, first_axis_dim: int) -> torch.Tensor:
-    """`first_axis_dim` rows of zeros, with `values` at `indices`, which must be distinct."""
+    """Return a tensor of zeros with the given rows put in.
+
+    Args:
+        values: The rows, (len(indices), ...).
+        indices: Where each row goes, as one dim of int32 or int64. They must be distinct.
+        first_axis_dim: The number of rows of the result.
+
+    Example:
+        >>> mw.attention.index_put_first_axis(torch.tensor([7, 5]), torch.tensor([2, 0]), 4).tolist()
+        [5, 0, 7, 0]
+    """
     return _put(values, "values", indices, integer(first_axis_dim, "first_axis_dim", 0))
 
 

@@ -12,11 +12,11 @@ from meshwright.attention.executor import prepare_on_one_device, run_ring
 from meshwright.base.errors import UnsupportedError
 
 VarlenBounds = tuple[np.ndarray, np.ndarray, int, int]
-"""The boundaries of packed queries and keys, and the sizes to pad each sequence to."""
+"""It holds the boundaries of the packed queries and keys, and the sizes to pad each sequence to."""
 
 
 def with_probabilities(call: AttentionCall, packing: VarlenBounds | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the lse, and the weights before dropout, negative where they were dropped."""
+    """Return the result, the lse, and the weights before dropout, which are negative where they were dropped."""
     if call.mesh is not None:
         raise UnsupportedError("return_attn_probs with dropout needs plain tensors. For the lse, pass return_lse=True.")
     ring, shards, padded = prepare_on_one_device(call)
@@ -40,8 +40,8 @@ def with_probabilities(call: AttentionCall, packing: VarlenBounds | None) -> tup
             first, last = np.searchsorted(q_edges, [tile.queries.start, tile.queries.stop - 1], "right") - 1
             for number in range(first, min(last + 1, len(found))):
                 (rows, own_rows), (keys, own_keys) = (
-                    _shared(tile.queries, q_edges, number),
-                    _shared(tile.keys, k_edges, number),
+                    _overlap(tile.queries, q_edges, number),
+                    _overlap(tile.keys, k_edges, number),
                 )
                 target, part = found[number, tile.batch, :, own_rows, own_keys], weights[..., rows, keys]
                 # Tiles of the window and of the sink tokens may overlap, each with zeros for the other's keys.
@@ -49,8 +49,8 @@ def with_probabilities(call: AttentionCall, packing: VarlenBounds | None) -> tup
     return out, lse, found.flatten(0, 1)
 
 
-def _shared(part: slice, edges: np.ndarray, number: int) -> tuple[slice, slice]:
-    """What a tile has of one sequence: counted from the tile's start, and from the sequence's."""
+def _overlap(part: slice, edges: np.ndarray, number: int) -> tuple[slice, slice]:
+    """Return the overlap of a tile's range with one sequence, counted from the tile's start and from the sequence's."""
     start = max(part.start, int(edges[number]))
     stop = max(start, min(part.stop, int(edges[number + 1])))
     return slice(start - part.start, stop - part.start), slice(start - edges[number], stop - edges[number])

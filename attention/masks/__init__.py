@@ -1,1 +1,1 @@
-"""Which keys a query sees, in forms that are linear in the length of the sequence."""
+"""Describes which keys a query sees, in memory that is linear in the length of the sequence."""

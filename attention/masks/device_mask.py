@@ -1,6 +1,6 @@
 """Padding masks and document boundaries that stay on the device, because reading them would make the host wait.
 
-The host then schedules a `Mask` that lacks them, and so shows more than the true one. The kernels hide the rest.
+The host then schedules a `Mask` that lacks them, and so lets a query see too much. The kernels hide the rest.
 """
 
 from dataclasses import dataclass, replace
@@ -24,16 +24,18 @@ _DOCUMENTS = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
 
 
 class DeviceDocuments(NamedTuple):
+    """The boundaries of packed documents, as tensors on the device."""
+
     runs: Tensor
-    """int32 (rows, queries, 2): where each query's keys start and stop. Neither falls from one query to the next."""
+    """It is int32 (rows, queries, 2): where each query's keys start and stop. Neither decreases along the queries."""
     queries: Tensor
-    """bool (rows, queries): True for those before the last boundary."""
+    """It is bool (rows, queries), and True for the queries before the last boundary. `keys` is the same for keys."""
     keys: Tensor
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceMask:
-    """Each tensor has a row for each of the batch, or one for all."""
+    """The masks that the host has not read. Each tensor has one row for each row of the batch, or one for all."""
 
     kept_queries: Tensor | None = None
     kept_keys: Tensor | None = None
@@ -56,7 +58,7 @@ class DeviceMask:
 def masks_for(
     q: Tensor, k: Tensor, options: dict[str, Any], *, alibi: bool, longest: int | None
 ) -> tuple[Mask, DeviceMask]:
-    """The options of `ring_attention` as two masks that both apply. `longest` bounds the length of a document."""
+    """Divide the mask options between a host mask and a device mask. `longest` bounds the length of a document."""
     batch, queries, keys = sizes = q.shape[0], q.shape[1], k.shape[1]
     resident = {name for name in _PADDING + _DOCUMENTS if getattr(options.get(name), "device", None) == q.device}
     if not resident or q.device.type in HOST_DEVICES:
@@ -103,7 +105,7 @@ def _kept(name: str, value: Tensor, batch: int, size: int) -> Tensor | None:
     # This is a copy even of bools, since the caller may refill the tensor before backward.
     kept = found != 0
     if found.dtype != torch.bool:
-        assert_on_device((found == kept).all(), mask_options.only_flags(name))
+        assert_on_device((found == kept).all(), mask_options.not_boolean_message(name))
     return kept
 
 
@@ -118,6 +120,7 @@ def _edges(name: str, value: Tensor, batch: int, size: int, side: str) -> Tensor
 
 
 def _documents(rules: Mask, q_edges: Tensor, k_edges: Tensor) -> DeviceDocuments:
+    """Compute each query's run of keys on the device, from the boundaries and the window of `rules`."""
     mask_options.check_document_counts(q_edges.shape[1] - 1, k_edges.shape[1] - 1)
     q_edges, k_edges = torch.broadcast_tensors(q_edges, k_edges)
     index = torch.arange(rules.queries, device=q_edges.device).repeat(len(q_edges), 1)
@@ -133,7 +136,10 @@ def _documents(rules: Mask, q_edges: Tensor, k_edges: Tensor) -> DeviceDocuments
 
 
 def _within(rules: Mask, longest: int | None) -> Mask:
-    """Self-attention's rules, within a window that holds any document. A power of two lets steps share the mask."""
+    """Narrow a self-attention mask to a window that holds any document of up to `longest` tokens.
+
+    The window is rounded up to a power of two, so that training steps can share the mask.
+    """
     if longest is None:
         return rules
     reach = 1 << max(longest - 1, 0).bit_length()

@@ -1,4 +1,4 @@
-"""Reading an argument's values on the host. From a device that makes the host wait, so it is done once per tensor."""
+"""Reads an argument's values on the host. Reading from a device makes the host wait, so it is done once per tensor."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ _readings = WeakTensorKeyDictionary()
 
 
 def host_values(name: str, argument: Tensor, whole: Tensor) -> np.ndarray:
-    """The values of `whole`, which is the argument itself or all of a DistTensor. A model's layers share one read."""
+    """Return the values of `whole`, which is the argument or its gathered copy. A model's layers share one read."""
     # An inference tensor does not count its writes.
     if whole.is_cpu or argument.is_inference():
         return whole.numpy(force=True)

@@ -1,4 +1,4 @@
-"""Which keys a query sees, in global indices, without a queries x keys matrix.
+"""Describes which keys a query sees, in global indices, without a queries x keys matrix.
 
 Every structured mask leaves a query at most two runs of keys: its window, and the sink tokens left of it. Only a key
 padding mask with holes needs more than that, one flag per key.
@@ -37,17 +37,20 @@ class FrozenArray:
 
 
 class _DocumentOffsets(NamedTuple):
-    """Each is (rows, documents + 1). The last document is empty, and takes the queries after the last boundary."""
+    """Where each document lies. Every array is (rows, documents + 1).
+
+    The extra document at the end is empty, and takes the queries after the last boundary.
+    """
 
     starts: np.ndarray
-    """The first query."""
+    """It holds the index of each document's first query."""
     origins: np.ndarray
-    """The key at position 0."""
+    """It holds the index of the key at position 0."""
     firsts: np.ndarray
-    """The first key that is no padding."""
+    """It holds the index of the first key that is no padding, and `stops` the index after the last."""
     stops: np.ndarray
     shifts: np.ndarray
-    """What a query's index lacks to that of the key at its own position."""
+    """Adding it to a query's index gives the index of the key at the query's own position."""
     holes: bool
 
 
@@ -70,7 +73,7 @@ class Mask:
     memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def bounds(self, batch: Span, queries: Span) -> np.ndarray:
-        """(runs, rows, queries, 2): where each query's runs of keys start and stop. An empty run is (0, 0)."""
+        """Return the start and stop of each query's runs of keys, as (runs, rows, queries, 2). Empty is (0, 0)."""
         origin, start, stop, diagonal = self._lookup(batch, queries)
         if self.chunk:
             edge = origin + (diagonal - origin) // self.chunk * self.chunk
@@ -86,11 +89,11 @@ class Mask:
         return np.stack([np.stack(run, -1) * (run[0] < run[1])[..., None] for run in runs])
 
     def diagonals(self, batch: Span, queries: Span) -> np.ndarray:
-        """(rows, queries): the index of the key at each query's own position, from which ALiBi measures."""
+        """Return the index of the key at each query's own position, as (rows, queries). ALiBi measures from there."""
         return self._lookup(batch, queries)[3]
 
     def holes(self, batch: Span, keys: Span) -> np.ndarray | None:
-        """(rows, keys): the padding that `bounds` does not leave out, if there is any."""
+        """Return the padded keys as (rows, keys) if some lie between kept ones, where `bounds` cannot omit them."""
         return self.padded_keys(batch, keys) if self._documents.holes else None
 
     def padded_queries(self, batch: Span, queries: Span) -> np.ndarray | None:
@@ -141,7 +144,7 @@ class Mask:
 
 @lru_cache(maxsize=16)
 def interned(mask: Mask) -> Mask:
-    """An equal mask from a recent call, so that a model's layers share what `per_mask` has worked out."""
+    """Return an equal mask from a recent call, so that a model's layers share what `per_mask` has cached."""
     return mask
 
 
@@ -176,7 +179,7 @@ def _padding(kept: np.ndarray | None, edges: FrozenArray | None, batch: Span, sp
 
 
 def _kept_in(edges: np.ndarray, kept: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each document, how many tokens it keeps, the first of them, and the index after the last."""
+    """Return for each document how many tokens it keeps, the first of them, and the index after the last."""
     if kept is None:
         return np.diff(edges), edges[:, :-1], edges[:, 1:]
     size = kept.shape[1]
@@ -187,6 +190,6 @@ def _kept_in(edges: np.ndarray, kept: np.ndarray | None) -> tuple[np.ndarray, np
 
 
 def _search(table: np.ndarray, values: np.ndarray, most: int, side: Any) -> np.ndarray:
-    """`searchsorted` row by row, in one call: no entry exceeds `most`, so the rows can be laid end to end."""
+    """Run `searchsorted` on all rows in one call. No entry exceeds `most`, so the rows can be laid end to end."""
     row = np.arange(len(table))[:, None]
     return np.searchsorted((table + row * (most + 1)).ravel(), values + row * (most + 1), side) - row * table.shape[1]

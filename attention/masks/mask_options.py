@@ -1,4 +1,4 @@
-"""From the mask options of `ring_attention` to a `Mask`. Every rank is given the same, so all raise alike."""
+"""Turns the mask options of `ring_attention` into a `Mask`. Every rank is given the same, so all raise alike."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def mask_for(
     alignment: str | None = None,
     **unknown: object,
 ) -> Mask:
-    """The mask that `ring_attention`'s options describe."""
+    """Check the mask options of `ring_attention`, and return the mask that they describe."""
     if unknown:
         raise TypeError(f"This function takes no {' and no '.join(unknown)}. See help(mw.ring_attention).")
     if alignment not in (None, "bottom-right", "top-left"):
@@ -61,7 +61,7 @@ def mask_for(
 
 
 def whole_tensor(name: str, value: Tensor) -> Tensor | None:
-    """An argument of integers as a plain tensor. None on a rank outside its mesh, which has no work to do either."""
+    """Return an integer argument as a plain tensor, or None on a rank outside its mesh, which has no work to do."""
     if isinstance(value, DistTensor):
         if communicator().rank not in value.layout.mesh:
             return None
@@ -72,7 +72,7 @@ def whole_tensor(name: str, value: Tensor) -> Tensor | None:
 
 
 def integer_array(name: str, value: Any) -> np.ndarray | None:
-    """The same on the host, for a list too."""
+    """Return what `whole_tensor` does as a numpy array. The argument may also be a list."""
     if isinstance(value, Tensor):
         whole = whole_tensor(name, value)
         return None if whole is None else host_values(name, value, whole)
@@ -103,7 +103,7 @@ def check_padding_shape(name: str, shape: Sequence[int], batch: int, size: int) 
         raise LayoutError(f"{name} must be (batch, seq), here {(batch, size)}, not {tuple(shape)}.")
 
 
-def only_flags(name: str) -> str:
+def not_boolean_message(name: str) -> str:
     return f"{name} must hold only True or 1, which keep, and False or 0. For documents use cu_seqlens."
 
 
@@ -135,7 +135,7 @@ def _kept(name: str, value: Tensor | None, batch: int, size: int) -> FrozenArray
         return None
     check_padding_shape(name, found.shape, batch, size)
     if found.dtype != bool and ((found < 0) | (found > 1)).any():
-        raise LayoutError(only_flags(name))
+        raise LayoutError(not_boolean_message(name))
     return None if found.all() else FrozenArray.of(found.astype(bool))
 
 

@@ -1,4 +1,4 @@
-"""Rectangles that cover what a block's mask leaves, for kernels that skip nothing by themselves."""
+"""Covers the visible pairs of a block with rectangular tiles, for kernels that skip nothing by themselves."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,7 +9,7 @@ import numpy as np
 TileKind = Literal["full", "causal", "partial"]
 
 BAND = 128
-"""Rows of a tile along a ragged edge. Fewer would waste less of it, but the CPU's fused kernel slows down on them."""
+"""A tile along a ragged edge has this many rows. Fewer would waste less, but slow the CPU's fused kernel down."""
 
 ALIGNMENT = 128
 """A GPU's fused kernels work in steps of up to this many queries or keys."""
@@ -18,11 +18,14 @@ _LONG = 64
 """From this many rows on, a full or causal shape is worth a kernel call of its own."""
 
 _WIDE = 1024
-"""From this many keys on, so is the part of a band that all its rows see."""
+"""From this many keys on, the part of a band that all its rows see is worth a kernel call of its own."""
 
 
 class Tile(NamedTuple):
-    """In a causal tile the i-th query sees the first i + 1 keys. In a partial one, its `run` of the bounds."""
+    """A rectangle of queries and keys. In a full tile every query sees every key.
+
+    In a causal tile the i-th query sees the first i + 1 keys. In a partial one it sees its `run` of the bounds.
+    """
 
     batch: slice
     queries: slice
@@ -32,7 +35,7 @@ class Tile(NamedTuple):
 
 
 def cover(bounds: np.ndarray) -> Iterator[Tile]:
-    """Tiles in which each visible pair counts once. Neighbouring rows of the batch share tiles if they are alike."""
+    """Yield tiles in which each visible pair counts once. Neighbouring rows of the batch that are alike share tiles."""
     for run, rows in enumerate(bounds):
         changes = np.flatnonzero((rows[1:] != rows[:-1]).any((1, 2))) + 1
         for first, stop in pairwise([0, *changes.tolist(), len(rows)] if rows.size else []):
@@ -42,7 +45,7 @@ def cover(bounds: np.ndarray) -> Iterator[Tile]:
 
 
 def subdivided(tile: Tile, bounds: np.ndarray, height: int, width: int) -> Iterator[Tile]:
-    """A tile as full and partial ones of at most this size, without those that are empty."""
+    """Cut a tile into full and partial ones of at most this size, leaving out those that are empty."""
     for top in range(tile.queries.start, tile.queries.stop, height):
         queries = slice(top, min(top + height, tile.queries.stop))
         starts, stops = bounds[tile.run, tile.batch.start or 0, queries].T
@@ -82,7 +85,7 @@ def _shapes(starts: np.ndarray, stops: np.ndarray) -> Iterator[_Rectangle]:
 
 def _bands(starts: np.ndarray, stops: np.ndarray, first: int, stop: int) -> Iterator[_Rectangle]:
     live = first + np.flatnonzero(stops[first:stop])
-    # A band across a jump, as between the two pieces of a zigzag, would span keys that neither side sees.
+    # A band across a jump, as between the two chunks of a zigzag, would span keys that neither side sees.
     jumps = np.abs(np.diff([live, starts[live], stops[live]])).max(0, initial=0) > BAND
     for stretch in np.split(live, np.flatnonzero(jumps) + 1) if len(live) else ():
         end = int(stretch[-1]) + 1

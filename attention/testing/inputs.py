@@ -18,10 +18,20 @@ def generate_random_padding_mask(
     mode: str = "random",
     zero_lengths: bool = False,
 ) -> torch.Tensor:
-    """A (batch_size, max_seqlen) mask whose rows are True up to a random length.
+    """Return a mask of shape (batch_size, max_seqlen) whose rows are True up to a random length.
 
-    "full" keeps every token, "random" drops up to 20 but not all, and "third" keeps at least `max_seqlen // 3`.
-    `zero_lengths` empties every fifth row, from the first, and the last; it also lets "random" drop all.
+    Args:
+        max_seqlen: The padded length of a row.
+        batch_size: The number of rows.
+        device: The mask's device.
+        mode: "full" keeps every token, "random" drops up to 20 but not all, and "third" keeps at least `max_seqlen //
+            3`.
+        zero_lengths: Whether to empty every fifth row, from the first, and the last. It also lets "random" drop all.
+
+    Example:
+        >>> from meshwright.attention.testing import generate_random_padding_mask
+        >>> generate_random_padding_mask(4, 3, "cpu", mode="full", zero_lengths=True).sum(1).tolist()
+        [0, 4, 0]
     """
     max_seqlen, batch_size = integer(max_seqlen, "max_seqlen", 0), integer(batch_size, "batch_size", 0)
     shortest = {"full": max_seqlen, "random": max(max_seqlen - 20, int(not zero_lengths)), "third": max_seqlen // 3}
@@ -48,7 +58,7 @@ def generate_qkv(
     query_unused_mask: torch.Tensor | None = None,
     key_unused_mask: torch.Tensor | None = None,
 ) -> tuple[Any, ...]:
-    """The arguments of a varlen kernel, those of a padded one, and the functions that pad the first's results.
+    """Return the inputs of a varlen kernel, those of a padded one, and functions that pad the former's results.
 
         default:   q_unpad, k_unpad, v_unpad, qv_unpad, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k,
                    max_seqlen_q, max_seqlen_k, q, k, v, qv, output_pad_fn, dq_pad_fn, dk_pad_fn
@@ -56,8 +66,25 @@ def generate_qkv(
                    output_pad_fn, dq_pad_fn, dkv_pad_fn
         qkvpacked: qkv_unpad, cu_seqlens, max_seqlen, qkv, output_pad_fn, dqkv_pad_fn
 
-    Every form of q, k and v is a new leaf that requires a gradient; qv is only detached. A side with no padding mask
-    has None for its seqused. The unused masks are `unpad_input`'s.
+    Every form of q, k and v is a new leaf that requires a gradient, while qv is only detached. A side with no padding
+    mask has None for its seqused.
+
+    Args:
+        q, k, v: The padded inputs, (batch, seq, heads, dim).
+        query_padding_mask, key_padding_mask: (batch, seq), with True for the tokens to keep.
+        qv: A second query, (batch, seq, heads, value dim).
+        kvpacked: Whether to stack k and v in one tensor.
+        qkvpacked: Whether to stack q, k and v in one tensor.
+        query_unused_mask, key_unused_mask: The `unused_mask` of `unpad_input` for each side.
+
+    Example:
+        >>> from meshwright.attention.testing import generate_qkv
+        >>> q, k, v = torch.randn(3, 2, 3, 4, 8)
+        >>> mask = torch.tensor([[True, False, False], [True, True, True]])
+        >>> qkv, cu_seqlens, max_seqlen, _, pad, _ = generate_qkv(q, k, v, mask, mask, qkvpacked=True)
+        >>> out = mw.attention.flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen)
+        >>> cu_seqlens.tolist(), out.shape, pad(out).shape
+        ([0, 1, 4], torch.Size([4, 4, 8]), torch.Size([2, 3, 4, 8]))
     """
     check_qkv(q, k, v, qv)
     if kvpacked and qkvpacked:

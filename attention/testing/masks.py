@@ -20,7 +20,7 @@ Device = torch.device | str | None
 WindowLimits = Sequence[int | None]
 
 PADDING = -1
-"""The document of a token that is not kept."""
+"""This is the document number of a token that is not kept."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class TokenPositions:
         return (self.query_document == self.key_document) & (self.query_document != PADDING)
 
     def offset(self) -> torch.Tensor:
-        """How far each key lies after each query."""
+        """Return how far each key lies after each query."""
         return self.key_position - self.query_position
 
     def in_window(self, window_size: WindowLimits, sink_token_length: int) -> torch.Tensor:
@@ -64,13 +64,23 @@ def construct_local_mask(
     key_leftpad: torch.Tensor | None = None,
     device: Device = None,
 ) -> torch.Tensor:
-    """True where a key is outside a query's bottom-right window, or before `key_leftpad`.
+    """Return True where a key is outside a query's window, aligned bottom-right, or before `key_leftpad`.
 
-    The shape is (seqlen_q, seqlen_k), or (batch, 1, seqlen_q, seqlen_k) given padding. The padding masks only place
-    the diagonal: the tokens they drop are the caller's to mask.
+    The shape is (seqlen_q, seqlen_k), or (batch, 1, seqlen_q, seqlen_k) if any padding is given.
 
-    >>> construct_local_mask(2, 4, window_size=(1, 0)).int().tolist()
-    [[1, 0, 0, 1], [1, 1, 0, 0]]
+    Args:
+        seqlen_q, seqlen_k: The numbers of queries and of keys.
+        window_size: How many keys a query sees to its (left, right). -1 or None is unbounded.
+        sink_token_length: How many of the first keys escape the window's left limit.
+        query_padding_mask, key_padding_mask: (batch, seq), with True for the tokens to keep. They only place the
+            diagonal: masking the tokens that they drop is left to the caller.
+        key_leftpad: (batch,): so many keys at the start are padding, and positions count from the next.
+        device: The result's device. The default is that of the padding, or else torch's default.
+
+    Example:
+        >>> from meshwright.attention.testing import construct_local_mask
+        >>> construct_local_mask(2, 4, window_size=(1, 0)).int().tolist()
+        [[1, 0, 0, 1], [1, 1, 0, 0]]
     """
     pairs, batched = _one_document(seqlen_q, seqlen_k, query_padding_mask, key_padding_mask, key_leftpad, device)
     masked = ~pairs.in_window(window_size, sink_token_length) | (pairs.key_position < 0)
@@ -86,10 +96,17 @@ def construct_chunk_mask(
     key_leftpad: torch.Tensor | None = None,
     device: Device = None,
 ) -> torch.Tensor:
-    """True where a key is outside a query's chunk. Shapes and padding are as in `construct_local_mask`.
+    """Return True where a key is outside a query's chunk. The shape is that of `construct_local_mask`.
 
-    >>> construct_chunk_mask(3, 4, attention_chunk=2).int().tolist()
-    [[0, 0, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0]]
+    Args:
+        seqlen_q, seqlen_k: The numbers of queries and of keys.
+        attention_chunk: The size of a chunk, or 0 for no limit.
+        query_padding_mask, key_padding_mask, key_leftpad, device: As in `construct_local_mask`.
+
+    Example:
+        >>> from meshwright.attention.testing import construct_chunk_mask
+        >>> construct_chunk_mask(3, 4, attention_chunk=2).int().tolist()
+        [[0, 0, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0]]
     """
     pairs, batched = _one_document(seqlen_q, seqlen_k, query_padding_mask, key_padding_mask, key_leftpad, device)
     masked = ~pairs.in_chunk(attention_chunk) | (pairs.key_position < 0)
@@ -107,7 +124,7 @@ def locate(
     alignment: str,
     device: Device,
 ) -> TokenPositions:
-    """Every token's document and position, from each batch row's documents."""
+    """Return every token's document and position, given the documents of each row of the batch."""
     batch = len(query_documents)
     if alignment not in ("bottom-right", "top-left"):
         raise LayoutError(f'alignment is {alignment!r}; pass "bottom-right" or "top-left".')
@@ -137,7 +154,7 @@ def locate(
 
 
 def documents(name: str, cu_seqlens: Boundaries | None, batch: int, seq: int) -> list[list[range]]:
-    """The indices of each document of each batch row."""
+    """Return the range of indices of each document in each row of the batch."""
     if cu_seqlens is None:
         return [[range(seq)]] * batch
     try:
@@ -166,7 +183,7 @@ def _one_document(
     key_leftpad: torch.Tensor | None,
     device: Device,
 ) -> tuple[TokenPositions, bool]:
-    """The pairs of rows that are one document each, and whether any argument has a batch dim."""
+    """Return the positions for rows that are one document each, and whether any argument has a batch dim."""
     seq_q, seq_k = integer(seq_q, "seqlen_q", 0), integer(seq_k, "seqlen_k", 0)
     padding = (query_padding_mask, key_padding_mask, key_leftpad)
     given = [x for x in padding if x is not None]

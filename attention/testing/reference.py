@@ -42,25 +42,57 @@ def attention_ref(
     alignment: str = "bottom-right",
     return_lse: bool = False,
 ) -> tuple[torch.Tensor, ...]:
-    """Dense attention. Returns (out, probabilities), or (out, probabilities, lse) with `return_lse`.
-
-    q is (batch, seq_q, heads, dim), k (batch, seq_k, kv_heads, dim), v (batch, seq_k, kv_heads, dim_v), and qv and
-    out (batch, seq_q, heads, dim_v). The probabilities, (batch, heads, seq_q, seq_k), are those before dropout. Both
-    results have q's dtype, or bfloat16 for fp8. The lse is (batch, heads, seq_q), in float32 at least.
-
-    A query at position p (`masks.py` defines positions) sees the kept keys of its document that pass every limit:
-    `window_size` p - left..p + right, whose left limit the first `sink_token_length` keys escape; `causal`; p's own
-    `attention_chunk`; and a boolean `attn_mask`. In every mask, True keeps. `cu_seqlens` is (documents + 1,) or
-    (batch, documents + 1), and tokens after its last boundary are padding. What padding holds has no influence.
+    """Compute attention densely, and return (out, probabilities), or (out, probabilities, lse) with `return_lse`.
 
         score = softcap(scale * (q.k + qv.v)) + attn_bias + additive attn_mask - slope * |p - key position|
 
-    Descales are (batch, kv_heads), and q's applies to qv too. `learnable_sink`, (heads,), is one more logit in each
-    row. A query that sees no key has out 0, probabilities 0, and lse -inf or its sink logit.
+    Here p is the query's position, as `ring_attention` defines it. A query sees the kept keys of its document that pass
+    every limit. What padding holds has no influence. A query that sees no key has out 0, probabilities 0, and an lse of
+    -inf or its sink logit.
 
-    To measure how much error low precision explains, compare the default result with one from `upcast=False` (compute
-    in out's dtype), `reorder_ops` (scale the keys and not the queries) and `intermediate_dtype` (round the
-    probabilities to it before they meet v).
+    out is (batch, seq_q, heads, dim_v). The probabilities, (batch, heads, seq_q, seq_k), are those before dropout. Both
+    have q's dtype, or bfloat16 for fp8. The lse is (batch, heads, seq_q), in float32 at least.
+
+    To measure how much error low precision explains, compare the default result with one that sets `upcast=False`,
+    `reorder_ops` and `intermediate_dtype`.
+
+    Args:
+        q: The queries, (batch, seq_q, heads, dim).
+        k: The keys, (batch, seq_k, kv_heads, dim).
+        v: The values, (batch, seq_k, kv_heads, dim_v).
+        query_padding_mask, key_padding_mask: (batch, seq), with True for the tokens to keep.
+        key_leftpad: (batch,): so many keys at the start are padding, and positions count from the next.
+        attn_bias: Floats that are added to the scores. They broadcast to (batch, heads, seq_q, seq_k).
+        dropout_p: The probability with which `dropout_mask` was drawn.
+        dropout_mask: True for the weights to keep. The reference draws nothing itself.
+        causal: Whether a query sees only the keys up to p.
+        qv: A second query, (batch, seq_q, heads, dim_v), whose product with v is added to the scores.
+        q_descale, k_descale, v_descale: (batch, kv_heads): factors of q, k and v. That of q applies to qv too.
+        window_size: A pair (left, right): a query sees the keys from p - left to p + right. -1 or None is unbounded.
+        attention_chunk: If it is not 0, a query sees only the keys in p's own chunk of this size.
+        sink_token_length: How many of the first keys escape the window's left limit.
+        learnable_sink: (heads,): one more logit in each row.
+        softcap: If it is not 0, a score becomes softcap * tanh(score / softcap).
+        upcast: Whether to compute in float32 at least, and not in out's dtype.
+        reorder_ops: Whether to scale the keys and not the queries.
+        intermediate_dtype: A dtype to round the probabilities to before they multiply v.
+        softmax_scale: The factor of the scores. The default is 1/sqrt(dim), or with `qv` 1/sqrt(dim + dim_v).
+        alibi_slopes: The ALiBi slopes, (heads,) or (batch, heads).
+        attn_mask: A mask that broadcasts like `attn_bias`. True keeps, and floats are added.
+        cu_seqlens: The boundaries of documents, (documents + 1,) or (batch, documents + 1). Tokens after the last
+            boundary are padding.
+        cu_seqlens_q, cu_seqlens_k: Separate boundaries for the queries or the keys.
+        alignment: "bottom-right" aligns a document's last query with its last key, and "top-left" the first ones.
+        return_lse: Whether to return the log-sum-exp too.
+
+    Example:
+        >>> from meshwright.attention.testing import attention_ref
+        >>> q, k, v = torch.randn(3, 1, 6, 2, 8)
+        >>> expected, probabilities = attention_ref(q, k, v, causal=True)
+        >>> torch.allclose(mw.attention.flash_attn_func(q, k, v, causal=True), expected, atol=1e-5)
+        True
+        >>> probabilities[0, 0, 0].tolist()
+        [1.0, 0.0, 0.0, 0.0, 0.0, 0.0]
     """
     check_qkv(q, k, v, qv)
     (batch, seq_q, heads, dim), (_, seq_k, kv_heads, dim_v) = q.shape, v.shape
@@ -91,7 +123,7 @@ def attention_ref(
     dtype = wide if upcast else out_dtype
 
     def prepared(x: torch.Tensor, document: torch.Tensor, descale: torch.Tensor | None) -> torch.Tensor:
-        """(batch, heads, seq, dim), descaled, with zeros for padding: a weight of 0 would not silence a NaN."""
+        """Return x descaled, as (batch, heads, seq, dim). Padding is zeroed: a weight of 0 would not silence a NaN."""
         x = x.to(wide).transpose(1, 2).masked_fill(document == PADDING, 0)
         x = x.repeat_interleave(heads // x.shape[1], dim=1)
         if descale is not None:
@@ -131,7 +163,7 @@ def attention_ref(
 
 
 def _softmax(scores: torch.Tensor, sink: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The probabilities and the lse. The sink is one more column, and no sink is a column of -inf."""
+    """Return the probabilities and the lse. The sink is one more column, and no sink is a column of -inf."""
     column = scores.new_tensor(-inf) if sink is None else sink.to(scores.dtype)[:, None, None]
     logits = torch.cat([scores, column.expand(*scores.shape[:3], 1)], dim=-1)
     # A row of -inf has a NaN softmax and gradient, so it is computed as a row of zeros and then overwritten.

@@ -21,9 +21,9 @@ from meshwright.placement.partition import Partition
 from meshwright.placement.region import length
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.redistribute import Options, reshard
+from meshwright.tensor.redistribute import ReshardOptions, reshard
 
-_MOVE = Options(tag="routing tokens to experts")
+_MOVE = ReshardOptions(tag="routing tokens to experts")
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.tensor.dist_tensor import DistTensor, write_count
-from meshwright.tensor.redistribute import Options, reshard
+from meshwright.tensor.redistribute import ReshardOptions, reshard
 
 _CACHE = "_replicated_over_tp"
-_INPUT = Options(copy=True, tag="the input of a column-parallel layer")
-_OUTPUT = Options(tag="the output of a row-parallel layer")
+_INPUT = ReshardOptions(copy=True, tag="the input of a column-parallel layer")
+_OUTPUT = ReshardOptions(tag="the output of a row-parallel layer")
 
 
 def column_parallel(forward: Method, args: Args, kwargs: Kwargs) -> Any:

@@ -1,4 +1,4 @@
-"""An operator call as a rule sees it, shapes and layouts without values, and what a rule answers."""
+"""What a sharding rule is given, an operator call with shapes and layouts but no values, and what it returns."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,26 +14,28 @@ from meshwright.placement.partition import Partition
 from meshwright.tensor.dist_tensor import DistTensor
 
 Kernel = Callable[[list[Any], dict[str, Any], int], Any]
-"""Computes a rank's results from (its local arguments, keyword arguments, the rank)."""
+"""A kernel computes a rank's results from its local arguments, its keyword arguments and the rank's number."""
 
 
 @dataclass(frozen=True, slots=True)
 class OpStrategy:
-    """With its operands in the `inputs` layouts, each rank can compute its piece of results in `outputs`."""
+    """One way to run an operator: with operands in the layouts `inputs`, each rank computes its shards of `outputs`."""
 
     inputs: Sequence[Layout]
     outputs: Sequence[Layout] = ()
     kernel: Kernel | None = None
-    """By default, the operator itself."""
+    """If it is None, the operator itself runs on the shards."""
 
 
 @dataclass(frozen=True, slots=True)
 class Operand:
+    """A tensor argument of a call. `written` says whether the operator writes to it."""
+
     shape: Shape
     dtype: torch.dtype
     layout: Layout
     slot: int
-    """Which of the operator's tensor parameters it fills. The tensors of a list share one."""
+    """It is the number of the operator's tensor parameter that the operand fills. The tensors of a list share one."""
     written: bool
 
     @property
@@ -46,6 +48,8 @@ class Operand:
 
 
 class OpCall:
+    """One call of an operator on DistTensors. `call["dim"]` gives the argument of that name."""
+
     def __init__(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self._args, self._kwargs = op, args, kwargs
         names = [argument.name for argument in arguments(op)]
@@ -73,12 +77,12 @@ class OpCall:
         return argument(self.op, self._args, self._kwargs, name)
 
     def dim(self, name: str = "dim") -> int:
-        """An argument that names a dim of the first operand, as a non-negative number."""
+        """Return an argument that names a dim of the first operand, as a non-negative number."""
         return self[name] % max(self.operands[0].ndim, 1)
 
     @cached_property
     def meta_result(self) -> Any:
-        """The call on meta tensors of the global shapes. A wrong call fails here as it would on one device."""
+        """Run the call on meta tensors of the global shapes. A wrong call fails here as it would on one device."""
 
         operands = iter(self.meta_operands)
 
@@ -93,7 +97,7 @@ class OpCall:
         return self.op(*meta(self._args), **kwargs)
 
     def declare_result(self, shape: Shape, dtype: torch.dtype) -> None:
-        """For a rule whose operator has no meta kernel that takes every valid call. The rule checks the shapes."""
+        """Set `meta_result`, for an operator whose meta kernel refuses valid calls. The rule must check the shapes."""
         self.meta_result = torch.empty(shape, dtype=dtype, device="meta")
 
     @property
@@ -102,12 +106,12 @@ class OpCall:
 
     @property
     def shape(self) -> Shape:
-        """The global shape of the first result."""
+        """Return the global shape of the first result."""
         return tuple(as_list(self.meta_result)[0].shape)
 
 
 def argument(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
-    """An argument by name, however it was passed; None if the operator has no such parameter."""
+    """Return an argument by name, however it was passed, or None if the operator has no such parameter."""
     for position, parameter in enumerate(arguments(op)):
         if parameter.name == name:
             return args[position] if position < len(args) else kwargs.get(name, parameter.default)
@@ -115,7 +119,7 @@ def argument(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], name: st
 
 
 def splits(x: torch.Tensor, *dims: int) -> bool:
-    """Whether ranks differ in what they hold of any of these dims, which may be negative; with none, of any dim."""
+    """Return whether `x` is sharded along any of these dims, which may be negative. With none given, all dims count."""
     if type(x) is not DistTensor:
         return False
     return not x._spec.split_dims.isdisjoint(dims) if dims else bool(x._spec.split_dims)

@@ -1,4 +1,4 @@
-"""The one algorithm that reads every signature: choose the layouts in which an operator runs."""
+"""Sharding propagation: from an operator's signature, it chooses the layouts in which the operator runs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ _Splits = dict[str | int, Partition]
 
 
 def propagate(call: OpCall, signature: Signature) -> OpStrategy:
-    """Let each operand in turn lead, with the others following its splits, and take what costs least to reach."""
+    """Choose a strategy. Each operand in turn keeps its sharding while the others follow it, and the cheapest wins."""
     signature = _without_broadcasts(call, signature)
     current = [operand.layout for operand in call.operands]
     candidates = list(_candidates(call, signature))
@@ -28,7 +28,7 @@ def propagate(call: OpCall, signature: Signature) -> OpStrategy:
 
 
 def sized(position: int) -> Callable[[OpCall, OpStrategy], Kernel]:
-    """The kernel of an operator that is told its result's shape, at `position`: it is told the local one."""
+    """Make kernels for an operator whose argument at `position` is the result's shape. They pass the local shape."""
 
     def kernel_for(call: OpCall, strategy: OpStrategy) -> Kernel:
         op, spec = call.op, spec_for(call.shape, None, strategy.outputs[0], False)
@@ -43,7 +43,10 @@ def sized(position: int) -> Callable[[OpCall, OpStrategy], Kernel]:
 
 
 def _unless_idle(call: OpCall, strategy: OpStrategy, kernel: Kernel | None, reduction: str) -> Kernel | None:
-    """Many operators refuse empty tensors. A rank that has none of some split dim has no work, only neutral terms."""
+    """Wrap a kernel so that it skips the ranks whose shard of some dim is empty, since many operators refuse those.
+
+    Such a rank returns empty shards, or partial values that hold the identity of the reduction.
+    """
     if call.op.is_view or any(operand.written for operand in call.operands):
         return kernel
     mesh, idle = call.mesh, set()
@@ -82,6 +85,7 @@ def _without_broadcasts(call: OpCall, signature: Signature) -> Signature:
 
 
 def _candidates(call: OpCall, signature: Signature) -> Iterator[OpStrategy]:
+    """Yield the strategies worth comparing, with and without passing Partial operands through unreduced."""
     labelled = list(zip(call.operands, signature.inputs, strict=True))
     written = [pair for pair in labelled if pair[0].written]
     # An operand that is written to keeps its layout, so it alone decides.
@@ -97,7 +101,7 @@ def _candidates(call: OpCall, signature: Signature) -> Iterator[OpStrategy]:
 
 
 def _merge_splits(order: Sequence[tuple[Operand, Labels]]) -> _Splits:
-    """Each label's partition: the first that an operand offers for it on axes that are still free."""
+    """Give each label the first partition that an operand has for it on mesh axes that are still free."""
     splits: _Splits = {}
     taken: set[str] = set()
     for operand, labels in order:
@@ -109,7 +113,7 @@ def _merge_splits(order: Sequence[tuple[Operand, Labels]]) -> _Splits:
 
 
 def _linear_groups(call: OpCall, signature: Signature) -> Iterator[list[Operand]]:
-    """The sets of operands that can pass a pending sum on to the result."""
+    """Yield the sets of operands whose Partial sum can pass through the operator to its result."""
     result = call.outputs[0]
     # A 0-d result is reduced at once, which a view could not do to the memory that it shares.
     if result is None or (call.op.is_view and result.ndim == 0 and call.operands[0].ndim):
@@ -118,12 +122,12 @@ def _linear_groups(call: OpCall, signature: Signature) -> Iterator[list[Operand]
         slots = {entry} if isinstance(entry, int) else set(entry)
         group = [operand for operand in call.operands if operand.slot in slots]
         # A Python number in a slot would be added once per rank.
-        if {operand.slot for operand in group} == slots and all(_keeps_terms(o.dtype, result.dtype) for o in group):
+        if {operand.slot for operand in group} == slots and all(_keeps_partials(o.dtype, result.dtype) for o in group):
             yield group
 
 
-def _keeps_terms(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether converting terms one by one is as exact as converting their sum."""
+def _keeps_partials(source: torch.dtype, target: torch.dtype) -> bool:
+    """Return whether casting the partial values one by one is as exact as casting their sum."""
     widens = source.is_floating_point and target.is_floating_point and target.itemsize > source.itemsize
     return widens or source == target != torch.bool
 
@@ -146,7 +150,7 @@ def _strategy(
 
 
 def _cost(call: OpCall, strategy: OpStrategy) -> int:
-    """The reshards that a strategy needs now, and the reductions that it leaves for later."""
+    """Return the cost of the reshards that a strategy needs now, and of the reductions that it leaves for later."""
     moves = [(o.shape, o.layout, layout, o.dtype) for o, layout in zip(call.operands, strategy.inputs, strict=True)]
     for out, layout in zip(call.outputs, strategy.outputs, strict=True):
         if out is not None:

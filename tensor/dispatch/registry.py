@@ -1,4 +1,4 @@
-"""Where rules are kept. An operator with neither a rule nor a handler runs on replicated inputs."""
+"""The tables of sharding rules and decompositions. An operator with neither runs on replicated inputs."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,21 +11,24 @@ from meshwright.tensor.dispatch.call import OpCall, OpStrategy
 from meshwright.tensor.dispatch.signature import Linear, Signature, parse_signature, read_signature
 
 Rule = Callable[[OpCall], Signature | OpStrategy | None]
-"""Sees only shapes and layouts, so its answer is cached. None means that it does not cover this call."""
+"""A rule sees only shapes and layouts, so its answer is cached. It returns None for a call that it does not cover."""
 
-Handler = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
-"""Runs a call itself, before any rule, or returns NotImplemented. That is cached, so it must not depend on values."""
+Decomposition = Callable[[Operator, Sequence[Any], dict[str, Any]], Any]
+"""A decomposition is asked before any rule, and runs the call itself, mostly by other operators.
+
+It may return NotImplemented. That answer is cached, so it must not depend on values.
+"""
 
 Operators = Operator | Callable[[Operator], bool]
-"""One operator, or a test for a family of them."""
+"""This is one operator, or a predicate that selects a family of them."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 derived: list[dict[Any, Any]] = []
-"""Caches of what follows from the rules. A new rule empties them."""
+"""These caches hold results of the rules. Registering a rule clears them."""
 
 
-class _Table:
+class _OperatorTable:
     def __init__(self) -> None:
         self._named: dict[Operator, Any] = {}
         self._families: list[tuple[Callable[[Operator], bool], Any]] = []
@@ -49,29 +52,42 @@ class _Table:
         return self._named.get(op) or next((entry for is_member, entry in self._families if is_member(op)), None)
 
 
-_rules, _handlers = _Table(), _Table()
-rule_for, decomposition_for = _rules.register, _handlers.register
+_rules, _decompositions = _OperatorTable(), _OperatorTable()
+rule_for, decomposition_for = _rules.register, _decompositions.register
 find_rule: Callable[[Operator], Rule | None] = _rules.find
-find_decomposition: Callable[[Operator], Handler | None] = _handlers.find
+find_decomposition: Callable[[Operator], Decomposition | None] = _decompositions.find
 
 
 def overloads_of(*names: str) -> Callable[[Operator], bool]:
-    """The family of these aten operators' overloads, but for those that take `out`."""
+    """Return a predicate for all overloads of these aten operators, except those that take `out`."""
     return lambda op: op.namespace == "aten" and op.overloadpacket.__name__ in names and not op.name().endswith("out")
 
 
 def rule(op: Operator, notation: str, linear_in: Linear = ()) -> None:
-    """Register a rule in the notation of `signature`."""
+    """Register a built-in rule, written in the notation that `signature.py` describes."""
     rule_for(op)(lambda call: read_signature(notation, call, linear_in))
 
 
 def register_rule(op: Any, notation: str, linear_in: Linear = ()) -> None:
-    """Say how the dims of an operator's tensors relate, so that it runs on pieces and not on gathered inputs.
+    """Say how the dims of an operator's tensors relate, so that it runs on local shards and not on gathered inputs.
 
-    `op` is one of `torch.ops`, or comes from `torch.library.custom_op`, and has a fake or meta kernel. `notation` has
-    one entry per tensor parameter and per result, as in "m k, k n -> m n". Dims with one name are split alike, `_` is
-    a dim that a rank needs whole, and `...` is any number of dims. A result is summed over the names that it lacks.
-    `linear_in` numbers the tensor parameters through which a pending sum may pass; a tuple means all of them at once.
+    Args:
+        op: An operator of `torch.ops`, or the result of `torch.library.custom_op`. It needs a fake or meta kernel.
+        notation: One entry for each tensor parameter and each result, as in "m k, k n -> m n". Dims with the same name
+            are sharded alike, `_` is a dim that a rank needs whole, and `...` is any number of dims. A result is summed
+            over the names that it lacks.
+        linear_in: The numbers of the tensor parameters in which the operator is linear, so that a Partial sum can pass
+            through unreduced. A tuple among them means linear in all of those together, as addition is.
+
+    Example:
+        >>> @torch.library.custom_op("example::row_sums", mutates_args=())
+        ... def row_sums(x: torch.Tensor) -> torch.Tensor:
+        ...     return x.sum(1)
+        >>> _ = row_sums.register_fake(lambda x: x.sum(1))
+        >>> mw.register_rule(row_sums, "rows columns -> rows")
+        >>> layout = mw.Layout(mw.Mesh({"tp": 2}), "_, tp")
+        >>> mw.simulate(lambda: str(row_sums(mw.ones((4, 6), layout)).layout), 2)[0]
+        '_ | sum(tp)'
     """
     overload = torch_compat.overload_of(op)
     if overload is None:

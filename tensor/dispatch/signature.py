@@ -1,4 +1,4 @@
-"""How an operator's dims relate, in a notation like einsum's.
+"""A signature says how an operator's dims relate, in a notation like einsum's.
 
     "m k, k n -> m n"       one entry per tensor parameter, then one per result
     "_ h, ... -> ... h"     `_` is a dim that each rank needs whole; `...` is any number of dims
@@ -13,10 +13,13 @@ from meshwright.base.errors import LayoutError
 from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy
 
 Labels = Sequence[str | int | None]
-"""One label per dim; None where the dim must be whole."""
+"""There is one label for each dim. It is None if the dim must be whole."""
 
 Linear = Sequence[int | tuple[int, ...]]
-"""The tensor parameters in which an operator is linear: (0, 1) in each, as mul; ((0, 1),) in both at once, as add."""
+"""It lists the tensor parameters in which an operator is linear.
+
+For mul, which is linear in each, that is (0, 1). For add, which is linear in both together, it is ((0, 1),).
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +31,11 @@ class Signature:
     linear_in: Linear = ()
     reduction: str = "sum"
     kernel: Callable[[OpCall, OpStrategy], Kernel | None] | None = None
-    """For an operator whose other arguments speak of global sizes or indices: what to run in the chosen layouts."""
+    """It makes the kernel for the chosen layouts, for an operator whose arguments hold global sizes or indices."""
 
 
 def parse_signature(notation: str) -> tuple[list[list[str]], list[list[str]]]:
-    """The words of each parameter, and of each result."""
+    """Split a rule's notation into the labels of each parameter and those of each result."""
     sides = [[entry.split() for entry in side.split(",")] for side in notation.split("->")]
     if len(sides) != 2:
         raise LayoutError(f'The rule "{notation}" needs one "->", as in "m k, k n -> m n".')
@@ -46,6 +49,7 @@ def parse_signature(notation: str) -> tuple[list[list[str]], list[list[str]]]:
 
 
 def read_signature(notation: str, call: OpCall, linear_in: Linear = ()) -> Signature:
+    """Apply a rule's notation to a call, expanding `...` to the dims that each tensor has."""
     inputs, outputs = parse_signature(notation)
     if len(outputs) != len(call.outputs):
         raise LayoutError(f'{call.op} has {len(call.outputs)} results, but its rule is "{notation}".')
@@ -68,10 +72,10 @@ def read_signature(notation: str, call: OpCall, linear_in: Linear = ()) -> Signa
 
 
 def aligned(ndim: int) -> list[str | int | None]:
-    """Labels that count from the last dim, as broadcasting does."""
+    """Return labels that count from the last dim, as broadcasting does."""
     return list(range(-ndim, 0))
 
 
 def whole_in(dims: Sequence[int], ndim: int) -> list[str | int | None]:
-    """Each dim's number as its label, but for `dims`, which may be negative."""
+    """Label each dim with its number, except for `dims`, which must be whole. They may be negative."""
     return [None if dim in dims or dim - ndim in dims else dim for dim in range(ndim)]

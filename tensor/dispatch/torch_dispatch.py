@@ -10,24 +10,28 @@ from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.base.torch_compat import Operator
 from meshwright.comm.world import communicator, known_rank
 from meshwright.reshard.executor import execute
-from meshwright.tensor.debug import Implicit, dispatches_operators, report_fallback
+from meshwright.tensor.debug import ImplicitTag, dispatches_operators, report_fallback
 from meshwright.tensor.dispatch import registry
 from meshwright.tensor.dispatch.call import OpCall, as_list
-from meshwright.tensor.dispatch.decide import Decision, decide
-from meshwright.tensor.dist_tensor import DistTensor, local_of, memory_of_view, rebind, record_write, wrap
+from meshwright.tensor.dispatch.decide import ShardingDecision, decide
+from meshwright.tensor.dist_tensor import DistTensor, aliases_of_view, local_of, rebind, record_write, wrap
 from meshwright.tensor.random import draw_key
 from meshwright.tensor.spec import Spec, spec_for
 
 _CACHE_SIZE = 16384
-_decisions: dict[Any, Decision | None] = {}
+_decisions: dict[Any, ShardingDecision | None] = {}
 registry.derived.append(_decisions)
 
 _pointwise: dict[int, tuple[bool, Operator]] = {}
-"""By id, since an operator's hash is computed in Python. The operator is kept alive, so that its id stays its own."""
+"""It says by id whether an operator is pointwise, since an operator's hash is slow.
+
+It keeps the operator alive, so that the id is not reused.
+"""
 
 
 @dispatches_operators
 def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Implement `__torch_dispatch__`: look up or make the decision for this call, and carry it out."""
     number, rank = id(op), known_rank()
     if number not in _pointwise:
         _pointwise[number] = torch.Tag.pointwise in op.tags, op
@@ -42,14 +46,15 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     key = tuple(parts)
     decision = _decisions.get(key)
     if decision is None and key not in _decisions:
-        if (handler := registry.find_decomposition(op)) and (result := handler(op, args, kwargs)) is not NotImplemented:
+        decomposition = registry.find_decomposition(op)
+        if decomposition and (result := decomposition(op, args, kwargs)) is not NotImplemented:
             return result
         call = OpCall(op, args, kwargs)
         decision = decide(call)
         if len(_decisions) >= _CACHE_SIZE:
             del _decisions[next(iter(_decisions))]
-        # Simulated ranks share the cache, and a handler may decline only because this one holds nothing.
-        if rank in call.mesh or not handler:
+        # Simulated ranks share the cache, and a decomposition may have declined only because this rank holds nothing.
+        if rank in call.mesh or not decomposition:
             _decisions[key] = decision
     if decision is None:
         return torch_compat.decompose(op, args, kwargs)
@@ -58,50 +63,59 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if decision.compared:
         communicator().compare(decision.replicated.mesh.ranks, decision.compared)
     if decision.simple:
-        piece = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
+        shard = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
         if decision.is_view:
-            return _view(decision, operands[0], local_args[0], piece, decision.simple)
-        return wrap(piece, decision.simple)
+            return _view(decision, operands[0], local_args[0], shard, decision.simple)
+        return wrap(shard, decision.simple)
     return _run(op, args, kwargs, decision, operands, rank)
 
 
 def _run(
-    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], decision: Decision, operands: list[Any], rank: int
+    op: Operator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    decision: ShardingDecision,
+    operands: list[Any],
+    rank: int,
 ) -> Any:
-    pieces = list(map(local_of, operands))
-    if decision.moves:
+    """Run a call that needs more than the operator on the shards: reshards, a kernel, writes or several results."""
+    shards = list(map(local_of, operands))
+    if decision.reshards:
         if decision.gathers:
             report_fallback(op)
-        moved = execute(list(decision.moves.values()), [pieces[i] for i in decision.moves], tag=Implicit(op))
-        for i, piece in zip(decision.moves, moved, strict=True):
-            pieces[i] = piece
-    supply = iter(pieces)
+        moved = execute(list(decision.reshards.values()), [shards[i] for i in decision.reshards], tag=ImplicitTag(op))
+        for i, shard in zip(decision.reshards, moved, strict=True):
+            shards[i] = shard
+    supply = iter(shards)
     local_args = _substitute(args, supply)
     local_kwargs = dict(zip(kwargs, _substitute(kwargs.values(), supply), strict=True)) if kwargs else kwargs
     result = decision.kernel(local_args, local_kwargs, rank) if decision.kernel else op(*local_args, **local_kwargs)
 
     if decision.written:
-        _write_back(op, decision, operands, pieces)
+        _write_back(op, decision, operands, shards)
     results = as_list(result)
     if decision.reduce_now:
-        terms = [results[i] for i in decision.reduce_now]
-        reduced = execute(list(decision.reduce_now.values()), terms, tag=Implicit(op))
-        for i, piece in zip(decision.reduce_now, reduced, strict=True):
-            results[i] = piece
-    for i, piece in enumerate(results):
-        if not isinstance(piece, torch.Tensor):
+        partial_values = [results[i] for i in decision.reduce_now]
+        reduced = execute(list(decision.reduce_now.values()), partial_values, tag=ImplicitTag(op))
+        for i, shard in zip(decision.reduce_now, reduced, strict=True):
+            results[i] = shard
+    for i, shard in enumerate(results):
+        if not isinstance(shard, torch.Tensor):
             continue
-        if decision.written and (same := [operands[j] for j in decision.written if pieces[j] is piece]):
+        if decision.written and (same := [operands[j] for j in decision.written if shards[j] is shard]):
             results[i] = same[0]
         elif decision.is_view:
-            results[i] = _view(decision, operands[0], pieces[0], piece, _spec(decision, i, piece))
+            results[i] = _view(decision, operands[0], shards[0], shard, _spec(decision, i, shard))
         else:
-            results[i] = wrap(piece, _spec(decision, i, piece))
+            results[i] = wrap(shard, _spec(decision, i, shard))
     return type(result)(results) if isinstance(result, list | tuple) else results[0]
 
 
 def _describe(values: Iterable[Any], key: list[Any], operands: list[Any], exact: bool) -> list[Any]:
-    """The values with pieces for DistTensors. It adds all that a decision may depend on to `key`, and the tensors."""
+    """Return the arguments with local shards in place of DistTensors.
+
+    It also appends everything that a decision may depend on to `key`, and each tensor to `operands`.
+    """
     local = []
     for value in values:
         kind = type(value)
@@ -124,47 +138,47 @@ def _describe(values: Iterable[Any], key: list[Any], operands: list[Any], exact:
     return local
 
 
-def _substitute(values: Iterable[Any], pieces: Iterator[torch.Tensor]) -> list[Any]:
+def _substitute(values: Iterable[Any], shards: Iterator[torch.Tensor]) -> list[Any]:
     return [
-        next(pieces)
+        next(shards)
         if isinstance(value, torch.Tensor)
-        else _substitute(value, pieces)
+        else _substitute(value, shards)
         if isinstance(value, list | tuple)
         else value
         for value in values
     ]
 
 
-def _spec(decision: Decision, number: int, result: torch.Tensor) -> Spec:
+def _spec(decision: ShardingDecision, number: int, result: torch.Tensor) -> Spec:
     spec = decision.outputs[number] if decision.outputs else None
     return spec or spec_for(tuple(result.shape), result.stride(), decision.replicated, decision.own_batches)
 
 
-def _write_back(op: Operator, decision: Decision, operands: list[Any], pieces: list[torch.Tensor]) -> None:
-    for i, way_back in decision.written.items():
+def _write_back(op: Operator, decision: ShardingDecision, operands: list[Any], shards: list[torch.Tensor]) -> None:
+    for i, write_back in decision.written.items():
         if not isinstance(target := operands[i], DistTensor):
             continue
-        if decision.outputs is None and pieces[i].shape != target._spec.shape:
+        if decision.outputs is None and shards[i].shape != target._spec.shape:
             if 0 not in target._spec.shape:
                 raise UnsupportedError(f"{op} would resize a DistTensor of shape {target._spec.shape}, given as `out`.")
-            rebind(target, wrap(pieces[i], _spec(decision, i, pieces[i])))
-        elif way_back:
-            execute([way_back], [pieces[i]], [target._local], Implicit(op))
+            rebind(target, wrap(shards[i], _spec(decision, i, shards[i])))
+        elif write_back:
+            execute([write_back], [shards[i]], [target._local], ImplicitTag(op))
         record_write(target, op)
 
 
-def _view(decision: Decision, base: Any, viewed: torch.Tensor, piece: torch.Tensor, spec: Spec) -> DistTensor:
-    """Wrap `piece`, a view of `viewed`, which is either the piece of `base` or a resharded copy of it."""
-    memory = memory_of_view(base, viewed, decision.moves[0].dst if decision.moves else base._spec.layout, piece)
+def _view(decision: ShardingDecision, base: Any, viewed: torch.Tensor, shard: torch.Tensor, spec: Spec) -> DistTensor:
+    """Wrap `shard`, a view of `viewed`, which is either the local shard of `base` or a resharded copy of it."""
+    aliases = aliases_of_view(base, viewed, decision.reshards[0].dst if decision.reshards else base._spec.layout, shard)
     if torch.is_inference_mode_enabled():
         # A view shares its base's version counter, which an inference tensor cannot hold.
         with torch.inference_mode(base.is_inference()):
-            return wrap(piece, spec, memory)
-    return wrap(piece, spec, memory)
+            return wrap(shard, spec, aliases)
+    return wrap(shard, spec, aliases)
 
 
-def _outside_mesh(call: OpCall, decision: Decision, operands: list[Any], rank: int) -> Any:
-    """A rank that holds nothing computes nothing, but follows the shapes, and so builds the same graph."""
+def _outside_mesh(call: OpCall, decision: ShardingDecision, operands: list[Any], rank: int) -> Any:
+    """Run a call on a rank outside the mesh. It computes nothing, but follows the shapes to build the same graph."""
     targets = [operands[i] for i in decision.written]
     dynamic = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(call.op.tags)
     if dynamic or not all(isinstance(target, DistTensor) for target in targets):
@@ -177,8 +191,8 @@ def _outside_mesh(call: OpCall, decision: Decision, operands: list[Any], rank: i
     for i, out in enumerate(call.outputs):
         if out is not None:
             spec = _spec(decision, i, out)
-            piece = torch.empty(spec.local_shape(rank), dtype=out.dtype, device=call["device"] or operands[0].device)
+            shard = torch.empty(spec.local_shape(rank), dtype=out.dtype, device=call["device"] or operands[0].device)
             written = [operands[j] for j in decision.written if call.meta_operands[j] is out]
-            out = written[0] if written else wrap(piece, spec)
+            out = written[0] if written else wrap(shard, spec)
         results.append(out)
     return type(call.meta_result)(results) if isinstance(call.meta_result, list | tuple) else results[0]

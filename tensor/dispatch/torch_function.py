@@ -1,4 +1,4 @@
-"""What happens to a torch function above autograd, before it turns into operators."""
+"""Handles a torch function on DistTensors above autograd, before it turns into operators."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
@@ -17,7 +17,7 @@ from meshwright.tensor.spec import spec_for
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
-_composites: dict[Function, Function] = {}
+_overrides: dict[Function, Function] = {}
 
 # These call other torch functions that must be caught too, such as attention in a checkpoint's recomputation.
 _TRANSPARENT = {
@@ -39,7 +39,7 @@ _METADATA_ONLY = {
 }
 
 _SIMPLE = frozenset([DistTensor, int, float, bool, type(None)])
-"""Arguments that are no plain tensor and hold none."""
+"""An argument of one of these types is no plain tensor, and holds none."""
 
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 _WRITERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _AUGMENTED)}
@@ -49,25 +49,26 @@ def torch_function_override(function: Function) -> Callable[[F], F]:
     """Register what runs in place of a torch function when it meets a DistTensor. It may return NotImplemented."""
 
     def register(replacement: F) -> F:
-        _composites[function] = replacement
+        _overrides[function] = replacement
         return replacement
 
     return register
 
 
 def autocasts(device: torch.device) -> bool:
-    """Whether autocast is on. A composite runs in place of the function that it would cast for."""
+    """Return whether autocast is on. An override must ask, since it replaces the function that autocast casts for."""
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if function in _composites and (result := _composites[function](*args, **kwargs)) is not NotImplemented:
+    """Implement `__torch_function__`: run the function's override, or else the function itself."""
+    if function in _overrides and (result := _overrides[function](*args, **kwargs)) is not NotImplemented:
         return result
     if function not in _TRANSPARENT:
         plain = [] if _SIMPLE.issuperset(map(type, args)) else _find(args, False)
         plain += _find(kwargs.values(), False) if kwargs else ()
         if plain and function not in _METADATA_ONLY:
-            args, kwargs = _reconcile(function, plain, args, kwargs)
+            args, kwargs = _reconcile_plain(function, plain, args, kwargs)
     # torch 2.11 lacks this. Attention is then not caught in these, and takes the fallback as an operator.
     elif hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
@@ -77,7 +78,7 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
 
 @torch_function_override(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """As any write, it keeps the layout, unless the shape changes."""
+    """Implement `x.data = y`. Like any write it keeps the layout of x, unless the shape changes."""
     if not isinstance(tensor, DistTensor) or not (isinstance(value, DistTensor) or value.shape == tensor.shape):
         raise UnsupportedError("`x.data = y` cannot turn a plain tensor into a DistTensor, or the other way round.")
     if value is tensor:
@@ -92,7 +93,7 @@ def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
-    raise UnsupportedError(f"{name} needs one block of memory, but a DistTensor is in pieces. {USE_PLAIN}")
+    raise UnsupportedError(f"{name} needs one block of memory, but a DistTensor is sharded. {USE_PLAIN}")
 
 
 # These bypass the dispatcher, and would reach for memory that the wrapper does not have.
@@ -100,7 +101,7 @@ for _name in ("data_ptr", "share_memory_", "apply_", "map_", "map2_", "__dlpack_
     torch_function_override(getattr(torch.Tensor, _name))(partial(_refuse, _name))
 
 
-def _reconcile(
+def _reconcile_plain(
     function: Function, plain: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Arrange that plain tensors beside DistTensors keep plain gradients."""
@@ -110,24 +111,25 @@ def _reconcile(
     target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
     writes_distributed = bool(_find([target], True))
     if not writes_distributed and (own_batches := [t for t in distributed if t._spec.own_batches]):
-        _check_guard(function, own_batches, plain)
+        _check_own_batches(function, own_batches, plain)
     if not distributed or not torch.is_grad_enabled() or not any(t.requires_grad for t in (*plain, *distributed)):
         return args, kwargs
     replicated = Layout.of(distributed[0].layout.mesh)
 
-    def settle(value: Any) -> Any:
+    def reconciled(value: Any) -> Any:
         if type(value) in (list, tuple):
-            return type(value)(map(settle, value))
+            return type(value)(map(reconciled, value))
         if target is not None and not writes_distributed:
             return reshard_for(function.__name__, value, replicated).full() if isinstance(value, DistTensor) else value
         if isinstance(value, torch.Tensor) and not isinstance(value, DistTensor) and value.requires_grad:
             return convert.lift(value, replicated)
         return value
 
-    return settle(tuple(args)), {name: settle(value) for name, value in kwargs.items()}
+    return reconciled(tuple(args)), {name: reconciled(value) for name, value in kwargs.items()}
 
 
-def _check_guard(function: Function, own_batches: list[DistTensor], plain: list[torch.Tensor]) -> None:
+def _check_own_batches(function: Function, own_batches: list[DistTensor], plain: list[torch.Tensor]) -> None:
+    """Raise if plain tensors, which differ by rank under `fully_shard`, would be taken for replicated."""
     # An optimizer's step count and learning rate may be plain 0-d tensors. So is a loss, but that is differentiated.
     if any(t.ndim for t in plain) or (torch.is_grad_enabled() and any(t.requires_grad for t in own_batches)):
         raise LayoutError(
@@ -144,7 +146,7 @@ def _writes_to_first(function: Function) -> bool:
 
 
 def _find(values: Iterable[Any], distributed: bool) -> list[Any]:
-    """The DistTensors, or the plain tensors, among arguments."""
+    """Return the DistTensors among the arguments, or the plain tensors if `distributed` is false."""
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):

@@ -1,4 +1,7 @@
-"""A piece as the boxes that torch.distributed.checkpoint stores. Importing that is slow, so it waits until needed."""
+"""The hooks through which torch.distributed.checkpoint saves and loads a DistTensor, as rectangular chunks.
+
+That package is slow to import, so the functions import it when they are called.
+"""
 
 from bisect import bisect_right
 from itertools import product
@@ -13,6 +16,7 @@ from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 
 def create_write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
+    """Describe each chunk of the local shard for a save."""
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
@@ -28,7 +32,10 @@ def create_write_items(tensor: DistTensor, name: str, _: object) -> list[Any]:
 
 
 def create_chunk_list(tensor: DistTensor) -> list[Any]:
-    """A load asks for these. It then writes straight to the piece, and not at all on a rank that holds nothing."""
+    """List the chunks for a load, and count the load as a write.
+
+    The load writes straight to the local shard, and makes no later call on a rank that holds nothing.
+    """
     if tensor._aliases.copied_view:
         raise UnsupportedError("torch.distributed.checkpoint cannot load into a view that had to move data.")
     chunks = _chunks(tensor)
@@ -37,14 +44,14 @@ def create_chunk_list(tensor: DistTensor) -> list[Any]:
 
 
 def get_tensor_shard(tensor: DistTensor, index: Any) -> torch.Tensor:
-    """A view of the box that starts at this global index."""
-    piece, region = local_of(tensor), _region(tensor)
+    """Return a view of the chunk that starts at the global position `index.offset`."""
+    shard, region = local_of(tensor), _region(tensor)
     if region is None or not tensor.numel():
-        return piece.new_empty(tensor.shape)
+        return shard.new_empty(tensor.shape)
     for dim, (span, start) in enumerate(zip(region, index.offset, strict=True)):
         run = span[bisect_right(span, start, key=lambda run: run.start) - 1]
-        piece = piece.narrow(dim, locate(span, (run,))[0].start, len(run))
-    return piece
+        shard = shard.narrow(dim, locate(span, (run,))[0].start, len(run))
+    return shard
 
 
 def _region(tensor: DistTensor) -> Region | None:

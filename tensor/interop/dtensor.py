@@ -1,4 +1,4 @@
-"""To and from torch's DTensor and DeviceMesh. Importing those is slow, so it waits until they are needed."""
+"""Converts to and from torch's DTensor and DeviceMesh. They are slow to import, so each function imports them."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,18 @@ if TYPE_CHECKING:
 
 
 def from_device_mesh(device_mesh: "DeviceMesh") -> Mesh:
-    """The Mesh with the same ranks. Axes without names are called axis0, axis1 and so on."""
+    """Return the `Mesh` that has a DeviceMesh's ranks and axes.
+
+    Args:
+        device_mesh: The DeviceMesh. Dims without names become the axes axis0, axis1 and so on.
+
+    Example:
+        >>> def program():
+        ...     device_mesh = torch.distributed.init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+        ...     return mw.from_device_mesh(device_mesh) == mw.Mesh({"dp": 2})
+        >>> mw.launch(program, 2)
+        [True, True]
+    """
     from torch.distributed.device_mesh import DeviceMesh
 
     if not isinstance(device_mesh, DeviceMesh):
@@ -33,7 +44,16 @@ def from_device_mesh(device_mesh: "DeviceMesh") -> Mesh:
 
 
 def to_device_mesh(mesh: Mesh, device_type: str = "cpu") -> "DeviceMesh":
-    """The DeviceMesh that `mesh` came from, or a new one. That makes process groups, so all ranks must call it."""
+    """Return the DeviceMesh that `mesh` came from, or a new one. That makes process groups, so all ranks must call it.
+
+    Args:
+        mesh: The mesh. Its ranks must ascend along each axis.
+        device_type: The DeviceMesh's device type, such as "cuda".
+
+    Example:
+        >>> mw.launch(lambda: mw.to_device_mesh(mw.Mesh({"dp": 2})).get_local_rank("dp"), 2)
+        [0, 1]
+    """
     from torch.distributed.device_mesh import DeviceMesh
 
     if not isinstance(mesh, Mesh):
@@ -42,7 +62,7 @@ def to_device_mesh(mesh: Mesh, device_type: str = "cpu") -> "DeviceMesh":
     known = _known_meshes()
     if (mesh, device_type) not in known:
         ranks = torch.tensor(mesh.ranks, device="cpu").view(mesh.shape)
-        # torch orders a group by rank, whatever the mesh says, and DTensor would gather pieces in the wrong order.
+        # torch orders a group by rank, whatever the mesh says, and DTensor would gather shards in the wrong order.
         if any(ranks.diff(dim=dim).lt(0).any() for dim in range(ranks.ndim)):
             raise UnsupportedError(f"A DeviceMesh needs ranks that ascend along each axis, unlike those of {mesh}.")
         known[mesh, device_type] = DeviceMesh(device_type, ranks, mesh_dim_names=mesh.axes)
@@ -50,7 +70,19 @@ def to_device_mesh(mesh: Mesh, device_type: str = "cpu") -> "DeviceMesh":
 
 
 def from_dtensor(tensor: "DTensor") -> DistTensor:
-    """The DistTensor that shares a DTensor's pieces."""
+    """Return the DistTensor that shares a DTensor's local shards. It is differentiable.
+
+    Args:
+        tensor: The DTensor.
+
+    Example:
+        >>> def program():
+        ...     from torch.distributed.tensor import DTensor, Shard
+        ...     dtensor = DTensor.from_local(torch.ones(2), mw.to_device_mesh(mw.Mesh({"dp": 2})), [Shard(0)])
+        ...     return str(mw.from_dtensor(dtensor).layout)
+        >>> mw.launch(program, 2)
+        ['dp', 'dp']
+    """
     from torch.distributed.tensor import DTensor
 
     if not isinstance(tensor, DTensor):
@@ -59,7 +91,16 @@ def from_dtensor(tensor: "DTensor") -> DistTensor:
 
 
 def to_dtensor(tensor: DistTensor) -> "DTensor":
-    """The DTensor that shares a DistTensor's pieces. What DTensor cannot express is first resharded into chunks."""
+    """Return the DTensor that shares a DistTensor's local shards. It is differentiable.
+
+    Args:
+        tensor: The DistTensor. If DTensor cannot express its layout, it is first resharded into even chunks.
+
+    Example:
+        >>> layout = mw.Layout(mw.Mesh({"tp": 2}), "_, tp")
+        >>> mw.launch(lambda: mw.to_dtensor(mw.ones((4, 4), layout)).placements, 2)[0]
+        (Shard(dim=1),)
+    """
     if not isinstance(tensor, DistTensor):
         raise LayoutError(f"to_dtensor takes a DistTensor, not {type(tensor).__name__}.")
     return _ToDTensor.apply(tensor.reshard(_in_chunks(tensor.layout)))
@@ -103,7 +144,10 @@ def _layout_of(tensor: "DTensor") -> Layout:
 
 
 def _partition(cuts: list[tuple[str, int]], mesh: Mesh, shape: Shape, dim: int) -> Partition:
-    """FSDP2 over tensor parallelism marks an axis with a split factor: the size of the later axes that cut first."""
+    """Return the partition of one dim, given each mesh axis that shards it and that axis's split factor.
+
+    FSDP2 over tensor parallelism marks an axis with a split factor, the size of the later axes that cut the dim first.
+    """
     order: list[str] = []
     for axis, factor in reversed(cuts):
         place = next((i for i in range(len(order) + 1) if mesh.count(order[:i]) == factor), None)
@@ -123,10 +167,10 @@ class _FromDTensor(torch.autograd.Function):
         ctx.device_mesh, layout = tensor.device_mesh, _layout_of(tensor)
         ctx.layout = layout.with_partials()
         ctx.placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
-        piece = tensor.to_local()
-        piece = piece.wait() if hasattr(piece, "wait") else piece  # The result of a collective that is still running.
+        shard = tensor.to_local()
+        shard = shard.wait() if hasattr(shard, "wait") else shard  # The result of a collective that is still running.
         shape = layout.local_shape(tensor.shape, communicator().rank)
-        return from_local(piece if piece.numel() or 0 not in shape else piece.view(shape), layout, tensor.shape)
+        return from_local(shard if shard.numel() or 0 not in shape else shard.view(shape), layout, tensor.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> "DTensor":
@@ -142,8 +186,8 @@ class _ToDTensor(torch.autograd.Function):
         ctx.layout = layout.with_partials()
         device_mesh = device_mesh or to_device_mesh(layout.mesh, tensor.device.type)
         placements = placements or list(map(_their_placement, layout.placements))
-        piece, stride = local_of(tensor), tensor.stride()
-        return dtensor.DTensor.from_local(piece, device_mesh, placements, shape=tensor.shape, stride=stride)
+        shard, stride = local_of(tensor), tensor.stride()
+        return dtensor.DTensor.from_local(shard, device_mesh, placements, shape=tensor.shape, stride=stride)
 
     @staticmethod
     def backward(ctx: Any, grad: "DTensor") -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Grouped and float8 matrix products, whose GPU kernels take only certain strides and sizes.
+"""Rules for grouped and float8 matrix products, whose GPU kernels take only certain strides and sizes.
 
 A rank's shards need not have those even if the whole tensors do, so they are copied into a form that fits. torch's
 meta kernels for these operators refuse calls that its real kernels take, so the rules state the results' shapes.
@@ -18,7 +18,7 @@ from meshwright.tensor.spans import indices
 aten = torch.ops.aten
 
 _ALIGNMENT = 16
-"""Bytes."""
+"""The kernels need addresses and strides that are multiples of this many bytes."""
 
 _GROUPED = {
     (2, 3): ("m k, _ k n, _ -> m n", 0),
@@ -26,7 +26,9 @@ _GROUPED = {
     (3, 2): ("_ m k, k _, _ -> m _", None),
     (3, 3): ("g m k, g k n -> g m n", None),
 }
-"""By the matrices' numbers of dims: the rule, and the first matrix's dim that the offsets cut, if it may be split."""
+"""The key is the matrices' numbers of dims. The value is the rule, and the dim of the first matrix that the offsets
+cut, if that dim may be sharded.
+"""
 
 
 @rule_for(aten._grouped_mm.default)
@@ -40,10 +42,10 @@ def _grouped_mm(call: OpCall) -> Signature | None:
     batch = groups.pop() if a.ndim == b.ndim else ()
     call.declare_result((*batch, a.shape[-2], b.shape[-1]), call["out_dtype"] or a.dtype)
     signature = read_signature(_GROUPED[a.ndim, b.ndim][0], call)
-    return Signature(signature.inputs, signature.outputs, kernel=_own_groups)
+    return Signature(signature.inputs, signature.outputs, kernel=_local_groups_kernel)
 
 
-def _own_groups(call: OpCall, strategy: OpStrategy) -> Kernel:
+def _local_groups_kernel(call: OpCall, strategy: OpStrategy) -> Kernel:
     op, mesh, (a, b, *_) = call.op, call.mesh, call.operands
     cut = _GROUPED[a.ndim, b.ndim][1]
     partition = WHOLE if cut is None else strategy.inputs[0].partitions(2)[cut]
@@ -63,7 +65,7 @@ def _own_groups(call: OpCall, strategy: OpStrategy) -> Kernel:
 
 
 def _aligned(x: Tensor, by_columns: bool) -> Tensor:
-    """The matrices, with each row or each column in consecutive memory that starts at an aligned address."""
+    """Return the matrices with each row, or each column, contiguous and at an aligned address."""
     if by_columns:
         return _aligned(x.mT, False).mT
     starts = x.data_ptr(), *(stride * x.itemsize for stride in x.stride()[:-1])
@@ -125,7 +127,7 @@ def _padded_to_16(call: OpCall, _: OpStrategy) -> Kernel:
 
 
 def _padded(x: Tensor, *shape: int) -> Tensor:
-    """A contiguous tensor at an aligned address, with zeros after the entries of `x`."""
+    """Return `x` padded with zeros to `shape`, contiguous and at an aligned address."""
     if x.shape == shape and x.is_contiguous() and not x.data_ptr() % _ALIGNMENT:
         return x
     padded = x.new_zeros(shape)

@@ -1,4 +1,4 @@
-"""Operators that need some dims whole, and treat the others as a batch."""
+"""Rules for operators that need some dims whole, and treat the others as a batch."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Operators that make a new tensor like another without reading it."""
+"""Rules for operators that make a new tensor like another without reading it."""
 
 import torch
 
@@ -25,7 +25,7 @@ def _like(call: OpCall) -> OpStrategy:
     aten.new_empty_strided.default,
 )
 def _new(call: OpCall) -> OpStrategy:
-    """With as many dims, those that keep their size keep their splits. Autograd makes its zeros this way."""
+    """If the result has as many dims, those that keep their size keep their sharding. Autograd makes zeros this way."""
     [x], shape = call.operands, call.shape
     dims = zip(x.partitions, x.shape, shape, strict=True) if x.ndim == len(shape) else ()
     layout = Layout.of(call.mesh, [partition if old == new else WHOLE for partition, old, new in dims])

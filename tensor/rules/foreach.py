@@ -1,4 +1,4 @@
-"""The operators on lists of tensors that optimizers use."""
+"""Runs the operators on lists of tensors that optimizers use: the foreach and the fused ones."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.debug import Implicit
+from meshwright.tensor.debug import ImplicitTag
 from meshwright.tensor.dispatch.call import tensors_in
 from meshwright.tensor.dispatch.registry import decomposition_for
 from meshwright.tensor.dist_tensor import DistTensor, local_of, record_write, with_layout, wrap
@@ -23,7 +23,7 @@ _OPTIMIZERS = re.compile(r"_fused_(adam|adamw|adagrad|sgd)_")
 
 
 def _is_elementwise(op: Operator) -> bool:
-    """The foreach form of a pointwise operator, or a fused optimizer."""
+    """Return whether `op` is the foreach form of a pointwise operator, or a fused optimizer."""
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or op.name().endswith("out"):
         return False
@@ -38,26 +38,26 @@ def _is_elementwise(op: Operator) -> bool:
 
 @decomposition_for(_is_elementwise)
 def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run on the pieces if each tensor is laid out like its partners in the other lists."""
+    """Run on the shards if each tensor is laid out like its partners in the other lists."""
     lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor)]
     singles = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
     # A plain 1-D tensor holds one factor per entry of the lists.
     if not all(_is_scalar(x) or not isinstance(x, DistTensor) for x in singles):
         return NotImplemented
-    if not all(_line_up(*row) for row in zip(*lists, strict=True)):
+    if not all(_same_layout(*row) for row in zip(*lists, strict=True)):
         return _realigned(op, args, kwargs, lists)
 
-    # Fused kernels walk raw memory, but the pieces of tensors with equal global strides need not have equal ones.
+    # Fused kernels walk raw memory, but the shards of tensors with equal global strides need not have equal ones.
     fused = op.name().startswith("aten::_fused")
     copies: dict[int, torch.Tensor] = {}
 
     def local(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(local, value))
-        piece = local_of(value)
-        if fused and isinstance(value, DistTensor) and not piece.is_contiguous():
-            return copies.setdefault(id(value), piece.contiguous())
-        return piece
+        shard = local_of(value)
+        if fused and isinstance(value, DistTensor) and not shard.is_contiguous():
+            return copies.setdefault(id(value), shard.contiguous())
+        return shard
 
     result = op(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
     for parameter, value in zip(arguments(op), args, strict=False):
@@ -74,7 +74,7 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 @decomposition_for(torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default)
 def _unscale(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`GradScaler`'s. Each rank checks its own shards, and then all learn whether any has found an inf or a NaN."""
+    """Unscale gradients for `GradScaler`. Each rank checks its shards, and all learn if any found an inf or NaN."""
     grads, found_inf, _ = args
     meshes = {x.layout.mesh for x in (*grads, found_inf) if isinstance(x, DistTensor)}
     ranks = sorted({rank for mesh in meshes for rank in mesh.ranks})
@@ -82,12 +82,12 @@ def _unscale(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     flag, everywhere = local_of(found_inf), Layout.of(Mesh({"all": len(ranks)}, ranks))
     plan = plan_for(tuple(flag.shape), everywhere.with_partials([("all", "max")]), everywhere, flag.dtype)
-    flag.copy_(execute([plan], [flag], tag=Implicit(op))[0])
+    flag.copy_(execute([plan], [flag], tag=ImplicitTag(op))[0])
     return None
 
 
 def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]]) -> Any:
-    """Run on copies that are laid out like the first list, such as parameters whose gradients are still pending."""
+    """Run on copies that are laid out like the first list. Gradients that are still Partial need this, for example."""
     for first, *others in zip(*lists, strict=True):
         meshes = {x.layout.mesh for x in (first, *others) if isinstance(x, DistTensor)}
         fit = all(other.shape == first.shape or _is_scalar(other) for other in others)
@@ -115,7 +115,7 @@ def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists:
     return result
 
 
-def _line_up(first: torch.Tensor, *others: torch.Tensor) -> bool:
+def _same_layout(first: torch.Tensor, *others: torch.Tensor) -> bool:
     if not isinstance(first, DistTensor):
         return not any(isinstance(other, DistTensor) for other in others)
     shape, layout = first._spec.shape, first._spec.layout
@@ -127,7 +127,7 @@ def _line_up(first: torch.Tensor, *others: torch.Tensor) -> bool:
 
 
 def _is_scalar(x: torch.Tensor) -> bool:
-    """Whether this rank holds all of a 0-d tensor."""
+    """Return whether `x` is a 0-d tensor whose whole value this rank holds."""
     if isinstance(x, DistTensor):
         return not x._spec.shape and not x.layout.partials and communicator().rank in x.layout.mesh
     return x.ndim == 0

@@ -1,7 +1,7 @@
-"""Operators that read or write at given indices.
+"""Rules for operators that read or write at given indices.
 
 Where the indexed dim is split, a rank looks up the indices that it holds and gives zeros for the rest. The result
-is then a pending sum.
+is then a Partial sum.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ aten = torch.ops.aten
 
 
 def local_positions(index: Tensor, span: Span, size: int) -> Tensor:
-    """Where the holder of `span` keeps each index, or -1.
+    """Return the position of each index in the local shard that holds `span`, or -1 if it is not there.
 
     An index outside the dim fails as it would on one device: at once on the CPU, and by a device-side assert on a GPU.
     """
@@ -61,7 +61,7 @@ def _embedding_backward(call: OpCall) -> Signature | None:
 def _embedding_by_rows(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, max_norm: float | None = None, **options: Any
 ) -> Any:
-    """A split vocabulary. Autograd's own backward would build a gradient for all of it on every rank."""
+    """Look up in a table whose vocabulary is sharded. torch's backward would build the whole gradient on every rank."""
     if options.get("sparse") and weight.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError("A DistTensor has no sparse gradients. Give the embedding sparse=False.")
     if not isinstance(weight, DistTensor) or weight.ndim != 2 or not splits(weight, 0) or weight._spec.own_batches:
@@ -73,21 +73,21 @@ def _embedding_by_rows(
     if not plain or clash or not -size <= (padding_idx or 0) < size:
         return NotImplemented
     rows, columns = table.partitions(2)
-    # Ranks that look up different indices each have a term of the gradient.
-    piece = reshard_for("embedding", weight, table).to_local(table.with_partials((a, "sum") for a in ids.split_axes))
-    out = piece.sum(0)  # Without rows there is nothing to look up, but backward must still come this way.
+    # Ranks that look up different indices each have a partial value of the gradient.
+    shard = reshard_for("embedding", weight, table).to_local(table.with_partials((a, "sum") for a in ids.split_axes))
+    out = shard.sum(0)  # Without rows there is nothing to look up, but backward must still come this way.
     if rank in mesh:
         span, own = rows.span(size, mesh, rank), input.to_local() if isinstance(input, DistTensor) else input
         at = local_positions(own, span, size)
         padding = () if padding_idx is None else locate(span, (range(padding_idx % size, padding_idx % size + 1),))
-        found = F.embedding(at.clamp(min=0), piece, padding[0].start if padding else None) if span else out
+        found = F.embedding(at.clamp(min=0), shard, padding[0].start if padding else None) if span else out
         out = found.masked_fill((at < 0).unsqueeze(-1), 0)
     layout = Layout.of(mesh, [*ids.partitions(input.ndim), columns], [(axis, "sum") for axis in rows.axes])
     return from_local(out, layout, (*input.shape, weight.shape[1]))
 
 
-def _looking_up(call: OpCall, strategy: OpStrategy) -> Kernel | None:
-    """The kernel of `gather` and `index_select`."""
+def _lookup_kernel(call: OpCall, strategy: OpStrategy) -> Kernel | None:
+    """Make the kernel of `gather` or `index_select`, which gives zeros for the indices that other ranks hold."""
     op, dim, mesh, (x, _) = call.op, call.dim(), call.mesh, call.operands
     partition = strategy.inputs[0].partitions(x.ndim)[dim] if x.ndim else WHOLE
 
@@ -105,7 +105,7 @@ def _source_label(call: OpCall) -> str | None:
 
 
 def _matched(call: OpCall) -> list[str | int | None] | None:
-    """Labels for the dims, besides the indexed one, in which all operands of a gather or scatter have one size."""
+    """Label the dims, besides the indexed one, in which all operands of a gather or scatter have the same size."""
     first, *others = [x.shape for x in call.operands]
     if not first or any(len(shape) != len(first) for shape in others):
         return None
@@ -122,7 +122,7 @@ def _gather(call: OpCall) -> Signature | None:
     if (labels := _matched(call)) is None:
         return None
     source, picked = _with(labels, call.dim(), _source_label(call)), _with(labels, call.dim(), "picked")
-    return Signature([source, picked], [picked], (0,), kernel=_looking_up)
+    return Signature([source, picked], [picked], (0,), kernel=_lookup_kernel)
 
 
 @rule_for(aten.index_select.default)
@@ -131,7 +131,7 @@ def _index_select(call: OpCall) -> Signature | None:
     if not x.ndim or index.ndim != 1:
         return None
     source, picked = (_with(range(x.ndim), call.dim(), label) for label in (_source_label(call), "picked"))
-    return Signature([source, ["picked"]], [picked], (0,), kernel=_looking_up)
+    return Signature([source, ["picked"]], [picked], (0,), kernel=_lookup_kernel)
 
 
 @rule_for(overloads_of(*(f"scatter{kind}{end}" for kind in ("", "_add", "_reduce") for end in ("", "_"))))
@@ -150,7 +150,7 @@ def _write_slices(call: OpCall) -> Signature | None:
 
 
 def _advanced(call: OpCall) -> tuple[Labels, list[Labels], Labels] | None:
-    """The labels of x, of each index and of x[indices]. None for masks, whose results' shapes depend on values."""
+    """Return the labels of x, of each index and of x[indices]. Masks give None, as the shape then depends on values."""
     given = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
     if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
         return None

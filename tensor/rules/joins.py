@@ -1,4 +1,4 @@
-"""Operators that put tensors together, or pad one."""
+"""Rules for operators that concatenate or stack tensors, or pad one."""
 
 from collections.abc import Sequence
 from typing import Any

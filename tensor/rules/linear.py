@@ -1,4 +1,4 @@
-"""`F.linear` on pieces that fit each other already.
+"""Runs `F.linear` straight on the local shards if their layouts already fit each other.
 
 Decomposed, a linear layer is a dozen operators forward and backward, a third of all those in a transformer.
 """
@@ -13,14 +13,14 @@ from torch.nn import functional as F
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
-from meshwright.tensor.dist_tensor import DistTensor, facts_of, local_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, local_of, operand_info, wrap
 from meshwright.tensor.spec import Spec, spec_for
 
 
-class _Specs(NamedTuple):
+class _LinearSpecs(NamedTuple):
     out: Spec
     grad: Layout
-    """The layout in which the result's gradient fits the pieces too."""
+    """If the result's gradient has this layout, backward can run on the shards too."""
     grads: tuple[Spec, Spec, Spec]
 
 
@@ -34,12 +34,13 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if specs is None:
         return NotImplemented
     if specs.out.layout.partials:
-        communicator().compare(specs.grad.mesh.ranks, ("linear", facts_of(input), facts_of(weight)))
+        communicator().compare(specs.grad.mesh.ranks, ("linear", operand_info(input), operand_info(weight)))
     return _Linear.apply(specs, input, weight, bias)
 
 
 @lru_cache(maxsize=4096)
-def _specs(x: Spec, weight: Spec, bias: Spec | None) -> _Specs | None:
+def _specs(x: Spec, weight: Spec, bias: Spec | None) -> _LinearSpecs | None:
+    """Return the specs of the result and of the gradients, or None if the operands would need a reshard."""
     mesh, given = x.layout.mesh, (x, weight, bias) if bias else (x, weight)
     if any(spec.own_batches or spec.layout.partials or spec.layout.mesh != mesh for spec in given):
         return None
@@ -59,12 +60,12 @@ def _specs(x: Spec, weight: Spec, bias: Spec | None) -> _Specs | None:
         summed(weight.shape, weight.layout, row_axes),
         summed(weight.shape[:1], Layout.of(mesh, [outer]), row_axes),
     )
-    return _Specs(summed((*x.shape[:-1], weight.shape[0]), grad, inner.axes), grad, grads)
+    return _LinearSpecs(summed((*x.shape[:-1], weight.shape[0]), grad, inner.axes), grad, grads)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, specs: _Specs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, specs: _LinearSpecs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.specs = specs
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight if ctx.needs_input_grad[1] else None)
         out = F.linear(local_of(x), local_of(weight), None if bias is None else local_of(bias))

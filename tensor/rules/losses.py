@@ -1,4 +1,4 @@
-"""Losses. Their means are over the whole tensor, however many elements or targets each rank has."""
+"""Rules for losses. Their means are over the whole tensor, however many elements or targets each rank has."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,10 +33,10 @@ def _nll_loss(call: OpCall) -> Signature | None:
     loss = targets if call["reduction"] == _NONE else ""
     forward = f"{scores}, {targets}, c -> {loss},"
     notation = forward if call["grad_output"] is None else f"{loss}, {scores}, {targets}, c, -> {scores}"
-    return replace(read_signature(notation, call), kernel=_own_classes)
+    return replace(read_signature(notation, call), kernel=_local_classes_kernel)
 
 
-def _own_classes(call: OpCall, strategy: OpStrategy) -> Kernel | None:
+def _local_classes_kernel(call: OpCall, strategy: OpStrategy) -> Kernel | None:
     """Over a split vocabulary, a rank ignores the targets whose classes it does not hold."""
     op, mesh, first, shape = call.op, call.mesh, int(call["grad_output"] is not None), call["self"].shape
     classes = strategy.inputs[first].partitions(len(shape))[1]

@@ -1,4 +1,4 @@
-"""Layer, RMS, group and batch normalisation."""
+"""Rules for layer, RMS, group and batch normalisation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy, splits
 from meshwright.tensor.dispatch.registry import decomposition_for, rule_for
 from meshwright.tensor.dispatch.signature import Labels, Signature
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.rules.statistics import settled, variance_and_mean, widened
+from meshwright.tensor.rules.statistics import variance_and_mean, widened, without_partials
 
 aten = torch.ops.aten
 
@@ -35,7 +35,7 @@ def _by_rows(call: OpCall) -> Signature:
 
 @rule_for(aten.native_group_norm.default, aten.native_group_norm_backward.default)
 def _by_samples(call: OpCall) -> Signature:
-    """The same along the batch. Only the weight, the bias and their gradients have one dim."""
+    """Group norm treats each sample separately. Only the weight, the bias and their gradients have one dim."""
 
     def labels(ndim: int) -> Labels:
         return ["n", *[None] * (ndim - 1)] if ndim > 1 else [None] * ndim
@@ -57,7 +57,7 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return widened(values).view(-1, *[1] * (like.ndim - 2))
 
 
-def _is_spread(args: Sequence[Any]) -> bool:
+def _any_sharded_or_partial(args: Sequence[Any]) -> bool:
     return any(splits(x) or x.layout.partials for x in args if isinstance(x, DistTensor))
 
 
@@ -65,7 +65,7 @@ def _is_spread(args: Sequence[Any]) -> bool:
 def _batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The statistics are those of the whole batch, as on one device."""
     x, weight, bias, running_mean, running_var, training, momentum, eps = args
-    if not _is_spread(args) or not x.numel():
+    if not _any_sharded_or_partial(args) or not x.numel():
         return NotImplemented
     wide, dims = widened(x), [0, *range(2, x.ndim)]
     if training:
@@ -86,13 +86,13 @@ def _batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 @decomposition_for(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     grad, x, weight, running_mean, running_var, mean, scale, training, eps, wanted = args
-    if not _is_spread(args) or not x.numel():
+    if not _any_sharded_or_partial(args) or not x.numel():
         return NotImplemented
     if not training:
         mean, scale = running_mean, (widened(running_var) + eps).rsqrt()
     dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
     normal, grad = (widened(x) - _per_channel(mean, x)) * _per_channel(scale, x), widened(grad)
-    of_weight, of_bias = settled((grad * normal).sum(dims)), settled(grad.sum(dims))
+    of_weight, of_bias = without_partials((grad * normal).sum(dims)), without_partials(grad.sum(dims))
     if training:
         grad = grad - (normal * _per_channel(of_weight, x) + _per_channel(of_bias, x)) / count
     of_input = grad * _per_channel(scale if weight is None else scale * weight, x)

@@ -19,7 +19,7 @@ _NUMBERS = (float, int)
 
 
 def _on_shards(method: Callable[..., Tensor], in_place: bool, first: Any, *args: Any, **kwargs: Any) -> Any:
-    """It declines all that the rule for pointwise operators would not run on the shards as they are."""
+    """Run a method straight on the shards. It declines every call that the pointwise rule would not run that way."""
     if type(first) is not DistTensor or not torch_compat.nothing_records():
         return NotImplemented
     spec = first._spec

@@ -1,4 +1,4 @@
-"""Operators that work element by element."""
+"""The rule for operators that work element by element."""
 
 import torch
 

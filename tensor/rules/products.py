@@ -1,4 +1,4 @@
-"""Matrix products and convolutions. `einsum`, `matmul` and `linear` arrive as these."""
+"""Rules for matrix products and convolutions. `einsum`, `matmul` and `linear` arrive as these."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ rule(aten.baddbmm.default, "b m n, b m _, b _ n -> b m n")
 
 @rule_for(aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype, aten.baddbmm.dtype)
 def _with_out_dtype(call: OpCall) -> Signature | OpStrategy | None:
-    """They split as the usual overloads do. Some of their meta kernels mistake `out_dtype` for another argument."""
+    """These are sharded like the usual overloads. Some of their meta kernels take `out_dtype` for another argument."""
     usual = call.op.overloadpacket.default
     call.declare_result(usual(*(x.float() for x in call.meta_operands)).shape, call["out_dtype"])
     usual_rule = find_rule(usual)
@@ -41,7 +41,7 @@ _WITHOUT_BIAS |= {aten.addmm.dtype: aten.mm, aten.baddbmm.dtype: aten.bmm}
 
 @decomposition_for(*_WITHOUT_BIAS)
 def _add_bias_once(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A row-parallel layer: the product stays pending, and the bias joins one of its terms."""
+    """In a row-parallel layer the product stays Partial, and the bias is added to only one of its partial values."""
     bias, left, right, *out_dtype = args
     if not splits(right, max(right.ndim - 2, 0)) or bias.dtype not in (left.dtype, *out_dtype):
         return NotImplemented
@@ -59,7 +59,7 @@ def _add_bias_once(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def _channels(call: OpCall) -> tuple[str, str, str]:
-    """The entries of a convolution's input, weight and result. Groups tie the channels together."""
+    """Return the notation for a convolution's input, weight and result. With groups, the channels must be whole."""
     c, o = ("c", "o") if call["groups"] == 1 else ("_", "_")
     c, image = c if call["bias"] is None else "_", " _" * (call["input"].ndim - 2)
     return f"n {c}{image}", (f"{c} {o}" if call["transposed"] else f"{o} {c}") + image, f"n {o}{image}"
@@ -87,7 +87,10 @@ def _convolve_then_add_bias(op: Operator, args: Sequence[Any], kwargs: dict[str,
 
 @decomposition_for(aten.convolution_backward.default)
 def _bias_gradient_apart(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """It is the same on all ranks that split the input's channels, which a signature cannot say."""
+    """Compute the bias's gradient separately.
+
+    It is equal on the ranks that shard the input's channels, which a signature cannot say.
+    """
     grad, x, weight, _, *options, wanted = args
     if not wanted[2]:
         return NotImplemented

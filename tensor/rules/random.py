@@ -1,4 +1,4 @@
-"""Random operators, as functions of each element's random bits. The others take the fallback, seeded alike."""
+"""Computes random operators from each element's random bits. Those not listed take the fallback, with a shared seed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def _between(bits: Tensor, dtype: torch.dtype, low: float, high: float) -> Tensor:
-    """Rounding to `dtype` must not reach the upper end."""
+    """Draw uniform values from `low` up to `high`. Rounding to `dtype` must not reach the upper end."""
     if dtype.is_complex:
         return torch.complex(*(_between(part, dtype.to_real(), low, high).double() for part in (bits, mixed(bits))))
     values = uniform(bits).mul_(high - low).add_(low).to(dtype)
@@ -32,7 +32,7 @@ def _normal(bits: Tensor, dtype: torch.dtype, mean: float, std: float) -> Tensor
 
 
 def _integers(bits: Tensor, dtype: torch.dtype, low: int = 0, high: int | None = None) -> Tensor:
-    """With no upper end, up to the largest that `dtype` holds without gaps."""
+    """Draw integers from `low` up to `high`, or by default up to the largest that `dtype` holds without gaps."""
     if high is None and dtype.is_floating_point:
         high = round(2 / torch.finfo(dtype).eps) + 1
     elif high is None:
@@ -63,16 +63,16 @@ def _draw_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     x = args[0]
     if x.layout.partials:
         return x.copy_(op(torch.empty_like(x), *args[1:], **kwargs))
-    piece, shape = local_of(x), x._spec.shape
+    shard, shape = local_of(x), x._spec.shape
     parameters = [argument(op, args, kwargs, p.name) for p in arguments(op)[1:] if p.name != "generator"]
-    # torch checks the parameters and the dtype, also on ranks whose pieces are empty.
-    op(torch.empty(1, dtype=piece.dtype, device="cpu"), *parameters, generator=torch.Generator())
+    # torch checks the parameters and the dtype, also on ranks whose shards are empty.
+    op(torch.empty(1, dtype=shard.dtype, device="cpu"), *parameters, generator=torch.Generator())
     key = draw_key(x.layout, kwargs.get("generator"))
-    if (region := x.layout.region(shape, communicator().rank)) is not None and not piece.is_meta:
+    if (region := x.layout.region(shape, communicator().rank)) is not None and not shard.is_meta:
         if op is aten.bernoulli_.float:
-            fill_bernoulli(piece, region, shape, key, *parameters)
+            fill_bernoulli(shard, region, shape, key, *parameters)
         else:
-            fill(piece, region, shape, key, lambda bits: _DISTRIBUTIONS[op](bits, piece.dtype, *parameters))
+            fill(shard, region, shape, key, lambda bits: _DISTRIBUTIONS[op](bits, shard.dtype, *parameters))
     record_write(x, op)
     return x
 
@@ -89,7 +89,7 @@ def _draw_like(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
 
 
 def _require(condition: Tensor | bool, message: str) -> None:
-    """On an accelerator it is a device-side assert. A rank outside the mesh has nothing to check."""
+    """Check a condition, on an accelerator by a device-side assert. A rank outside the mesh has nothing to check."""
     if isinstance(condition, Tensor):
         assert_on_device(local_of(condition.all()).all(), message)
     elif not condition:
@@ -97,7 +97,7 @@ def _require(condition: Tensor | bool, message: str) -> None:
 
 
 def _noise(like: Tensor, *others: Any) -> Tensor:
-    """A new tensor of the shape that these broadcast to, laid out as an elementwise result of them would be."""
+    """Allocate a tensor with the shape and the layout that an elementwise result of these operands would have."""
     for other in others:
         like = like.where(torch.ones_like(other, dtype=torch.bool), 0) if isinstance(other, Tensor) else like
     return torch.empty_like(like)
@@ -123,7 +123,7 @@ def _bernoulli(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
 
 @decomposition_for(aten.native_dropout.default)
 def _dropout(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Accelerators take this way; on the CPU torch writes it out itself, with the same draw."""
+    """Accelerators call this operator. On the CPU torch decomposes dropout itself, and makes the same draw."""
     x, p, training = args
     if training is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""Operators that reduce dims, where each rank's result is a term of the whole, or else the dims must be whole."""
+"""Rules for reductions. Either each rank's result is a partial value, or the reduced dims must be whole."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from meshwright.tensor.dispatch.signature import Signature, whole_in
 
 aten = torch.ops.aten
 
-_BY_TERMS = {
+_PARTIAL_REDUCTIONS = {
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.nansum.default], "sum"),
     **dict.fromkeys([aten.amax.default, aten.max.default, aten.any.default, aten.any.dim], "max"),
     **dict.fromkeys([aten.amin.default, aten.min.default, aten.all.default, aten.all.dim], "min"),
@@ -23,11 +23,11 @@ def reduced_dims(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or range(ndim))
 
 
-@rule_for(*_BY_TERMS)
-def _by_terms(call: OpCall) -> Signature:
+@rule_for(*_PARTIAL_REDUCTIONS)
+def _to_partial(call: OpCall) -> Signature:
     linear_in = (0,) if call.op.overloadpacket is aten.sum else ()
     inputs = [range(call.operands[0].ndim)]
-    return replace(_over_whole_dims(call), inputs=inputs, linear_in=linear_in, reduction=_BY_TERMS[call.op])
+    return replace(_over_whole_dims(call), inputs=inputs, linear_in=linear_in, reduction=_PARTIAL_REDUCTIONS[call.op])
 
 
 @rule_for(

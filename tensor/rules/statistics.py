@@ -1,4 +1,4 @@
-"""Reductions over a split dim that are not a plain sum or extreme, rewritten as ones that are.
+"""Decomposes other reductions over a sharded dim into sums, maxima and minima.
 
 Only values of the result's size travel. They are computed in float32 at least, as torch's own kernels do.
 """
@@ -17,10 +17,10 @@ from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.debug import Implicit
+from meshwright.tensor.debug import ImplicitTag
 from meshwright.tensor.dispatch.call import argument, splits
 from meshwright.tensor.dispatch.registry import decomposition_for
-from meshwright.tensor.dist_tensor import DistTensor, facts_of, local_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, local_of, operand_info, wrap
 from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.rules.reductions import reduced_dims
 from meshwright.tensor.spans import indices
@@ -33,11 +33,14 @@ Rewrite = Callable[[Operator, Tensor, list[int], Arguments], Any]
 
 
 def over_split_dims(*ops: Operator, real: bool = True) -> Callable[[Rewrite], Rewrite]:
-    """Register what runs if the first operand is split along `dim` and not empty; with `real`, only for floats."""
+    """Register a decomposition for when the first operand is sharded along `dim` and not empty.
+
+    With `real`, it applies only to floating-point operands.
+    """
 
     def register(rewrite: Rewrite) -> Rewrite:
         @decomposition_for(*ops)
-        def handler(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def decomposition(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             x, get = args[0], partial(argument, op, args, kwargs)
             dims = reduced_dims(get("dim"), x.ndim)
             if not (dims and splits(x, *dims) and x.numel()) or (real and not x.is_floating_point()):
@@ -49,20 +52,21 @@ def over_split_dims(*ops: Operator, real: bool = True) -> Callable[[Rewrite], Re
     return register
 
 
-def settled(x: Tensor) -> Tensor:
-    """With its pending reductions applied, once and not by each use."""
+def without_partials(x: Tensor) -> Tensor:
+    """Reduce a Partial tensor now, so that each later use need not do it again."""
     return reshard_for("a reduction", x, x.layout.with_partials()) if isinstance(x, DistTensor) else x
 
 
 def widened(x: Tensor) -> Tensor:
-    return settled(x).to(torch.promote_types(x.dtype, torch.float32))
+    """Return `x` reduced if it is Partial, and in float32 at least."""
+    return without_partials(x).to(torch.promote_types(x.dtype, torch.float32))
 
 
 def variance_and_mean(x: Tensor, dims: list[int], correction: float) -> tuple[Tensor, Tensor]:
-    """Both keep their dims. Two passes, since a sum of squares less a squared sum would cancel."""
+    """Return both with their dims kept. It takes two passes, since a sum of squares less a squared sum would cancel."""
     count = math.prod(x.shape[dim] for dim in dims)
-    mean = settled(x.sum(dims, keepdim=True)) / count
-    return settled((x - mean).square().sum(dims, keepdim=True)) / max(count - correction, 0), mean
+    mean = without_partials(x.sum(dims, keepdim=True)) / count
+    return without_partials((x - mean).square().sum(dims, keepdim=True)) / max(count - correction, 0), mean
 
 
 def _dropped(x: Tensor, dims: list[int], get: Arguments) -> Tensor:
@@ -71,7 +75,7 @@ def _dropped(x: Tensor, dims: list[int], get: Arguments) -> Tensor:
 
 @over_split_dims(aten.sum.default, aten.sum.dim_IntList)
 def _total(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
-    """A scalar is reduced at once, so its terms need not be rounded to 16 bits first."""
+    """A scalar is reduced at once, so its partial values need not be rounded to 16 bits first."""
     dtype = get("dtype") or x.dtype
     if len(dims) < x.ndim or get("keepdim") or not dtype.is_floating_point or dtype.itemsize > 2:
         return NotImplemented
@@ -80,7 +84,7 @@ def _total(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
 
 @over_split_dims(aten.mean.default, aten.mean.dim, real=False)
 def _mean(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
-    """The sum divided by the global count: a mean of the ranks' means is wrong for uneven pieces."""
+    """Divide the sum by the global count. A mean of the ranks' means would be wrong for uneven shards."""
     dtype = get("dtype") or x.dtype
     if not (dtype.is_floating_point or dtype.is_complex):
         return NotImplemented
@@ -90,10 +94,10 @@ def _mean(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
 
 @over_split_dims(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
 def _variance(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
-    spread, mean = variance_and_mean(widened(x), dims, 1 if get("correction") is None else get("correction"))
-    spread = spread.sqrt() if op.overloadpacket in (aten.std, aten.std_mean) else spread
-    spread, mean = (_dropped(value, dims, get).to(x.dtype) for value in (spread, mean))
-    return (spread, mean) if op.overloadpacket in (aten.var_mean, aten.std_mean) else spread
+    dispersion, mean = variance_and_mean(widened(x), dims, 1 if get("correction") is None else get("correction"))
+    dispersion = dispersion.sqrt() if op.overloadpacket in (aten.std, aten.std_mean) else dispersion
+    dispersion, mean = (_dropped(value, dims, get).to(x.dtype) for value in (dispersion, mean))
+    return (dispersion, mean) if op.overloadpacket in (aten.var_mean, aten.std_mean) else dispersion
 
 
 @over_split_dims(aten.logsumexp.default)
@@ -123,16 +127,16 @@ def _softmax_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any])
         return NotImplemented
     grad, out = widened(reshard_for(op, grad, out.layout.with_partials())), widened(out)
     if op is aten._log_softmax_backward_data.default:
-        return (grad - out.exp() * settled(grad.sum(dim, keepdim=True))).to(dtype)
-    return (out * (grad - settled((grad * out).sum(dim, keepdim=True)))).to(dtype)
+        return (grad - out.exp() * without_partials(grad.sum(dim, keepdim=True))).to(dtype)
+    return (out * (grad - without_partials((grad * out).sum(dim, keepdim=True)))).to(dtype)
 
 
 @over_split_dims(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, real=False)
 def _first_extreme(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
-    """The extreme, then the least global index that has it. As in torch, NaN wins."""
+    """Find the maximum or minimum, and then the least global index that has it. As in torch, NaN wins."""
     if x.dtype == torch.bool and op.overloadpacket in (aten.argmax, aten.argmin):
         return NotImplemented
-    x = settled(x)
+    x = without_partials(x)
     best = x.amax(dims, keepdim=True) if op.overloadpacket in (aten.argmax, aten.max) else x.amin(dims, keepdim=True)
     position = _positions(x, dims[0])
     for dim in dims[1:]:
@@ -142,7 +146,7 @@ def _first_extreme(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> 
 
 
 def _positions(x: Any, dim: int) -> Tensor:
-    """Each element's index along `dim`, in a shape that broadcasts to x's, and split as x is."""
+    """Return each element's index along `dim`, in a shape that broadcasts to that of x, and sharded as x is."""
     dim, rank = dim % x.ndim, communicator().rank
     layout = Layout.of(x.layout.mesh).with_partition(dim, x.layout.partitions(x.ndim)[dim])
     spec = spec_for(tuple(size if i == dim else 1 for i, size in enumerate(x.shape)), None, layout, False)
@@ -170,7 +174,7 @@ def _foreach_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 def _norms(op: Operator, tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> Any:
-    """The norm of each whole tensor, in shared messages and with no copy of a piece. Gradient clipping runs this."""
+    """Return each whole tensor's norm, in shared messages and without copying a shard. Gradient clipping uses it."""
     rank = communicator().rank
     if order <= 0 or not all(
         isinstance(x, DistTensor) and x.is_floating_point() and not x.layout.partials and rank in x.layout.mesh
@@ -179,20 +183,24 @@ def _norms(op: Operator, tensors: Sequence[Any], order: float, dtype: torch.dtyp
         return NotImplemented
     power, reduction = (1, "max") if order == math.inf else (order, "sum")
     for mesh in dict.fromkeys(x.layout.mesh for x in tensors if splits(x)):
-        communicator().compare(mesh.ranks, (str(op), order, *(facts_of(x) for x in tensors if x.layout.mesh == mesh)))
+        communicator().compare(
+            mesh.ranks, (str(op), order, *(operand_info(x) for x in tensors if x.layout.mesh == mesh))
+        )
     # Tensors that are reduced alike share one vector, so the kernels and messages do not grow with their number.
     groups: dict[tuple[Layout, torch.dtype, torch.device], list[int]] = defaultdict(list)
     for i, x in enumerate(tensors):
         partials = Layout.of(x.layout.mesh, (), [(axis, reduction) for axis in x.layout.split_axes])
         groups[partials, x.dtype, x._local.device].append(i)
-    terms, plans = [], []
+    partial_values, plans = [], []
     for (partials, own_dtype, _), members in groups.items():
-        wide, pieces = torch.promote_types(dtype or own_dtype, torch.float32), (local_of(tensors[i]) for i in members)
-        norms = aten._foreach_norm.Scalar([x if x.numel() else x.new_zeros(1) for x in pieces], order, wide)
-        terms.append(torch.stack(norms) ** power)
+        wide, shards = torch.promote_types(dtype or own_dtype, torch.float32), (local_of(tensors[i]) for i in members)
+        norms = aten._foreach_norm.Scalar([x if x.numel() else x.new_zeros(1) for x in shards], order, wide)
+        partial_values.append(torch.stack(norms) ** power)
         plans.append(plan_for((len(members),), partials, partials.with_partials(), wide))
     results = list(tensors)
-    for members, plan, totals in zip(groups.values(), plans, execute(plans, terms, tag=Implicit(op)), strict=True):
+    for members, plan, totals in zip(
+        groups.values(), plans, execute(plans, partial_values, tag=ImplicitTag(op)), strict=True
+    ):
         for i, norm in zip(members, (totals ** (1 / power)).to(dtype or tensors[members[0]].dtype), strict=True):
             results[i] = wrap(norm, spec_for((), None, plan.dst, tensors[i]._spec.own_batches))
     return results

@@ -1,4 +1,4 @@
-"""Operators that rearrange elements: views and their backwards."""
+"""Rules for views, and for the operators of their backward passes."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -119,7 +119,7 @@ def _slice(call: OpCall) -> OpStrategy:
 
 
 def with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:
-    """Labels for a tensor of `ndim` dims with `dim` whole, and for the same without that dim."""
+    """Return labels for a tensor of `ndim` dims with `dim` whole, and labels for the same tensor without that dim."""
     return [None if i == dim % ndim else i for i in range(ndim)], [i for i in range(ndim) if i != dim % ndim]
 
 
@@ -194,4 +194,4 @@ _BY_ADDRESS |= {aten.resize_, aten.resize_as_, aten.set_}
 
 @decomposition_for(lambda op: op.overloadpacket in _BY_ADDRESS)
 def _refuse_addresses(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    raise UnsupportedError(f"{op} addresses a tensor's memory, which a DistTensor has in pieces. Use it on x.full().")
+    raise UnsupportedError(f"{op} addresses a tensor's memory, but a DistTensor is sharded. Use it on x.full().")

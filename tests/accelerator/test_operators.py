@@ -17,7 +17,7 @@ from meshwright.tensor import random
 from tests.accelerator.device import DEVICE, watch
 from tests.layouts import bytes_moved, layouts, numbered, on
 from tests.tensor.rules import test_operators as cpu_tests
-from tests.tensor.test_random import ALONE
+from tests.tensor.test_random import ONE_RANK
 
 HALF, BRAIN, SINGLE, EIGHT = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
@@ -254,7 +254,7 @@ def draws(layout, device):
 @pytest.mark.parametrize("notation", ["zigzag(x), y", "_, striped(x)"])
 def test_random_values_are_the_cpus_and_need_no_wait(on_device, notation):
     for found, waits in on_device(mw.simulate, draws, 4, on({"x": 2, "y": 2}, notation), DEVICE):
-        assert_close(found, draws(ALONE, "cpu")[0])
+        assert_close(found, draws(ONE_RANK, "cpu")[0])
         assert waits == []
 
 
@@ -268,7 +268,7 @@ def launches(draw, notation, with_triton):
             draw(x)
         return log.launches.total()
 
-    with mock.patch.object(random, "_kernel_for", lambda piece: kernel):
+    with mock.patch.object(random, "_kernel_for", lambda shard: kernel):
         return mw.simulate(program, 2)[0] + (kernel.call_count // 2 if kernel else 0)
 
 

@@ -1,4 +1,4 @@
-"""The GPU tests and the kernel benchmark, run with stand-ins so that they hold no plain mistakes."""
+"""The GPU tests and the kernel benchmark, run with mocks so that they hold no plain mistakes."""
 
 import subprocess
 import sys

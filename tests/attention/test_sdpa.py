@@ -42,7 +42,7 @@ def test_k_and_v_with_different_heads():
 
 
 @needs_redispatch
-def test_a_rank_with_an_empty_piece_repeats_a_checkpoint_and_refuses_a_bad_mask_too():
+def test_a_rank_with_an_empty_shard_repeats_a_checkpoint_and_refuses_a_bad_mask_too():
     inputs = [torch.randn(1, 2, 6, 8, dtype=torch.float64) for _ in range(3)]
 
     def program():

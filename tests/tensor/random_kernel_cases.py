@@ -37,7 +37,7 @@ def interpret():
     expected, cpu = draws(on({"x": 1}, "_"), "cpu"), torch.device("cpu")
     assert random._tried_kernel(cpu) is random_kernel.launch
     kernel = mock.Mock(wraps=random_kernel.launch)
-    with mock.patch.object(random, "_kernel_for", lambda piece: kernel):
+    with mock.patch.object(random, "_kernel_for", lambda shard: kernel):
         compare_with_cpu(expected, "cpu")
     assert kernel.call_count > 4 * len(NOTATIONS)
 

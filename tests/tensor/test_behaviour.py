@@ -58,7 +58,7 @@ def test_a_view_that_moved_data_writes_through_and_refuses_to_be_stale(x):
 
 
 @on_two_ranks
-def test_a_view_of_a_strided_piece_stays_in_step(_):
+def test_a_view_of_a_strided_shard_stays_in_step(_):
     x = mw.from_local(torch.zeros(3, 2).t(), ROWS, (4, 3))
     flat = x.view(-1)
     flat.add_(1)
@@ -110,7 +110,7 @@ def test_inference_mode_and_autocast(x):
 
 
 @on_two_ranks
-def test_a_module_converts_its_pieces(x):
+def test_a_module_converts_its_shards(x):
     module = torch.nn.ParameterList([torch.nn.Parameter(x)]).to(torch.bfloat16)
     assert module[0].dtype == module[0].to_local().dtype == torch.bfloat16
 
@@ -229,7 +229,7 @@ def test_torchs_own_python_code_takes_it_for_dense(x):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
-def test_a_fused_optimizer_pairs_the_right_elements_whatever_the_pieces_strides(kind):
+def test_a_fused_optimizer_pairs_the_right_elements_whatever_the_shards_strides(kind):
     def program(place):
         weights = [torch.nn.Parameter(x) for x in (place(numbered((4, 4)) / 9), place(numbered((4, 4)) / 7).T)]
         optimizer = kind(weights, lr=0.01, fused=True)
@@ -260,7 +260,7 @@ def test_half_precision_does_not_overflow_on_the_way_to_a_result_that_fits():
 
 
 @on_two_ranks
-def test_a_write_to_the_piece_makes_a_copied_view_stale_too(x):
+def test_a_write_to_the_shard_makes_a_copied_view_stale_too(x):
     view = x[::2]
     x.to_local().mul_(2)
     with pytest.raises(mw.UnsupportedError, match="has changed since"):
@@ -269,7 +269,7 @@ def test_a_write_to_the_piece_makes_a_copied_view_stale_too(x):
         F.embedding(torch.tensor([0]), x.requires_grad_(), sparse=True)
 
 
-def test_a_pickle_opens_on_the_ranks_that_hold_that_piece():
+def test_a_pickle_opens_on_the_ranks_that_hold_that_shard():
     layout, stored = on({"x": 2, "y": 2}, "zigzag(x), _"), {}
 
     def program():
@@ -281,7 +281,7 @@ def test_a_pickle_opens_on_the_ranks_that_hold_that_piece():
         assert torch.equal(twin.full(), numbered((5, 2)))
         x.sum().item()
         assert torch.equal(torch.load(io.BytesIO(stored[mw.rank() ^ 1])).full(), numbered((5, 2)))
-        with pytest.raises(mw.LayoutError, match=f"piece of rank {mw.rank() ^ 2}"):
+        with pytest.raises(mw.LayoutError, match=f"shard of rank {mw.rank() ^ 2}"):
             torch.load(io.BytesIO(stored[mw.rank() ^ 2]))
 
     mw.simulate(program, 4)
@@ -336,7 +336,7 @@ def test_optimizers_and_clipping(kind, options):
 
 
 @pytest.mark.parametrize("way", ["to_local", "from_local"])
-def test_a_write_to_a_disttensor_whose_piece_autograd_saved_raises(way):
+def test_a_write_to_a_disttensor_whose_shard_autograd_saved_raises(way):
     def program():
         layout, leaf = on({"x": 2}, "x"), torch.ones(2, requires_grad=True)
         x = mw.from_local(leaf.exp() if way == "from_local" else leaf + 1, layout, (4,))

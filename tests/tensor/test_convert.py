@@ -8,10 +8,10 @@ PAIR = {"x": 2}
 
 
 def test_from_local_keeps_the_ranks_true_sizes_in_one_round():
-    pieces = numbered((2, 14)).split([2, 3, 4, 5], 1)
+    shards = numbered((2, 14)).split([2, 3, 4, 5], 1)
 
     def program():
-        x = mw.from_local(pieces[mw.rank()], on({"x": 4}, "_, x"))
+        x = mw.from_local(shards[mw.rank()], on({"x": 4}, "_, x"))
         assert mw.counters().messages_received == 3
         assert x.layout.placements == (mw.Shard(1, sizes=[2, 3, 4, 5]),)
         assert torch.equal(x.full(), numbered((2, 14)))
@@ -20,13 +20,13 @@ def test_from_local_keeps_the_ranks_true_sizes_in_one_round():
 
 
 def test_from_local_keeps_true_sizes_over_two_axes():
-    pieces = numbered((9,)).split([1, 0, 6, 2])
-    results = mw.simulate(lambda: mw.from_local(pieces[mw.rank()], on({"x": 2, "y": 2}, "x*y")).tolist(), 4)
+    shards = numbered((9,)).split([1, 0, 6, 2])
+    results = mw.simulate(lambda: mw.from_local(shards[mw.rank()], on({"x": 2, "y": 2}, "x*y")).tolist(), 4)
     assert results == [list(range(9))] * 4
 
 
 @pytest.mark.parametrize("shapes", [[(2, 3), (2, 4)], [(2, 3), (2,)]])
-def test_pieces_that_do_not_fit_are_refused_on_every_rank(shapes):
+def test_shards_that_do_not_fit_are_refused_on_every_rank(shapes):
     def program():
         with pytest.raises(mw.LayoutError, match=r"rank 0 has \(2, 3\).*rank 1 has"):
             mw.from_local(torch.ones(shapes[mw.rank()]), on(PAIR, "x"))
@@ -37,15 +37,15 @@ def test_pieces_that_do_not_fit_are_refused_on_every_rank(shapes):
 
 
 @pytest.mark.parametrize("stand_in", [None, torch.zeros(5, 2, dtype=torch.float64)])
-def test_distribute_from_one_rank(stand_in):
+def test_distribute_from_one_rank(placeholder):
     def program():
-        whole = numbered((5, 2)).requires_grad_() if mw.rank() == 2 else stand_in
+        whole = numbered((5, 2)).requires_grad_() if mw.rank() == 2 else placeholder
         x = mw.distribute(whole, on(PAIR, "x"), src=2)
         x.square().sum().backward()
         return whole.grad if mw.rank() == 2 else x.to_local()
 
-    *pieces, grad = mw.simulate(program, 3)
-    assert torch.equal(torch.cat(pieces), numbered((5, 2)))
+    *shards, grad = mw.simulate(program, 3)
+    assert torch.equal(torch.cat(shards), numbered((5, 2)))
     assert torch.equal(grad, 2 * numbered((5, 2)))
 
 

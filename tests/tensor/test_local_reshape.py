@@ -10,7 +10,7 @@ LINE, GRID = {"x": 4}, {"a": 2, "b": 2}
 
 
 def by_hand(whole, src, shape, dst):
-    """The result, put together from the pieces of each first replica."""
+    """The result, put together from the shards of each first replica."""
     result = torch.zeros(shape, dtype=whole.dtype).flatten()
     for rank in dst.ranks:
         coordinate = dst.coordinate(rank)
@@ -41,12 +41,12 @@ def regroup(old, src, new, dst, transposed=False):
     src, dst, leaf = Drawn(src), Drawn(dst), numbered(old).requires_grad_()
     expected, weights = by_hand(leaf, src, new, dst), numbered(new) + 1
     (expected * weights).sum().backward()
-    piece = src.partial_value(leaf.detach(), mw.rank())
-    piece = piece.mT.contiguous().mT if transposed and old else piece.clone()
-    x = mw.from_local(piece, src.layout, old).requires_grad_()
+    shard = src.partial_value(leaf.detach(), mw.rank())
+    shard = shard.mT.contiguous().mT if transposed and old else shard.clone()
+    x = mw.from_local(shard, src.layout, old).requires_grad_()
     y, received = bytes_moved(lambda: x.local_reshape((-1, *new[1:]), dst.layout))
     assert (received, y.shape) == (0, new)
-    assert torch.equal(y.to_local().flatten(), piece.flatten())
+    assert torch.equal(y.to_local().flatten(), shard.flatten())
     dst.check(y.detach(), expected.detach())
     (y * weights).sum().backward()
     assert torch.equal(x.grad.full(), leaf.grad)
@@ -89,8 +89,8 @@ def test_it_is_no_write_to_what_backward_needs():
 
 def test_a_write_goes_through_whatever_each_ranks_strides():
     def program():
-        piece = numbered((2, 3)) if mw.rank() else numbered((2, 3)).t().contiguous().t()
-        x = mw.from_local(piece, on({"x": 2}, "x"), (4, 3))
+        shard = numbered((2, 3)) if mw.rank() else numbered((2, 3)).t().contiguous().t()
+        x = mw.from_local(shard, on({"x": 2}, "x"), (4, 3))
         y = x.local_reshape((12,), x.layout)
         y.add_(1)
         x.mul_(2)
@@ -110,7 +110,7 @@ def test_a_write_goes_through_whatever_each_ranks_strides():
         ("x", (-1, 0), on(LINE, "x"), "hold 24 elements"),
         ("x", (-2,), on(LINE, "x"), "at least -1"),
         ("_, x", (6,), on(LINE, "_"), "ranks 0 and 1 would be replicas"),
-        ("| sum(x)", (96,), on(LINE, "x"), "must keep the pending reduction"),
+        ("| sum(x)", (96,), on(LINE, "x"), "must keep the Partial axes"),
     ],
 )
 def test_it_refuses_on_every_rank(src, shape, dst, message):

@@ -21,7 +21,7 @@ from meshwright.tensor import random
 from tests.layouts import numbered, on
 from tests.reshard.test_memory import Meter
 
-ALONE, ROWS = on({"x": 1}, "_"), on({"x": 2}, "x")
+ONE_RANK, ROWS = on({"x": 1}, "_"), on({"x": 2}, "x")
 DRAWS = [
     lambda x: x.clone().uniform_(-2, 3),
     lambda x: x.clone().t().normal_(1, 2),
@@ -46,12 +46,14 @@ def drawn(layout):
 @given(meshes(6).flatmap(lambda mesh: layouts(mesh, (5, 7), ["sum"])))
 def test_every_layout_gives_the_same_tensor(layout):
     for found in mw.simulate(drawn, layout.mesh.size, layout):
-        torch.testing.assert_close(found, drawn(ALONE), rtol=0, atol=0)
+        torch.testing.assert_close(found, drawn(ONE_RANK), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
 def test_the_same_on_real_processes(four_processes):
-    torch.testing.assert_close(four_processes(drawn, on({"x": 2, "y": 2}, "_, y")), [drawn(ALONE)] * 4, rtol=0, atol=0)
+    torch.testing.assert_close(
+        four_processes(drawn, on({"x": 2, "y": 2}, "_, y")), [drawn(ONE_RANK)] * 4, rtol=0, atol=0
+    )
 
 
 @given(st.sampled_from([1, 4, 8]), st.sampled_from(["x", "_, x"]), st.sampled_from([(8, 8), (300, 301)]))
@@ -61,7 +63,7 @@ def test_the_factories_give_one_tensor_on_any_number_of_ranks(ranks, text, shape
         made = mw.randn(shape, layout), mw.rand(*shape, layout=layout), mw.randint(-3, 9, shape, layout)
         return [x.full() for x in made]
 
-    torch.testing.assert_close(mw.simulate(make, ranks, on({"x": ranks}, text))[-1], make(ALONE), rtol=0, atol=0)
+    torch.testing.assert_close(mw.simulate(make, ranks, on({"x": ranks}, text))[-1], make(ONE_RANK), rtol=0, atol=0)
 
 
 def splitmix64(seed, index):
@@ -121,7 +123,7 @@ def test_a_kernel_that_fails_its_trial_is_not_used(monkeypatch, launch):
     ],
 )
 def test_each_distribution_is_torchs(name, parameters):
-    count, empty = 200_000, mw.empty(400, 500, layout=ALONE)
+    count, empty = 200_000, mw.empty(400, 500, layout=ONE_RANK)
     first, second = (getattr(empty, name)(*parameters).full() for _ in range(2))
     ours, theirs = (x.flatten().sort().values for x in (first, getattr(torch.empty(count), name)(*parameters)))
     # Kolmogorov and Smirnov's distance, against its 99.9% point.
@@ -133,7 +135,7 @@ def test_each_distribution_is_torchs(name, parameters):
 
 
 def test_a_uniform_value_never_rounds_up_to_the_end():
-    assert mw.rand((100_000,), ALONE, dtype=torch.bfloat16).max().item() < 1
+    assert mw.rand((100_000,), ONE_RANK, dtype=torch.bfloat16).max().item() < 1
 
 
 def test_a_rank_makes_only_its_own_region():
@@ -152,7 +154,7 @@ def test_a_rank_outside_the_mesh_stays_in_step():
         x.multinomial(1), x.bernoulli(), torch.normal(x, x), torch.rand(4, 4, out=x)
         return torch.rand(1).item()
 
-    assert mw.simulate(program, 3, ROWS) == [program(ALONE)] * 3
+    assert mw.simulate(program, 3, ROWS) == [program(ONE_RANK)] * 3
 
 
 def test_replicas_agree_even_if_their_seeds_do_not():
@@ -160,7 +162,7 @@ def test_replicas_agree_even_if_their_seeds_do_not():
         torch.manual_seed(mw.rank())
         return mw.randn((4,), on({"x": 3}, "_")).to_local().tolist()
 
-    assert mw.simulate(program, 3) == [mw.randn((4,), ALONE).tolist()] * 3
+    assert mw.simulate(program, 3) == [mw.randn((4,), ONE_RANK).tolist()] * 3
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -188,8 +190,8 @@ def test_constant_factories(text):
 
 def test_bad_parameters_raise_as_in_torch():
     with pytest.raises(RuntimeError, match="std >= 0"):
-        mw.empty((2,), ALONE).normal_(0, -1)
+        mw.empty((2,), ONE_RANK).normal_(0, -1)
     with pytest.raises(RuntimeError, match="between 0 and 1"):
-        mw.full((2,), 2.0, ALONE).bernoulli()
+        mw.full((2,), 2.0, ONE_RANK).bernoulli()
     with pytest.raises(mw.LayoutError, match="needs a shape and a layout"):
         mw.zeros(3, 4)

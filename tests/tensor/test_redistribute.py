@@ -27,7 +27,7 @@ ROWS, COLUMNS, WHOLE = (on({"x": 2}, text) for text in ("x", "_, x", "_"))
         (on({"x": 8, "y": 1}, "x"), on({"x": 8, "y": 1}, "x, _ | sum(y)")),
     ],
 )
-def test_the_same_regions_and_terms_are_a_relabel_with_no_message_and_no_copy(src, dst):
+def test_the_same_regions_and_partial_values_are_a_relabel_with_no_message_and_no_copy(src, dst):
     whole = numbered((16, 8))
     assert [step.kind for step in mw.plan_reshard(whole.shape, src, dst).steps] == ["relabel"]
 
@@ -48,7 +48,7 @@ def test_another_reduction_is_no_relabel(dst):
     mw.simulate(lambda: Drawn(dst).check(src.tensor(whole).reshard(dst), whole), 8)
 
 
-def test_a_reduction_stays_pending_across_a_reshape_of_the_mesh():
+def test_a_reduction_stays_partial_across_a_reshape_of_the_mesh():
     plan = mw.plan_reshard((16,), on(FLAT, "| sum(x)"), on(GRID, "b | sum(a)"), torch.int8)
     assert [step.kind for step in plan.steps] == ["relabel", "reduce-scatter"]
     assert set(plan.bytes_received.values()) == {12}
@@ -131,8 +131,8 @@ def test_a_dict_moves_as_its_tensors_do_one_by_one(problems, async_op, topology)
         if losses := [(moved[i] * wholes[i]).sum() for i in range(len(problems)) if i != 1]:
             torch.autograd.backward(losses)
         for i in set(range(len(problems))) - {1}:
-            settled = problems[i].src.with_partials()
-            Drawn(settled).check(tensors[i].grad.reshard(settled), wholes[i])
+            reduced = problems[i].src.with_partials()
+            Drawn(reduced).check(tensors[i].grad.reshard(reduced), wholes[i])
 
     mw.simulate(program, 6)
 
@@ -166,7 +166,7 @@ def in_any_order():
 
 
 @pytest.mark.usefixtures("both_ways")
-def test_ranks_may_wait_in_any_order_with_other_traffic_between(four_processes):
+def test_ranks_may_wait_in_any_order_with_other_messages_between(four_processes):
     assert all(mw.simulate(in_any_order, 4) + four_processes(in_any_order))
 
 
@@ -196,13 +196,13 @@ def test_the_result_has_the_grad_mode_of_the_call():
     mw.simulate(program, 2)
 
 
-@pytest.mark.parametrize("write", [lambda x, piece: x[0].zero_(), lambda x, piece: piece.add_(1)])
+@pytest.mark.parametrize("write", [lambda x, shard: x[0].zero_(), lambda x, shard: shard.add_(1)])
 def test_a_write_before_the_wait_is_refused(write):
     def program():
-        piece = numbered((2, 4))
-        x = mw.from_local(piece, ROWS, (4, 4))
+        shard = numbered((2, 4))
+        x = mw.from_local(shard, ROWS, (4, 4))
         handle = mw.reshard_all({"x": x}, {"x": WHOLE}, async_op=True)
-        write(x, piece)
+        write(x, shard)
         with pytest.raises(mw.UnsupportedError, match=r"Call wait\(\) first"):
             handle.wait()
 

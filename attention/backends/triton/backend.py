@@ -48,7 +48,7 @@ class Triton(Backend):
 
 @cache
 def passes_trial(device: torch.device, dtype: torch.dtype, dim: int, value_dim: int) -> bool:
-    """The kernels are compiled on the user's machine, by a compiler and for a GPU that they may never have met."""
+    """Try the kernels once. They are built by the user's compiler, for a GPU on which they may never have run."""
     # With 272 tokens, every tiling has interior tiles, boundary tiles and a ragged last one.
     return passes("Triton", Triton(), device, dtype, dim, value_dim, tokens=272)
 

@@ -13,7 +13,7 @@ FLOOR = tl.constexpr(-1e38)
 
 @triton.jit
 def query_tile(block: BlockOperands, visits: DeviceVisits) -> tl.tuple:
-    """A program's batch, head and tile. Under a causal mask the last tiles take longest, so they start first."""
+    """Return a program's batch, head and tile. Under a causal mask the last tiles take longest, so they start first."""
     program = tl.program_id(0)
     line = program // visits.tiles
     return line // block.heads, line % block.heads, visits.tiles - 1 - program % visits.tiles
@@ -29,7 +29,7 @@ def attend(
     WIDTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """An online softmax over the interior tiles and then the boundary ones, folded into the running (out, lse)."""
+    """Run an online softmax over the interior tiles and then the boundary ones, and merge it into `out` and `lse`."""
     batch, head, tile = query_tile(block, visits)
     edges = slots(visits, batch, tile)
     if edges[0] == edges[2]:

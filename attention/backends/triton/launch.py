@@ -17,7 +17,7 @@ class KernelLaunch(NamedTuple):
     operands: BlockOperands
     inputs: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
-    """What the kernel adds to. The first has the batch and heads that its programs own."""
+    """The kernel adds to these. The first has the batch and the heads that the grid covers."""
 
     def tilings(self, target: str) -> tuple[TileConfig, ...]:
         q, _, v, _, scores = self.block
@@ -25,7 +25,7 @@ class KernelLaunch(NamedTuple):
         return tilings(target, self.kernel, max(q.shape[3], v.shape[3]), q.itemsize, extras)
 
     def start(self, target: str, tiling: TileConfig, *, compile_only: bool = False) -> Any:
-        """Returns the compiled kernel."""
+        """Launch the kernel with this tiling, or only compile it, and return the compiled kernel."""
         q, shape = self.block.q, self.results[0].shape
         by_keys = self.kernel in ("key_gradients", "bias_gradient")
         visits = visits_of(self.block, tiling.height, tiling.width, by_keys=by_keys)

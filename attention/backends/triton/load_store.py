@@ -22,7 +22,7 @@ def vector(
     SIZE: tl.constexpr,
     column: tl.constexpr = 0,
 ) -> tl.tensor:
-    """One number for each of SIZE rows, and 0 from row `count` on. With a count of None, all the rows must exist."""
+    """Load one number from each of SIZE rows, and 0 from row `count` on. If `count` is None, all rows must exist."""
     rows = tl.arange(0, SIZE)
     pointers = origin(view, batch, head, first) + column * view.column + rows.to(tl.int64) * view.row
     return tl.load(pointers) if count is None else tl.load(pointers, rows < count - first, 0)
@@ -57,7 +57,7 @@ def matrix(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """SIZE rows of DIM numbers, padded with zeros to WIDTH. `count` is as in `vector`."""
+    """Load SIZE rows of DIM numbers, padded with zeros to WIDTH. `count` is as in `vector`."""
     pointers = _pointers(view, batch, head, first, SIZE, WIDTH)
     if count is not None:
         found = tl.load(pointers, _within(first, count, SIZE, DIM, WIDTH), 0.0)
@@ -97,7 +97,7 @@ def add_to(
 
 @triton.jit
 def slots(visits: DeviceVisits, batch: tl.tensor, tile: tl.tensor) -> tl.tuple:
-    """Where a tile's interior ranges start, where its boundary ranges start, and where those stop."""
+    """Return where a tile's interior ranges start, where its boundary ranges start, and where those stop."""
     entry = visits.firsts + 2 * (batch * visits.stride + tile)
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 

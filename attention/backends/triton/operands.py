@@ -1,4 +1,4 @@
-"""A block as the kernels take it. Triton compiles a variant for each pattern of None, so unused terms are free."""
+"""A block as the kernels take it. Triton compiles a variant for each pattern of None, so unused options are free."""
 
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class BlockOperands(NamedTuple):
     keys: Any
     heads: Any
     group: Any
-    """The query heads for each KV head."""
+    """It is the number of query heads for each KV head."""
     first_run: Any
     second_run: Any
     holes: Any
@@ -44,7 +44,7 @@ class BlockOperands(NamedTuple):
     key_indices: Any
     bias: Any
     allowed: Any
-    """A bool bias."""
+    """It is the bias if that is bool."""
     shift: Any
     query_bits: Any
     key_bits: Any
@@ -53,25 +53,25 @@ class BlockOperands(NamedTuple):
     dim: Any
     value_dim: Any
     width: Any
-    """The power of two that `dim` is padded to in registers."""
+    """It is the power of two that `dim` is padded to in registers."""
     value_width: Any
     late_scale: Any
     """Whether scores are left as bare products, whose scale joins the multiplication that the exponential needs."""
 
 
 class DeviceVisits(NamedTuple):
-    """`Visits` on the device."""
+    """The tables of `Visits`, on the device."""
 
     firsts: Any
     ranges: Any
     tiles: Any
-    """Of the side that owns the result."""
+    """It is the number of tiles, of queries or of keys, among which the programs are divided."""
     stride: Any
-    """The owners from one row of the batch to the next; 0 if all share a mask."""
+    """It is the step in tiles from one row of the batch to the next, or 0 if all rows share a mask."""
 
 
 def view(x: Tensor | None) -> Strided | None:
-    """Missing dims are the last ones."""
+    """Return a tensor as a `Strided`. If it has fewer than four dims, the missing ones are the last."""
     if x is None:
         return None
     strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]

@@ -24,7 +24,7 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.c
 def scores_of(
     block: BlockOperands, at: tl.tuple, products: tl.tensor, MASKED: tl.constexpr, FLIPPED: tl.constexpr
 ) -> tl.tuple:
-    """The scores, with -inf for hidden pairs, and the softcap's derivative."""
+    """Return the scores, with -inf for hidden pairs, and the softcap's derivative."""
     scores, derivative = products, 1.0
     if block.softcap is not None:
         capped = _tanh(products * (block.scale / block.softcap), block.q.pointer.dtype.element_ty == tl.float32)
@@ -55,7 +55,7 @@ def scores_of(
 
 @triton.jit
 def weights_of(block: BlockOperands, scores: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """exp(score - level), for a finite level."""
+    """Return exp(score - level). The level must be finite."""
     if block.late_scale:
         found = tl.exp2(scores * (block.scale * LOG2_E) - level * LOG2_E)
     else:
@@ -65,7 +65,7 @@ def weights_of(block: BlockOperands, scores: tl.tensor, level: tl.tensor) -> tl.
 
 @triton.jit
 def after_dropout(block: BlockOperands, at: tl.tuple, values: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
-    """The hash is that of `Dropout.dropped`."""
+    """Apply dropout to a tile, with the same hash as `Dropout.dropped`."""
     if block.query_bits is not None:
         bits = _of_queries(block.query_bits, block, at, values, FLIPPED)
         bits = tl.mul(bits ^ _of_keys(block.key_bits, block, at, values, FLIPPED), FIRST, sanitize_overflow=False)

@@ -10,12 +10,12 @@ KernelName = Literal["attend", "query_gradient", "key_gradients", "bias_gradient
 
 class TileConfig(NamedTuple):
     height: int
-    """Queries."""
+    """It is the number of queries in a tile."""
     width: int
-    """Keys."""
+    """It is the number of keys in a tile."""
     warps: int
     stages: int
-    """The depth of the pipeline of loads."""
+    """It is the depth of the pipeline of loads."""
 
 
 _ByHeadDim = tuple[tuple[int, int, int, int], ...]
@@ -42,17 +42,17 @@ _HALF: dict[str, dict[KernelName, _ByHeadDim]] = {
         "key_gradients": ((32, 128, 4, 2), (32, 64, 4, 1), (16, 64, 4, 1)),
     },
 }
-"""For 16-bit inputs, and head dims up to 64, 128 and 256."""
+"""These are the tilings for 16-bit inputs, with head dims up to 64, 128 and 256."""
 
 _SMALL: _ByHeadDim = ((32, 32, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1))
-"""For float32, whose products take three passes on NVIDIA's tensor cores, and for the gradient of a bias."""
+"""These are for float32, whose products take three passes on NVIDIA's tensor cores, and for a bias's gradient."""
 
 _SMALLEST = TileConfig(16, 16, 4, 1)
 
 
 @cache
 def architecture(device: torch.device) -> str:
-    """Such as sm_90 or gfx942. The interpreter gets sm_90's tilings."""
+    """Return a GPU's architecture, such as sm_90 or gfx942. The interpreter gets sm_90's tilings."""
     if device.type != "cuda":
         return "sm_90"
     found = torch.cuda.get_device_properties(device)
@@ -61,7 +61,7 @@ def architecture(device: torch.device) -> str:
 
 @cache
 def tilings(target: str, kernel: KernelName, dim: int, itemsize: int, extras: bool) -> tuple[TileConfig, ...]:
-    """The default, then ever smaller ones for a GPU with less shared memory.
+    """Return the default tiling, then ever smaller ones for a GPU with less shared memory.
 
     `extras` says that ALiBi, a bias or dropout need registers and shared memory too.
     """
@@ -80,7 +80,7 @@ def tilings(target: str, kernel: KernelName, dim: int, itemsize: int, extras: bo
 
 
 def tuning_candidates(default: TileConfig) -> list[TileConfig]:
-    """What autotuning tries: the default, and the default with one choice changed."""
+    """Return the tilings that autotuning tries: the default, and the default with one choice changed."""
     height, width, warps, stages = default
     found = [default, default._replace(warps=12 - warps), default._replace(height=height // 2, width=width // 2)]
     found += [default._replace(height=size) for size in (height // 2, height * 2)]

@@ -18,7 +18,7 @@ from meshwright.attention.backends.triton.tilings import TileConfig, architectur
 from meshwright.base.errors import UnsupportedError
 
 _WORTH_TUNING = 2**24
-"""Pairs of a query and a key, in all heads. With fewer, a timing would measure the launch."""
+"""A launch is tuned from this many pairs of a query and a key, in all heads. With fewer, overhead dominates."""
 
 _fastest: dict[Hashable, TileConfig] = {}
 
@@ -55,7 +55,7 @@ def _may_tune(launch: KernelLaunch) -> bool:
 
 
 def _tuning_key(launch: KernelLaunch) -> Hashable:
-    """Launches share a choice if they have the same terms, and sizes within a power of two."""
+    """Launches share a choice if they have the same options, and sizes within a power of two."""
     q, k, v, mask, _ = launch.block
     if _tuning_key not in mask.memo:
         mask.memo[_tuning_key] = int((mask.bounds[..., 1] - mask.bounds[..., 0]).mean()).bit_length()
@@ -73,5 +73,5 @@ def _milliseconds(launch: KernelLaunch, target: str, tiling: TileConfig) -> floa
     try:
         return triton.testing.do_bench(partial(launch.start, target, tiling), warmup=5, rep=25, return_mode="median")
     except (TritonError, RuntimeError):
-        # A rival may not fit, or not compile. If no tiling runs, the real launch says why.
+        # A candidate may not fit, or not compile. If no tiling runs, the real launch says why.
         return float("inf")

@@ -21,13 +21,16 @@ class Visits(NamedTuple):
 
     firsts: np.ndarray
     ranges: np.ndarray
-    """(count, 2)"""
+    """Its shape is (count, 2), for the start and the stop of each range."""
 
 
 def visits(
     bounds: np.ndarray, holes: np.ndarray | None, keys: int, height: int, width: int, *, by_keys: bool
 ) -> Visits:
-    """The visits for a `BlockMask`, in tiles of `height` queries and `width` keys, from tiles of queries or of keys."""
+    """Return the visits for a `BlockMask`, in tiles of `height` queries and `width` keys.
+
+    They are listed for each tile of queries, or with `by_keys` for each tile of keys.
+    """
     rows = max(bounds.shape[1], 1 if holes is None else len(holes))
     down, across = -(-bounds.shape[2] // height), -(-keys // width)
     lines = (np.arange(rows)[:, None] * (down + 1) + np.arange(down)) * (across + 1)
@@ -48,7 +51,7 @@ def visits(
 
 
 def visits_on_device(runs: Tensor, keys: int, height: int, width: int, *, by_keys: bool) -> tuple[Tensor, Tensor]:
-    """The tables of `Visits` for runs of (rows, queries, 2) whose starts and stops never fall, without reading them.
+    """Compute `Visits` on the device, from runs of (rows, queries, 2) whose starts and stops never decrease.
 
     The queries that see a key are then such a run too. So a tile's first and last token tell its three ranges: an
     interior one, and a boundary on each side of that. Any of them may be empty.
@@ -85,7 +88,7 @@ def _without(cuts: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _columns(chosen: np.ndarray, lines: np.ndarray) -> np.ndarray:
-    """All tiles of the chosen (rows, tiles of keys)."""
+    """Return the set of all tiles in the columns that `chosen`, of shape (rows, tiles of keys), marks."""
     changes = np.diff(np.broadcast_to(chosen, (len(lines), chosen.shape[1])), prepend=False, append=False)
     return np.concatenate(
         [(own[:, None] + np.flatnonzero(row)).ravel() for own, row in zip(lines, changes, strict=True)]
@@ -93,7 +96,7 @@ def _columns(chosen: np.ndarray, lines: np.ndarray) -> np.ndarray:
 
 
 def _transposed(cuts: np.ndarray, lines: int, pitch: int) -> np.ndarray:
-    """A column is cut wherever a line differs from the one above it."""
+    """Transpose a set of tiles. A column is cut wherever a line differs from the one above it."""
     starts, stops = np.setxor1d(cuts, cuts + pitch).reshape(-1, 2).T
     sizes = stops - starts
     tiles = np.repeat(starts - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())

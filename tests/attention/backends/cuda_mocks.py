@@ -1,4 +1,4 @@
-"""The CPU posing as an NVIDIA GPU, with stand-ins for torch's CUDA operators and for its choice among them."""
+"""The CPU posing as an NVIDIA GPU, with mocks for torch's CUDA operators and for its choice among them."""
 
 from collections import Counter
 from functools import cache

@@ -1,4 +1,4 @@
-"""The adapter for Ascend NPUs, with the CPU posing as one, against a stand-in for what the operator's docs specify."""
+"""The adapter for Ascend NPUs, with the CPU posing as one, against a mock for what the operator's docs specify."""
 
 import sys
 from itertools import pairwise

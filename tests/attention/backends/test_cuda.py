@@ -1,4 +1,4 @@
-"""torch's CUDA operators, and which blocks "auto" gives to them, through stand-ins."""
+"""torch's CUDA operators, and which blocks "auto" gives to them, through mocks."""
 
 from contextlib import contextmanager, nullcontext
 

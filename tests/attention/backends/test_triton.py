@@ -7,7 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+
+from tests.profiles import LONG
 
 PROGRAM = """
 import sys, pytest, torch, meshwright
@@ -20,7 +21,6 @@ sys.exit(pytest.main(sys.argv[1:]))
 @pytest.mark.skipif(not find_spec("triton"), reason="triton is for Linux only")
 @pytest.mark.parametrize(("file", "interpret"), [("triton_interpreted.py", "1"), ("triton_compiled.py", "0")])
 def test_in_a_process_of_its_own(file, interpret):
-    long = settings().max_examples > 1000
     command = [
         sys.executable,
         "-c",
@@ -32,11 +32,11 @@ def test_in_a_process_of_its_own(file, interpret):
         f"tests/attention/backends/{file}",
     ]
     done = subprocess.run(
-        command + ["--hypothesis-profile=long"] * long,
+        command + ["--hypothesis-profile=long"] * LONG,
         cwd=Path(__file__).parents[3],
         env=os.environ | {"TRITON_INTERPRET": interpret},
         capture_output=True,
         text=True,
-        timeout=7200 if long else 600,
+        timeout=7200 if LONG else 600,
     )
     assert done.returncode == 0, done.stdout + done.stderr

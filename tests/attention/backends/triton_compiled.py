@@ -4,9 +4,9 @@ from itertools import product
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests.attention.backends.triton_reports import launches, report
+from tests.profiles import LONG
 
 SHARED_MEMORY = {
     "sm_80": 163 * 1024,
@@ -19,7 +19,6 @@ SHARED_MEMORY = {
 
 NATIVE = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
 KERNELS = ["attend", "query_gradient", "key_gradients"]
-LONG = settings().max_examples > 1000
 only_long = pytest.mark.skipif(not LONG, reason="make test-long")
 
 
@@ -75,7 +74,7 @@ def test_every_other_default(target, dtype, dim, variant):
         assert_runnable(report(launch, target), target)
 
 
-def test_every_term_compiles():
+def test_every_score_option_compiles():
     assert_runnable(report(launches(torch.float16, 64, "all")["bias_gradient"], "gfx942"), "gfx942")
 
 

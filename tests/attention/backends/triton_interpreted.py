@@ -20,8 +20,8 @@ from meshwright.attention.masks import device_mask
 from tests.attention.backends.triton_cases import FLOAT32_ONLY, assert_solved, case, options
 from tests.attention.problems import on_ring, sized
 from tests.attention.strategies import problems
+from tests.profiles import LONG
 
-LONG = settings().max_examples > 1000
 only_long = pytest.mark.skipif(not LONG, reason="make test-long")
 
 TOGETHER = [
@@ -113,7 +113,7 @@ def test_head_dims(dim, v_dim, dtype):
 
 
 @only_long
-@settings(max_examples=min(settings().max_examples // 3, 40))
+@settings(max_examples=40)
 @given(problems(50, torch.float32), st.sampled_from([1, 1, 1, 3]))
 def test_random_problems(problem, ranks):
     assert_solved(on_ring(problem, ranks, "cp", backend="triton", strategy="ring"), problem)

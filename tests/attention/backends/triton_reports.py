@@ -63,7 +63,7 @@ RECORDER = LaunchRecorder()
 
 
 def launches(dtype, dim, variant="causal"):
-    """The launches of a call, by kernel. "all" turns on every term, and "ones" makes every size 1.
+    """The launches of a call, by kernel. "all" turns on every option, and "ones" makes every size 1.
 
     "unread" has padding and documents that stay on the device.
     """

@@ -6,7 +6,7 @@ from meshwright.base.errors import LayoutError
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])
-def test_rank_i_has_pieces_i_from_each_end_at_any_length(ranks):
+def test_rank_i_has_chunk_i_from_each_end_at_any_length(ranks):
     for length in range(35):
         x = torch.randn(2, length, 3)
         chunks = x.tensor_split(2 * ranks, dim=1)

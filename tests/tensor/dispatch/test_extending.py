@@ -1,4 +1,4 @@
-"""What users do where there is no rule: find out, forbid it, register one, or map a function over the pieces."""
+"""What users do where there is no rule: find out, forbid it, register one, or map a function over the shards."""
 
 import inspect
 

@@ -120,8 +120,8 @@ def is_random(op, arguments):
 def random_layout(rng, x, kinds):
     dims, partials = [[] for _ in x.shape], []
     for axis in rng.sample(MESH.axes, 2) if len(kinds) > 1 else MESH.axes:
-        role = rng.choice([*range(x.ndim), *range(x.ndim), "replicate", *["pending"] * x.is_floating_point()])
-        if role == "pending":
+        role = rng.choice([*range(x.ndim), *range(x.ndim), "replicate", *["partial"] * x.is_floating_point()])
+        if role == "partial":
             partials.append(f"{rng.choice(['sum', 'avg'])}({axis})")
         elif role != "replicate":
             kind, cut = rng.choice(kinds), rng.randint(0, x.shape[role])
@@ -132,8 +132,8 @@ def random_layout(rng, x, kinds):
     return mw.Layout(MESH, text + " | " * bool(partials) + ", ".join(partials))
 
 
-def exact_term(x, layout, rank):
-    """Each element is in one term alone, so that the sum is exact, and an operator with jumps sees the same input."""
+def exact_partial_value(x, layout, rank):
+    """Each element is in one partial value only, so the sum is exact and an operator with jumps sees the same input."""
     drawn, owners = Drawn(layout), torch.arange(x.numel()).view(x.shape)
     for shift, (axis, op) in enumerate(drawn.partials.items()):
         x = torch.where((owners * 7 // 3 >> shift) % 2 == drawn.coordinate(rank)[axis], x * (1 + (op == "avg")), 0)
@@ -149,7 +149,7 @@ def outcome(case, kinds=("chunk", "sizes", "zigzag", "striped", "sections")):
         def place(x):
             layout = random_layout(rng, x, kinds)
             layouts[mw.rank()].append(f"{tuple(x.shape)} {layout}")
-            return mw.from_local(exact_term(x.detach(), layout, mw.rank()), layout, x.shape)
+            return mw.from_local(exact_partial_value(x.detach(), layout, mw.rank()), layout, x.shape)
 
         return case.run(place, lambda x: x.full() if isinstance(x, mw.DistTensor) else x)
 

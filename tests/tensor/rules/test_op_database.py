@@ -5,11 +5,10 @@ import zlib
 from collections import Counter
 
 import pytest
-from hypothesis import settings
 
+from tests.profiles import LONG
 from tests.tensor.rules.op_database import cases, operators, outcome
 
-LONG = settings().max_examples > 1000
 # Those that address memory.
 REFUSED = re.compile(r"as_strided.*|resize_|resize_as_|i?stft")
 

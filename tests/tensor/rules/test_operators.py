@@ -68,7 +68,7 @@ WITH_RULES = {
     "arg_extremes": (lambda a: a.max(0).values * a.min(0).indices + a.argmin() + a.max() + a.amin(), (5, 3)),
     "rotation": (lambda a: torch.view_as_real(torch.view_as_complex(a.cos()) * 1j), (5, 3, 2)),
     "histogram": (lambda a: a.detach().histc(4, -1, 1) * a[0, 0], (5, 3)),
-    "spread": (lambda a: a.std(1) + torch.var_mean(a, 1, correction=0)[1] + a.var() + a.norm(3, 1), (5, 3)),
+    "dispersion": (lambda a: a.std(1) + torch.var_mean(a, 1, correction=0)[1] + a.var() + a.norm(3, 1), (5, 3)),
     "sort": (lambda a: a.sort(0).values.flip(1).roll(1, 0).cumprod(1).topk(2).values.repeat(2, 1, 1), (5, 3)),
     "diagonal_view": (lambda a: (b := a * 1).diagonal().mul_(2).sum() + b.unfold(0, 2, 1), (4, 4)),
     "index": (
@@ -98,7 +98,7 @@ BY_FALLBACK = {
 def check(data, fn, *shapes):
     mesh = data.draw(meshes(4, shuffled=True))
     generator = torch.Generator().manual_seed(0)
-    # Quarters keep the terms of a Partial exact, and distinct values keep maxima unique.
+    # Quarters keep partial values exact, and distinct values keep maxima unique.
     wholes = [(torch.randperm(numbered(s).numel(), generator=generator).view(s).double() - 5.5) / 4 for s in shapes]
     drawn = [data.draw(layouts(mesh, shapes[0], ["sum", "avg"]))]
     drawn += [data.draw(layouts(mesh, shape, ["sum", "avg"]) | st.none()) for shape in shapes[1:]]
@@ -245,7 +245,7 @@ def test_a_fused_weight_is_split_and_joined_with_no_message():
         ("_, _, b", "a, b", None, "b"),
     ],
 )
-def test_linear_on_pieces_that_fit_to_the_second_derivative(x, weight, bias, grad):
+def test_linear_on_shards_that_fit_to_the_second_derivative(x, weight, bias, grad):
     wholes = [torch.randn(shape, dtype=torch.float64) for shape in [(3, 5, 2), (4, 2), (4,)][: 2 + bool(bias)]]
     seed = torch.randn(3, 5, 4, dtype=torch.float64)
 
