@@ -93,7 +93,7 @@ def missing_paths(page):
     ]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "architecture.md"], ids=lambda page: page.name)
+@every_page
 def test_paths_exist(page):
     assert missing_paths(page) == []
 
