@@ -73,7 +73,7 @@ def construct_local_mask(
         window_size: How many keys a query sees to its (left, right). -1 or None is unbounded.
         sink_token_length: How many of the first keys escape the window's left limit.
         query_padding_mask, key_padding_mask: (batch, seq), with True for the tokens to keep. They only place the
-            diagonal: masking the tokens that they drop is left to the caller.
+            diagonal. Masking the tokens that they drop is left to the caller.
         key_leftpad: (batch,): so many keys at the start are padding, and positions count from the next.
         device: The result's device. The default is that of the padding, or else torch's default.
 

@@ -36,7 +36,7 @@ def test_shards_that_do_not_fit_are_refused_on_every_rank(shapes):
     mw.simulate(program, 2)
 
 
-@pytest.mark.parametrize("stand_in", [None, torch.zeros(5, 2, dtype=torch.float64)])
+@pytest.mark.parametrize("placeholder", [None, torch.zeros(5, 2, dtype=torch.float64)])
 def test_distribute_from_one_rank(placeholder):
     def program():
         whole = numbered((5, 2)).requires_grad_() if mw.rank() == 2 else placeholder
