@@ -26,11 +26,11 @@ _MOVED = {
     "reshard.holding": {
         "Cut": "old_pickles:_DroppedCache",
         "Holding": "old_pickles:_OldShardTable",
-        "Pool": "reshard.planner.shard_table:Pool",
+        "Pool": "reshard.planner.shard_table:IntraNodeShard",
     },
     "reshard.plan": {"Plan": "old_pickles:_OldPlan"},
     "reshard.route": {"Fill": "old_pickles:_DroppedCache", "Route": "old_pickles:_DroppedCache"},
-    "reshard.step": {"Cost": "reshard.planner.step:Cost", "Step": "old_pickles:_OldStep"},
+    "reshard.step": {"Cost": "reshard.planner.step:StepCost", "Step": "old_pickles:_OldStep"},
     "reshard.tiling": {"Tiling": "reshard.planner.tiling:Tiling"},
     "reshard.topology": {"Topology": "placement.topology:Topology"},
     "reshard.window": {"Window": "old_pickles:_DroppedCache", "_Runs": "old_pickles:_DroppedCache"},

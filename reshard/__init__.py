@@ -1,1 +1,1 @@
-"""From one layout to another: a pure planner, and one executor for its plans."""
+"""Moves a tensor from one layout to another. `planner` finds the steps, and `executor` runs them."""

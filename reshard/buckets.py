@@ -1,4 +1,4 @@
-"""Many plans in groups that share their messages, each small enough for its scratch memory."""
+"""Divides many plans into buckets. A bucket's plans share their messages, and its scratch memory fits a limit."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,15 +10,15 @@ from meshwright.reshard.planner.plan import Plan
 
 
 def begin_in_buckets(
-    plans: Sequence[Plan], pieces: Sequence[Tensor], names: Sequence[str], limit: int | None
+    plans: Sequence[Plan], shards: Sequence[Tensor], names: Sequence[str], limit: int | None
 ) -> Callable[[], list[Tensor]]:
-    """`begin` for one bucket after another. Only the last is still under way when this returns."""
+    """Call `begin` for one bucket after another. Only the last is still under way when this returns."""
     results: dict[int, Tensor] = {}
-    *earlier, last = _buckets(plans, pieces, limit)
+    *earlier, last = _buckets(plans, shards, limit)
 
     def start(bucket: list[int]) -> Callable[[], list[Tensor]]:
         tag = f"reshard_all of [{', '.join(names[i] for i in bucket)}]"
-        return begin([plans[i] for i in bucket], [pieces[i] for i in bucket], tag=tag)
+        return begin([plans[i] for i in bucket], [shards[i] for i in bucket], tag=tag)
 
     for bucket in earlier:
         results.update(zip(bucket, start(bucket)(), strict=True))
@@ -31,14 +31,14 @@ def begin_in_buckets(
     return finish
 
 
-def _buckets(plans: Sequence[Plan], pieces: Sequence[Tensor], limit: int | None) -> list[list[int]]:
-    """The same on all ranks. A batch of messages is for one kind of device, so a bucket is too."""
+def _buckets(plans: Sequence[Plan], shards: Sequence[Tensor], limit: int | None) -> list[list[int]]:
+    """Return the plans' indices by bucket, alike on all ranks. A batch of messages, and so a bucket, has one device."""
     buckets: list[list[int]] = [[]]
     filled = 0
-    for i in sorted(range(len(plans)), key=lambda i: pieces[i].device.type):
-        size, bucket = _room(plans[i]), buckets[-1]
+    for i in sorted(range(len(plans)), key=lambda i: shards[i].device.type):
+        size, bucket = _scratch_bound(plans[i]), buckets[-1]
         full = limit is not None and filled + size > limit
-        if bucket and (full or pieces[bucket[0]].device.type != pieces[i].device.type):
+        if bucket and (full or shards[bucket[0]].device.type != shards[i].device.type):
             buckets.append([])
             filled = 0
         buckets[-1].append(i)
@@ -46,8 +46,10 @@ def _buckets(plans: Sequence[Plan], pieces: Sequence[Tensor], limit: int | None)
     return buckets
 
 
-def _room(plan: Plan) -> int:
-    """A bound on a plan's scratch in company, where what it sends and receives may be copied into shared messages."""
-    talking = [step for step in plan.steps if step.cost.rounds]
-    shared = (largest(step.before) * step.after.copies * plan.dtype.itemsize + step.cost.busiest for step in talking)
+def _scratch_bound(plan: Plan) -> int:
+    """Return a bound on a plan's scratch memory in a bucket, where its data may be copied into shared messages."""
+    communicating = [step for step in plan.steps if step.cost.rounds]
+    shared = (
+        largest(step.before) * step.after.copies * plan.dtype.itemsize + step.cost.busiest for step in communicating
+    )
     return most_bytes(plan.steps, plan.dtype) + max(shared, default=0)

@@ -18,7 +18,7 @@ from meshwright.comm.world import communicator
 from meshwright.reshard.planner.local_slice import LocalSlice
 from meshwright.reshard.planner.memory import scratch_bytes
 from meshwright.reshard.planner.plan import Plan, Reach
-from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, rank_schedule
+from meshwright.reshard.planner.rank_schedule import ScheduledCollective, ScheduledStep, SliceFill, rank_schedule
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.planner.step import Step
 from meshwright.reshard.reduce_ops import combine, combine_rows, pad
@@ -36,7 +36,7 @@ from meshwright.reshard.watcher import ReshardWatcher
 
 
 class Round(NamedTuple):
-    """A plan's part in a round: point-to-point messages, or a collective with its group's ranks."""
+    """Holds what one plan sends in one round: point-to-point messages, or a collective with its group's ranks."""
 
     step: Step
     sends: list[Message]
@@ -44,8 +44,8 @@ class Round(NamedTuple):
     collective: tuple[CollectiveCall, tuple[int, ...]] | None = None
 
 
-class _Move(NamedTuple):
-    """A plan's part in the tag of a call. Its text has all that ranks could disagree on."""
+class _TaggedStep(NamedTuple):
+    """Stands for one plan in the tag of a call. Its text has everything that ranks could disagree on."""
 
     plan: Plan
     step: Step
@@ -61,78 +61,77 @@ class _Move(NamedTuple):
 
 
 Rounds = Iterator[Round | None]
-"""One plan under way. For each round it yields its messages, and then None once it has to wait for them."""
+"""A running plan is a generator. For each round it yields its messages, and then None when it has to wait for them."""
 
 
 def execute(
-    plans: Sequence[Plan], pieces: Sequence[Tensor], into: Sequence[Tensor] | None = None, tag: str = "reshard"
+    plans: Sequence[Plan], shards: Sequence[Tensor], into: Sequence[Tensor] | None = None, tag: str = "reshard"
 ) -> list[Tensor]:
-    """This rank's new piece of each tensor. The plans advance together, so they share their rounds of messages.
+    """Return this rank's new local shard of each tensor. The plans advance together and share their rounds of messages.
 
-    A result is new memory, or its tensor in `into`. Only an empty plan or a relabel returns the piece itself.
+    A result is new memory, or its tensor in `into`. Only an empty plan or a relabel returns the input shard itself.
     """
-    return begin(plans, pieces, into, tag)()
+    return begin(plans, shards, into, tag)()
 
 
 def begin(
-    plans: Sequence[Plan], pieces: Sequence[Tensor], into: Sequence[Tensor] | None = None, tag: str = "reshard"
+    plans: Sequence[Plan], shards: Sequence[Tensor], into: Sequence[Tensor] | None = None, tag: str = "reshard"
 ) -> Callable[[], list[Tensor]]:
-    """`execute`, up to the start of the last round. The function that it returns does the rest.
+    """Do the work of `execute` up to the start of the last round, and return a function that does the rest.
 
     That rest sends nothing. So ranks may call it at different times, and do other work with each other before.
     """
-    execution = Execution(plans, pieces, into, tag)
+    execution = Execution(plans, shards, into, tag)
     while execution.rounds_left:
         execution.advance()
     return execution.finish
 
 
 class Execution:
-    """Plans under way, a round at a time. All ranks must start their rounds in one order among their other messages."""
+    """Runs plans one round at a time. All ranks must start the rounds in the same order among their other messages."""
 
     def __init__(
         self,
         plans: Sequence[Plan],
-        pieces: Sequence[Tensor],
+        shards: Sequence[Tensor],
         into: Sequence[Tensor] | None = None,
         tag: str = "reshard",
         channel: str = ACTIVATIONS,
     ) -> None:
         here = communicator()
-        plans = [_for_back_end(plan, piece.device, here) for plan, piece in zip(plans, pieces, strict=True)]
-        if here.watchers and (talking := [plan for plan in plans if plan.rounds]):
+        plans = [_for_back_end(plan, shard.device, here) for plan, shard in zip(plans, shards, strict=True)]
+        if here.watchers and (communicating := [plan for plan in plans if plan.rounds]):
             for watcher in here.watchers:
                 if isinstance(watcher, ReshardWatcher):
-                    watcher.reshards(tag, talking)
+                    watcher.reshards(tag, communicating)
         self._tag, self._channel, self.rounds_left = tag, channel, 0
         self._results: list[Tensor] = []
-        self._jobs: list[tuple[Plan, torch.device, Rounds]] = []
+        self._running: list[tuple[Plan, torch.device, Rounds]] = []
         self._wait: Wait | None = None
-        # Few pieces need a gradient, and turning autograd off takes longer than a small step's copies do.
-        self._mode = torch.no_grad if any(x.requires_grad for x in (*pieces, *(into or ()))) else nullcontext
+        # Few shards need a gradient, and turning autograd off takes longer than a small step's copies do.
+        self._mode = torch.no_grad if any(x.requires_grad for x in (*shards, *(into or ()))) else nullcontext
         with self._mode():
-            for i, (plan, piece) in enumerate(zip(plans, pieces, strict=True)):
-                home = into[i] if into else None
-                result, job = rounds_for(plan, here.rank, piece, home)
+            for i, (plan, shard) in enumerate(zip(plans, shards, strict=True)):
+                result, rounds = rounds_for(plan, here.rank, shard, into[i] if into else None)
                 self._results.append(result)
                 if plan.rounds:
-                    self._jobs.append((plan, piece.device, job))
+                    self._running.append((plan, shard.device, rounds))
                     self.rounds_left = max(self.rounds_left, plan.rounds)
                 else:
-                    next(job, None)
+                    next(rounds, None)
 
     def advance(self) -> None:
         """Wait for the round that is under way, and start the next, if there is one."""
         if not self.rounds_left:
             return
         # Plans with fewer rounds start later, so that all end together.
-        jobs = [job for job in self._jobs if job[0].rounds >= self.rounds_left]
+        running = [entry for entry in self._running if entry[0].rounds >= self.rounds_left]
         self.rounds_left -= 1
         with self._mode():
             if self._wait:
                 self._wait()
                 self._wait = None
-            self._wait = _start_round(jobs, self._tag, self._channel)
+            self._wait = _start_round(running, self._tag, self._channel)
 
     def finish(self) -> list[Tensor]:
         while self.rounds_left:
@@ -140,14 +139,17 @@ class Execution:
         if self._wait:
             with self._mode():
                 self._wait()
-                for *_, job in self._jobs:
-                    next(job, None)
+                for *_, rounds in self._running:
+                    next(rounds, None)
             self._wait = None
         return self._results
 
 
 def _for_back_end(plan: Plan, device: torch.device, here: Communicator) -> Plan:
-    """Callers plan for direct sends on one host, since their caches do not know the communicator."""
+    """Plan again if this rank uses native collectives or has a topology.
+
+    Callers plan for direct sends on one host, since their caches do not know the communicator.
+    """
     if (native := here.is_native(device)) == plan.native and (plan.topology or not here.topology):
         return plan
     return plan_for(
@@ -155,31 +157,31 @@ def _for_back_end(plan: Plan, device: torch.device, here: Communicator) -> Plan:
     )
 
 
-def _start_round(jobs: list[tuple[Plan, torch.device, Rounds]], tag: str, channel: str) -> Wait:
-    """The steps that are collectives go in their plans' order, and then the point-to-point ones in one batch."""
-    fused: dict[object, tuple[Group, list[_Move], list[CollectiveCall]]] = {}
-    direct: dict[torch.device, tuple[list[_Move], list[Message], list[Message]]] = {}
-    for number, (plan, device, job) in enumerate(jobs):
-        part = next(job)
+def _start_round(running: list[tuple[Plan, torch.device, Rounds]], tag: str, channel: str) -> Wait:
+    """Start the next round of these plans: the collectives in the plans' order, and then one batch of all sends."""
+    fused: dict[object, tuple[Group, list[_TaggedStep], list[CollectiveCall]]] = {}
+    direct: dict[torch.device, tuple[list[_TaggedStep], list[Message], list[Message]]] = {}
+    for number, (plan, device, rounds) in enumerate(running):
+        part = next(rounds)
         assert part
         if part.collective:
             call, group = part.collective[0], Group(part.collective[1], device, channel)
             # Groups may differ in their sizes, but must fuse alike, or their calls would come in different orders.
             key = (group, call.kind, call.op, plan.dtype) if part.step.cost.busiest < FUSE_BELOW else number
-            _, moves, calls = fused.setdefault(key, (group, [], []))
-            moves.append(_Move(plan, part.step))
+            _, steps, calls = fused.setdefault(key, (group, [], []))
+            steps.append(_TaggedStep(plan, part.step))
             calls.append(call)
         elif not part.step.collective:
-            moves, sends, receives = direct.setdefault(device, ([], [], []))
-            moves.append(_Move(plan, part.step))
+            steps, sends, receives = direct.setdefault(device, ([], [], []))
+            steps.append(_TaggedStep(plan, part.step))
             sends += part.sends
             receives += part.receives
-    waits = [post_collective(calls, (tag, *moves), group) for group, moves, calls in fused.values()]
-    for device, (moves, sends, receives) in direct.items():
-        if covering := _covering(tuple([move.plan.reach for move in moves]), communicator().rank, device, channel):
-            waits.append(post_round(sends, receives, (tag, *moves), covering, FUSE_BELOW * (len(moves) > 1)))
-    for *_, job in jobs:
-        next(job)
+    waits = [post_collective(calls, (tag, *steps), group) for group, steps, calls in fused.values()]
+    for device, (steps, sends, receives) in direct.items():
+        if covering := _covering(tuple([step.plan.reach for step in steps]), communicator().rank, device, channel):
+            waits.append(post_round(sends, receives, (tag, *steps), covering, FUSE_BELOW * (len(steps) > 1)))
+    for *_, rounds in running:
+        next(rounds)
 
     def wait() -> None:
         for arrive in waits:
@@ -190,7 +192,7 @@ def _start_round(jobs: list[tuple[Plan, torch.device, Rounds]], tag: str, channe
 
 @lru_cache(maxsize=4096)
 def _covering(reaches: tuple[Reach, ...], rank: int, device: torch.device, channel: str) -> Group | None:
-    """The smallest group that some plans' messages to and from this rank stay in; None if it takes no part."""
+    """Return the smallest group that covers some plans' messages to and from this rank, or None if it takes no part."""
     meshes = {mesh for ends, _ in reaches for mesh in ends}
     if not any(rank in mesh for mesh in meshes):
         return None
@@ -200,103 +202,112 @@ def _covering(reaches: tuple[Reach, ...], rank: int, device: torch.device, chann
 
 
 @injectable
-def rounds_for(plan: Plan, rank: int, piece: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
-    """A plan's result, and the job that fills it."""
-    if rank not in plan.routes:
-        plan.routes[rank] = rank_schedule(plan.steps, rank, plan.tiling.first if plan.tiling else None)
-    way = plan.routes[rank]
-    if not way:
-        return piece if into is None else into.copy_(piece), iter(())
-    # A limit below what any tiling needs is met by sending straight from the piece.
-    limit = None if plan.tiling or is_plain(piece) else plan.memory_limit
-    if limit is not None and scratch_bytes(way, plan.dtype, contiguous=False) > limit:
+def rounds_for(plan: Plan, rank: int, shard: Tensor, into: Tensor | None) -> tuple[Tensor, Rounds]:
+    """Return the tensor that will hold a plan's result, and the generator that fills it."""
+    if rank not in plan.schedules:
+        plan.schedules[rank] = rank_schedule(plan.steps, rank, plan.tiling.first if plan.tiling else None)
+    schedule = plan.schedules[rank]
+    if not schedule:
+        return shard if into is None else into.copy_(shard), iter(())
+    # A limit below what any tiling needs is met by sending straight from the local shard.
+    limit = None if plan.tiling or is_plain(shard) else plan.memory_limit
+    if limit is not None and scratch_bytes(schedule, plan.dtype, contiguous=False) > limit:
         raise UnsupportedError(
-            f"memory_limit={limit} leaves no room to stage anything, and rank {rank}'s piece is not contiguous. "
+            f"memory_limit={limit} leaves no room to stage anything, and rank {rank}'s local shard is not contiguous. "
             "Give a larger limit."
         )
-    result = new_buffer(piece, way[-1].shape) if into is None else into
-    for route in way:
-        if route.final:
-            _prepare(route, result)
+    result = new_buffer(shard, schedule[-1].shape) if into is None else into
+    for scheduled in schedule:
+        if scheduled.final:
+            _prepare(scheduled, result)
 
     def run() -> Rounds:
-        for part in (rank_schedule(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [way]:
-            source = piece
-            for route in part:
-                target = result if route.final else _prepare(route, new_buffer(piece, route.shape))
-                if route.exchange:
-                    yield from _take_collective(route, route.exchange, source, target)
+        for part in (rank_schedule(plan.steps, rank, tile) for tile in plan.tiling) if plan.tiling else [schedule]:
+            source = shard
+            for scheduled in part:
+                target = result if scheduled.final else _prepare(scheduled, new_buffer(shard, scheduled.shape))
+                if scheduled.collective:
+                    yield from _run_collective(scheduled, scheduled.collective, source, target)
                 else:
-                    yield from _take(route, source, target)
+                    yield from _run_step(scheduled, source, target)
                 source = target
 
     return result, run()
 
 
-def _prepare(route: Route, target: Tensor) -> Tensor:
-    """A deferring step fills only the rank's own part of its term."""
-    return pad(target, route.step.dst.partials[0][1]) if route.step.kind == "defer" else target
+def _prepare(scheduled: ScheduledStep, target: Tensor) -> Tensor:
+    """Pad the target of a "defer" step with the reduction's identity. That step writes only the rank's own shard."""
+    return pad(target, scheduled.step.dst.partials[0][1]) if scheduled.step.kind == "defer" else target
 
 
-def _take(route: Route, source: Tensor, target: Tensor) -> Rounds:
-    """One step. `scratch_bytes` counts what is allocated here and in `_fill`."""
+def _run_step(scheduled: ScheduledStep, source: Tensor, target: Tensor) -> Rounds:
+    """Run one step by sends and receives. `scratch_bytes` counts what is allocated here and in `_fill_slice`."""
     outgoing: dict[LocalSlice, Tensor] = {}
-    for _, window in route.sends:
-        if window not in outgoing:
-            dense = dense_slice(window, source)
-            outgoing[window] = read_slice(window, source) if dense is None else dense
+    for _, where in scheduled.sends:
+        if where not in outgoing:
+            dense = dense_slice(where, source)
+            outgoing[where] = read_slice(where, source) if dense is None else dense
     receives: list[Message] = []
     awaited = []
-    for fill in route.fills:
-        if (lands := fill.lands) is not None:
-            home, arriving = dense_slice(fill.window, target), {}
-            for number, peer in enumerate(fill.terms):
+    for fill in scheduled.fills:
+        if (in_place := fill.in_place) is not None:
+            view, arriving = dense_slice(fill.where, target), {}
+            for number, peer in enumerate(fill.operands):
                 if isinstance(peer, int):
-                    arriving[peer] = new_buffer(source, fill.window.shape) if home is None or number != lands else home
+                    arriving[peer] = (
+                        new_buffer(source, fill.where.shape) if view is None or number != in_place else view
+                    )
             receives += arriving.items()
-            if home is None or len(fill.terms) > 1:
+            if view is None or len(fill.operands) > 1:
                 awaited.append((fill, arriving))
-    if route.step.cost.rounds:
-        yield Round(route.step, [(peer, outgoing[window]) for peer, window in route.sends], receives)
-    for fill in route.fills:
-        if fill.lands is None:
-            _fill(route, fill, {}, source, target)
-    if route.step.cost.rounds:
+    if scheduled.step.cost.rounds:
+        yield Round(scheduled.step, [(peer, outgoing[where]) for peer, where in scheduled.sends], receives)
+    for fill in scheduled.fills:
+        if fill.in_place is None:
+            _fill_slice(scheduled, fill, {}, source, target)
+    if scheduled.step.cost.rounds:
         yield None
     for fill, arriving in awaited:
-        _fill(route, fill, arriving, source, target)
+        _fill_slice(scheduled, fill, arriving, source, target)
 
 
-def _take_collective(route: Route, exchange: Exchange, source: Tensor, target: Tensor) -> Rounds:
-    """One step as a native collective. `scratch_bytes` counts what is allocated here."""
-    kind, ranks, sent, received, unreduced = exchange
-    home = None if unreduced else dense_stack(received, target)
-    arrived = new_buffer(source, (received.size * (len(ranks) if unreduced else 1),)) if home is None else home
+def _run_collective(
+    scheduled: ScheduledStep, collective: ScheduledCollective, source: Tensor, target: Tensor
+) -> Rounds:
+    """Run one step as a native collective. `scratch_bytes` counts what is allocated here."""
+    kind, ranks, sent, received, unreduced = collective
+    view = None if unreduced else dense_stack(received, target)
+    arrived = new_buffer(source, (received.size * (len(ranks) if unreduced else 1),)) if view is None else view
     if kind == "all-reduce":
         given = read_stack(sent, source, arrived)
     elif (dense := dense_stack(sent, source)) is not None:
         given = dense
     else:
         given = read_stack(sent, source, new_buffer(source, (sent.size,)))
-    op = "sum" if route.op == "avg" else route.op
-    yield Round(route.step, [], [], (CollectiveCall(kind, arrived, given, op), ranks))
+    op = "sum" if scheduled.op == "avg" else scheduled.op
+    yield Round(scheduled.step, [], [], (CollectiveCall(kind, arrived, given, op), ranks))
     yield None
     if unreduced:
-        arrived = combine_rows(route.op, route.divisor, arrived.view(len(ranks), -1))
-    elif route.divisor != 1:
-        arrived.div_(route.divisor)
-    if arrived is not home:
+        arrived = combine_rows(scheduled.op, scheduled.divisor, arrived.view(len(ranks), -1))
+    elif scheduled.divisor != 1:
+        arrived.div_(scheduled.divisor)
+    if arrived is not view:
         write_stack(received, target, arrived)
 
 
-def _fill(route: Route, fill: Fill, arrived: dict[int, Tensor], source: Tensor, target: Tensor) -> None:
-    window, home = fill.window, view_slice(fill.window, target)
-    only_copies = len(fill.terms) == 1 and route.divisor == 1
-    if only_copies and home is not None and isinstance(fill.terms[0], LocalSlice):
-        read_slice(fill.terms[0], source, into=home)
+def _fill_slice(
+    scheduled: ScheduledStep, fill: SliceFill, arrived: dict[int, Tensor], source: Tensor, target: Tensor
+) -> None:
+    """Write one slice of a step's result, by copying its one operand or by reducing several."""
+    where, view = fill.where, view_slice(fill.where, target)
+    only_copies = len(fill.operands) == 1 and scheduled.divisor == 1
+    if only_copies and view is not None and isinstance(fill.operands[0], LocalSlice):
+        read_slice(fill.operands[0], source, into=view)
         return
-    terms = [arrived[term] if isinstance(term, int) else get_slice(term, source) for term in fill.terms]
-    out = terms[fill.lands or 0] if home is None else home
-    total = terms[0] if only_copies else combine(route.op, route.divisor, terms, out)
-    if total is not home:
-        write_slice(window, target, total)
+    operands = [
+        arrived[operand] if isinstance(operand, int) else get_slice(operand, source) for operand in fill.operands
+    ]
+    out = operands[fill.in_place or 0] if view is None else view
+    total = operands[0] if only_copies else combine(scheduled.op, scheduled.divisor, operands, out)
+    if total is not view:
+        write_slice(where, target, total)

@@ -1,4 +1,4 @@
-"""The public way to look at a plan: the planner, told how this process would send the steps."""
+"""Holds `plan_reshard`, which checks its arguments and tells the planner whether collectives are native here."""
 
 from collections.abc import Sequence
 
@@ -20,15 +20,23 @@ def plan_reshard(
     topology: Topology | None = None,
     memory_limit: int | None = None,
 ) -> Plan:
-    """The plan that sends the fewest bytes to the busiest rank, then the fewest in all, then takes the fewest rounds.
+    """Return the plan of a reshard without running it. No ranks need to exist.
 
-    With a `topology`, it is the fastest of the plans that send the fewest bytes between hosts. With a
-    `memory_limit`, in bytes per rank, it moves the tensor in as many parts as its scratch memory needs. The costs are
-    those of native collectives if MESHWRIGHT_COLLECTIVES chooses them for tensors on torch's default device.
+    The plan sends the fewest bytes to the busiest rank, then the fewest in all, and then takes the fewest rounds. The
+    costs are those of native collectives if MESHWRIGHT_COLLECTIVES chooses them for tensors on torch's default device.
 
-    >>> from meshwright import Mesh
-    >>> mesh = Mesh({"tp": 4})
-    >>> plan = plan_reshard((8, 8), Layout(mesh, "_, _ | sum(tp)"), Layout(mesh, "_, _"))
+    Args:
+        shape: The global shape of the tensor.
+        src: The layout that the tensor has.
+        dst: The layout that it should get, on the same mesh or on another.
+        dtype: The tensor's dtype.
+        topology: The hosts and their links. With it, the plan is the fastest of those that send the fewest bytes
+            between hosts.
+        memory_limit: The scratch memory that a rank may take, in bytes. The tensor moves in as many parts as that
+            needs.
+
+    >>> mesh = mw.Mesh({"tp": 4})
+    >>> plan = mw.plan_reshard((8, 8), mw.Layout(mesh, "_, _ | sum(tp)"), mw.Layout(mesh, "_, _"))
     >>> [step.kind for step in plan.steps], plan.bytes_received[0]
     (['reduce-scatter', 'all-gather'], 384)
     """

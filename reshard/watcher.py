@@ -1,4 +1,4 @@
-"""The hook through which `trace` and `strict` see plans before they run."""
+"""Defines the hook through which `trace` and `strict` see plans before they run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from meshwright.reshard.planner.plan import Plan
 
 
 class ReshardWatcher(Watcher, ABC):
-    """A watcher that the executor also tells of plans. Their messages are not reported to `Watcher.messages`."""
+    """Is also told of plans by the executor. The messages of plans are not reported to `Watcher.messages`."""
 
     @abstractmethod
     def reshards(self, tag: str, plans: Sequence[Plan]) -> None:
-        """Called with the plans of one execution that need messages, even if none of those involves this rank."""
+        """Take note of the plans of one execution that send messages, even if none of those involves this rank."""

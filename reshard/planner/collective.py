@@ -1,11 +1,11 @@
-"""Which steps are regular enough to run as one of a back end's collectives, and what such a step then costs."""
+"""Decides which steps are regular enough to run as one of a back end's collectives, and counts what they then cost."""
 
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from meshwright.reshard.planner.cost import Demand, kept
+from meshwright.reshard.planner.cost import ReceiveCounts, kept
 from meshwright.reshard.planner.shard_table import ShardTable, grouped, indices
 from meshwright.reshard.planner.transfers import reduced
 
@@ -13,19 +13,19 @@ CollectiveKind = Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-a
 
 
 class Collective(NamedTuple):
-    """The call that carries a step. Each group of ranks that differ only along `axes` makes it, in that order."""
+    """Names the call that carries a step. Each group of ranks that differ only along `axes` makes it, in that order."""
 
     kind: CollectiveKind
     axes: tuple[str, ...]
 
 
 def collective_between(src: ShardTable, dst: ShardTable, dtype: torch.dtype) -> Collective | None:
-    """The collective for a step, if the members of each of its groups send each other parts of one shape.
+    """Return the collective for a step, if the members of each of its groups send each other parts of one shape.
 
     A reduction that back ends would get wrong travels unreduced, and each rank then reduces what it has received. A
     reduce-scatter thus becomes an all-to-all, and an all-reduce an all-gather.
     """
-    if src.pool or dst.pool or src.mesh != dst.mesh or (moved := _moved_axes(src, dst)) is None:
+    if src.intra_node or dst.intra_node or src.mesh != dst.mesh or (moved := _moved_axes(src, dst)) is None:
         return None
     (gathered, scattered), mesh = moved, src.mesh
     applied = {axis: op for axis, op in reduced(src.layout, dst.layout) if mesh.count([axis]) > 1}
@@ -43,22 +43,24 @@ def collective_between(src: ShardTable, dst: ShardTable, dtype: torch.dtype) -> 
     return Collective("all-to-all" if turned else "all-gather", turned or axes)
 
 
-def reduces_natively(dtype: torch.dtype, op: str, terms: int) -> bool:
-    """Whether NCCL and gloo reduce as exactly as `reduce_ops.combine` does.
+def reduces_natively(dtype: torch.dtype, op: str, operands: int) -> bool:
+    """Return whether NCCL and gloo reduce as exactly as `reduce_ops.combine` does.
 
     They round 16-bit floats after every addition, may drop a NaN from a maximum, and lack or mistreat other dtypes.
     """
     if dtype in (torch.float16, torch.bfloat16):
-        return (op, terms) == ("sum", 2)
+        return (op, operands) == ("sum", 2)
     return dtype in (torch.int32, torch.int64) or (dtype in (torch.float32, torch.float64) and op in ("sum", "avg"))
 
 
-def native_demand(collective: Collective, direct: Demand, dst: ShardTable, ranks_per_host: int | None) -> Demand:
-    """What each rank receives in a collective, given what it would if the step were sent point-to-point.
+def native_demand(
+    collective: Collective, direct: ReceiveCounts, dst: ShardTable, ranks_per_host: int | None
+) -> ReceiveCounts:
+    """Count what each rank receives in a collective, given what it would if the step were sent point-to-point.
 
     All but an all-to-all are costed as a ring that visits each host once. A call counts as one message.
     """
-    size, elements, crossing = dst.mesh.count(collective.axes), direct.elements, direct.crossing
+    size, elements, inter_node = dst.mesh.count(collective.axes), direct.elements, direct.inter_node
     if collective.kind == "all-reduce":
         each, extra = np.divmod(2 * (size - 1) * dst.volumes, size)
         elements = each + (indices(dst.mesh, collective.axes) < extra)
@@ -69,13 +71,13 @@ def native_demand(collective: Collective, direct: Demand, dst: ShardTable, ranks
         # Rounded so that a group's members add up to its total.
         running = np.cumsum(elements[places], axis=1)
         running = running // (size - 1) * other_hosts + running % (size - 1) * other_hosts // (size - 1)
-        crossing = np.empty_like(elements)
-        crossing[places] = np.diff(running, prepend=0)
-    return Demand(elements, crossing, (elements > 0).astype(np.int64))
+        inter_node = np.empty_like(elements)
+        inter_node[places] = np.diff(running, prepend=0)
+    return ReceiveCounts(elements, inter_node, (elements > 0).astype(np.int64))
 
 
 def _moved_axes(src: ShardTable, dst: ShardTable) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-    """The axes that stop splitting a dim, and those that start to. None unless each dim only grows or only shrinks."""
+    """Return the axes that stop splitting a dim and those that start to, or None if a dim both grows and shrinks."""
     mesh, ndim = src.mesh, len(src.shape)
     gathered: list[str] = []
     scattered: list[str] = []

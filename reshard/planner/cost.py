@@ -1,4 +1,4 @@
-"""How much each rank receives in a step, counted without listing the transfers, of which there may be n squared."""
+"""Counts how much each rank receives in a step, without listing the transfers, of which there may be n squared."""
 
 from functools import lru_cache
 from math import prod
@@ -8,40 +8,41 @@ import numpy as np
 
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.region import intersect, length, volume
-from meshwright.reshard.planner.shard_table import Cut, Numbers, ShardTable, grouped, indices
+from meshwright.reshard.planner.shard_table import DimCut, Numbers, ShardTable, grouped, indices
 from meshwright.reshard.planner.transfers import reduced, supplying_copies, transfers_between
 
 
-class Demand(NamedTuple):
-    """For each rank of the destination mesh."""
+class ReceiveCounts(NamedTuple):
+    """Holds what a step brings to each rank of the destination mesh."""
 
     elements: Numbers
-    crossing: Numbers
-    """Those of the elements that come from other hosts."""
+    inter_node: Numbers
+    """These are the elements that come from other hosts."""
     messages: Numbers
 
 
-def demand(src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> Demand:
+def demand(src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> ReceiveCounts:
+    """Count what each rank receives in the point-to-point step from `src` to `dst`."""
     own = kept(src, dst)
     nothing = np.zeros_like(own)
-    if dst.pools_terms:
-        teams = dst.teams.of
-        mates = np.array([len(teams[rank]) - 1 for rank in dst.mesh.ranks])
-        return Demand(mates * own, nothing, mates * (own > 0))
-    if src.pool and not src.teams.regular:
-        return _listed(src, dst, src.pool.ranks_per_host)
-    terms = src.mesh.count(axis for axis, _ in reduced(src.layout, dst.layout))
-    if src.pools_terms:
-        terms //= max(src.teams.sizes)
-    elements = terms * dst.volumes - own
-    messages = prod(map(_touched, src.cuts, dst.cuts), start=nothing + terms) - (own > 0)
-    if ranks_per_host is None or (src.pool and not src.pools_terms):
-        return Demand(elements, nothing, messages)
-    return Demand(elements, terms * dst.volumes - _on_host(src, dst, ranks_per_host), messages)
+    if dst.reduces_in_node:
+        node_groups = dst.node_groups.of
+        host_peers = np.array([len(node_groups[rank]) - 1 for rank in dst.mesh.ranks])
+        return ReceiveCounts(host_peers * own, nothing, host_peers * (own > 0))
+    if src.intra_node and not src.node_groups.regular:
+        return _listed(src, dst, src.intra_node.ranks_per_host)
+    operands = src.mesh.count(axis for axis, _ in reduced(src.layout, dst.layout))
+    if src.reduces_in_node:
+        operands //= max(src.node_groups.sizes)
+    elements = operands * dst.volumes - own
+    messages = prod(map(_touched, src.cuts, dst.cuts), start=nothing + operands) - (own > 0)
+    if ranks_per_host is None or (src.intra_node and not src.reduces_in_node):
+        return ReceiveCounts(elements, nothing, messages)
+    return ReceiveCounts(elements, operands * dst.volumes - _on_host(src, dst, ranks_per_host), messages)
 
 
 def kept(src: ShardTable, dst: ShardTable) -> Numbers:
-    """For each rank of `dst`, the elements of its region that it has in `src` already."""
+    """Count, for each rank of `dst`, the elements of its region that it has in `src` already."""
     return _common(src, dst, 1)[:, 0]
 
 
@@ -61,75 +62,84 @@ def same_ranks(first: Mesh, second: Mesh) -> bool:
 
 
 def places(src: Mesh, dst: Mesh) -> Numbers:
-    """For each rank of `dst`, its place in `src`, or -1."""
-    return _mates(src, dst, 1)[:, 0]
+    """Return, for each rank of `dst`, its place in `src`, or -1."""
+    return _host_peers(src, dst, 1)[:, 0]
 
 
 def least_elements(src: ShardTable, dst: ShardTable) -> tuple[int, int]:
-    """What no plan can beat: the elements that the busiest rank receives, and those that all receive together.
+    """Return lower bounds on the elements that the busiest rank receives, and on those that all ranks receive.
 
-    An element with t terms and c copies takes t - 1 messages to be complete anywhere, and c - 1 more to be complete
-    everywhere. It takes one more if none of those who want it has a term. At best, all ranks share that evenly.
+    An element with t partial values and c copies takes t - 1 messages to be complete anywhere, and c - 1 more to be
+    complete everywhere. It takes one more if none of the ranks that want it has a partial value. At best, all ranks
+    share that work evenly.
     """
     own, applied = kept(src, dst), reduced(src.layout, dst.layout)
     deferred = [axis for axis, _ in reduced(dst.layout, src.layout)]
-    terms, spread = src.mesh.count(axis for axis, _ in applied), dst.mesh.count(deferred)
-    elements = prod(src.shape) * src.partial_count // terms
+    operands, spread = src.mesh.count(axis for axis, _ in applied), dst.mesh.count(deferred)
+    elements = prod(src.shape) * src.partial_count // operands
     if spread > 1:
-        # Only one rank of a group has to end with an element, and each can keep a term.
+        # Only one rank of a group has to end with an element, and each can keep a partial value.
         lacking = grouped(dst.mesh, deferred, dst.volumes)[:, 0] - grouped(dst.mesh, deferred, own).sum(1)
-        busiest, total = -(-int(lacking.max()) // spread), elements * max(terms - spread, 0)
-    elif terms == 1:
+        busiest, total = -(-int(lacking.max()) // spread), elements * max(operands - spread, 0)
+    elif operands == 1:
         return int((dst.volumes - own).max()), total_of(dst.volumes - own)
     else:
-        busiest, total = int(dst.volumes.max()), elements * (terms + dst.copies - 2) + max(elements - total_of(own), 0)
+        busiest, total = (
+            int(dst.volumes.max()),
+            elements * (operands + dst.copies - 2) + max(elements - total_of(own), 0),
+        )
     ranks = src.mesh.size + int((places(src.mesh, dst.mesh) < 0).sum())
     return max(busiest, -(-total // ranks)), total
 
 
 def total_of(numbers: Numbers) -> int:
-    """A sum that cannot overflow."""
+    """Sum with Python's integers, which cannot overflow."""
     return sum(numbers.tolist())
 
 
 def _on_host(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Numbers:
-    """The elements that each rank gets from its own host, itself included. It mirrors the choices of `Transfers`."""
+    """Count the elements that each rank gets from its own host, itself included. This mirrors `Transfers`."""
     mesh, layout = src.mesh, src.layout
-    mates, terms = _mates(mesh, dst.mesh, ranks_per_host), [axis for axis, _ in reduced(layout, dst.layout)]
-    if mesh.count(terms) > 1:
-        across = tuple(axis for axis in mesh.axes if axis not in (*layout.split_axes, *terms))
-        supplies = indices(mesh, across)[mates] == supplying_copies(mesh, across, dst.mesh, ranks_per_host)[:, None]
+    host_peers, reduced_axes = (
+        _host_peers(mesh, dst.mesh, ranks_per_host),
+        [axis for axis, _ in reduced(layout, dst.layout)],
+    )
+    if mesh.count(reduced_axes) > 1:
+        across = tuple(axis for axis in mesh.axes if axis not in (*layout.split_axes, *reduced_axes))
+        supplies = (
+            indices(mesh, across)[host_peers] == supplying_copies(mesh, across, dst.mesh, ranks_per_host)[:, None]
+        )
     else:
-        # Any holder will do if it has the right pending term, but each piece counts once.
+        # Any holder will do if it has the right partial value, but each shard counts once.
         partials = tuple(axis for axis, _ in dst.layout.partials)
         content = indices(mesh, (*layout.split_axes, *partials))
         hosts = np.array(mesh.ranks) // ranks_per_host
         first = np.zeros(mesh.size, np.bool_)
         first[np.unique(hosts * mesh.size + content, return_index=True)[1]] = True
-        supplies = first[mates] & (indices(mesh, partials)[mates] == indices(dst.mesh, partials)[:, None])
+        supplies = first[host_peers] & (indices(mesh, partials)[host_peers] == indices(dst.mesh, partials)[:, None])
     return (_common(src, dst, ranks_per_host) * supplies).sum(1)
 
 
-def _listed(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Demand:
-    """Where hosts cut groups unevenly there is no formula."""
+def _listed(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> ReceiveCounts:
+    """Count by listing the transfers, since there is no formula where hosts cut groups unevenly."""
     transfers, counts = transfers_between(src, dst, ranks_per_host), np.zeros((3, dst.mesh.size), np.int64)
     for place, rank in enumerate(dst.mesh.ranks):
         for region, sources in transfers.incoming(rank):
             remote = sum(source // ranks_per_host != rank // ranks_per_host for source in sources)
             others, size = len(sources) - (rank in sources), volume(region)
             counts[:, place] += (others * size, remote * size, others)
-    return Demand(*counts)
+    return ReceiveCounts(*counts)
 
 
 def _common(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Numbers:
-    """A row for each rank of `dst`: how many of its elements each rank of its host has in `src`."""
-    present = (_mates(src.mesh, dst.mesh, ranks_per_host) >= 0).astype(np.int64)
+    """Return a row for each rank of `dst`, with how many of its elements each rank of its host has in `src`."""
+    present = (_host_peers(src.mesh, dst.mesh, ranks_per_host) >= 0).astype(np.int64)
     return prod((_shared(a, b, ranks_per_host) for a, b in zip(src.cuts, dst.cuts, strict=True)), start=present)
 
 
 @lru_cache(maxsize=256)
-def _mates(src: Mesh, dst: Mesh, ranks_per_host: int) -> Numbers:
-    """A row for each rank of `dst`: the places in `src` of the ranks of its host, filled up with -1."""
+def _host_peers(src: Mesh, dst: Mesh, ranks_per_host: int) -> Numbers:
+    """Return a row for each rank of `dst`, with the places in `src` of the ranks of its host, padded with -1."""
     by_host: dict[int, list[int]] = {}
     for place, rank in enumerate(src.ranks):
         by_host.setdefault(rank // ranks_per_host, []).append(place)
@@ -139,20 +149,22 @@ def _mates(src: Mesh, dst: Mesh, ranks_per_host: int) -> Numbers:
 
 
 @lru_cache(maxsize=2048)
-def _shared(src: Cut, dst: Cut, ranks_per_host: int) -> Numbers:
-    """`_common` along one dim."""
-    mates = _mates(src.mesh, dst.mesh, ranks_per_host)
+def _shared(src: DimCut, dst: DimCut, ranks_per_host: int) -> Numbers:
+    """Do what `_common` does, along one dim."""
+    host_peers = _host_peers(src.mesh, dst.mesh, ranks_per_host)
     if len(src.spans) == 1:
-        return np.broadcast_to(dst.lengths[:, None], mates.shape)
+        return np.broadcast_to(dst.lengths[:, None], host_peers.shape)
     if src.ends is not None and dst.ends is not None:
-        old, new = src.ends[src.index[mates]], dst.ends[dst.index[:, None]]
+        old, new = src.ends[src.index[host_peers]], dst.ends[dst.index[:, None]]
         return np.maximum(np.minimum(old[..., 1], new[..., 1]) - np.maximum(old[..., 0], new[..., 0]), 0)
-    pairs, which = np.unique(src.index[mates] * len(dst.spans) + dst.index[:, None], return_inverse=True)
+    pairs, which = np.unique(src.index[host_peers] * len(dst.spans) + dst.index[:, None], return_inverse=True)
     numbers = (divmod(pair, len(dst.spans)) for pair in pairs.tolist())
-    return np.array([length(intersect(src.spans[a], dst.spans[b])) for a, b in numbers])[which.reshape(mates.shape)]
+    return np.array([length(intersect(src.spans[a], dst.spans[b])) for a, b in numbers])[
+        which.reshape(host_peers.shape)
+    ]
 
 
 @lru_cache(maxsize=2048)
-def _touched(src: Cut, dst: Cut) -> Numbers:
-    """For each rank of `dst`, how many of the old pieces its span draws on."""
+def _touched(src: DimCut, dst: DimCut) -> Numbers:
+    """Count, for each rank of `dst`, the source spans that its own span overlaps."""
     return np.array([len(src.touching(span)) for span in dst.spans])[dst.index]

@@ -1,4 +1,4 @@
-"""Where a region lies in a rank's local tensor. This is only arithmetic; `reshard/slices.py` does the copies."""
+"""Works out where a region lies in a rank's local tensor. `reshard/slices.py` does the copies."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, product
@@ -11,7 +11,10 @@ from meshwright.placement.region import Region, Span, extent, locate
 
 
 class StridedRuns(NamedTuple):
-    """`repeats` runs of one length, evenly spaced both in the local tensor (side 0) and in the packed part (side 1)."""
+    """Describes `repeats` runs of one length that are evenly spaced.
+
+    In `starts` and `steps`, index 0 is for the local tensor and index 1 for the packed copy.
+    """
 
     length: int
     starts: tuple[int, int]
@@ -20,7 +23,7 @@ class StridedRuns(NamedTuple):
 
 
 class LocalSlice:
-    """The position of the non-empty region `part` in a tensor that holds the region `frame`.
+    """Locates the non-empty region `part` in a tensor that holds the region `frame`.
 
     A part with gaps is described as a few strided views, so copying it needs neither index tensors nor hidden memory.
     A `staged` slice is always copied and never viewed, so that the memory it takes does not depend on strides.
@@ -31,18 +34,18 @@ class LocalSlice:
         self.shape, self.whole = extent(part), whole
         self.size = prod(self.shape)
         self.is_box = not staged and all(len(span) == 1 for span in spans)
-        """Whether the part may be taken as one view of the tensor."""
+        """This is true if the part may be taken as one view of the tensor."""
         first = next((dim for dim, size in enumerate(self.shape) if size > 1), len(spans))
         self.is_dense = self.is_box and self.shape[first + 1 :] == whole[first + 1 :]
-        """Whether the part is one run of memory in a contiguous tensor."""
+        """This is true if the part is one run of memory in a contiguous tensor."""
         self.runs = list(map(_progressions, spans))
-        """The part's runs along each dim. Every choice of one entry per dim is a strided view."""
+        """These are the part's runs along each dim. Every choice of one entry per dim is a strided view."""
         self.is_all = self.shape == whole
         self.corner = [span[0].start for span in spans]
 
 
 class SliceStack:
-    """Slices of one shape, as a collective sends or receives them: one after another in a flat buffer.
+    """Describes slices of one shape as a collective sends or receives them: one after another in a flat buffer.
 
     `sizes` are those of the mesh axes that number the slices. Where a step along an axis always moves a slice by the
     same distance, all of them are one strided view, and one kernel copies them however many there are.
@@ -54,6 +57,7 @@ class SliceStack:
         corners = np.array([each.corner for each in slices], np.int64).reshape(len(slices), len(first.shape))
         corners -= corners[0]
         steps = corners[[prod(sizes[i + 1 :]) for i in range(len(sizes))]]
+        """A step along each mesh axis moves a slice this far in each dim. It is None if the slices are not one view."""
         places = np.array(list(product(*map(range, sizes))), np.int64).reshape(len(slices), len(sizes))
         regular = all(each.is_box for each in slices) and (steps >= 0).all() and (places @ steps == corners).all()
         self.steps: list[list[int]] | None = steps.tolist() if regular else None
@@ -61,11 +65,11 @@ class SliceStack:
         offsets = corners @ np.array([prod(first.whole[dim + 1 :]) for dim in range(len(first.whole))], np.int64)
         in_a_row = np.array_equal(offsets, np.arange(len(slices)) * first.size)
         self.is_dense = in_a_row and all(each.is_dense for each in slices)
-        """Whether a contiguous tensor holds the slices as the flat buffer does."""
+        """This is true if a contiguous tensor holds the slices as the flat buffer does."""
 
 
 def _progressions(span: Span) -> list[StridedRuns]:
-    """A span as few sets of evenly spaced runs. Merged dims repeat a pattern of several runs, so try a few periods."""
+    """Describe a span by few sets of evenly spaced runs. Merged dims repeat several runs, so try a few periods."""
     ends = accumulate(map(len, span))
     runs = [StridedRuns(len(part), (part.start, end - len(part))) for part, end in zip(span, ends, strict=True)]
     best = _joined(runs)

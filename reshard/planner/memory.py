@@ -1,4 +1,4 @@
-"""The memory that the executor takes beyond a rank's old piece and its new one, and how to keep it under a limit."""
+"""Counts the scratch memory that the executor takes beyond a rank's old and new shards, and keeps it under a limit."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch
 from meshwright.base.errors import UnsupportedError
 from meshwright.placement.region import Region, intersect, length
 from meshwright.reshard.planner.local_slice import LocalSlice
-from meshwright.reshard.planner.rank_schedule import Exchange, Fill, Route, rank_schedule
+from meshwright.reshard.planner.rank_schedule import ScheduledCollective, ScheduledStep, SliceFill, rank_schedule
 from meshwright.reshard.planner.reduce_dtypes import accumulator, reduces_at_once
 from meshwright.reshard.planner.shard_table import ShardTable
 from meshwright.reshard.planner.step import Step
@@ -18,34 +18,41 @@ from meshwright.reshard.planner.tiling import Tiling, bundles_of
 
 
 def peak_bytes(steps: Sequence[Step], dtype: torch.dtype, tiling: Tiling | None) -> int:
-    """Exact: under a tiling for any strides, and otherwise for contiguous pieces."""
+    """Return the most scratch that a rank takes. It is exact for contiguous shards, and under a tiling for any."""
     ranks = {rank for step in steps for rank in (*step.src.mesh.ranks, *step.dst.mesh.ranks)}
     tile = tiling.first if tiling else None
     return max((scratch_bytes(rank_schedule(steps, rank, tile), dtype) for rank in ranks), default=0)
 
 
-def scratch_bytes(way: Sequence[Route], dtype: torch.dtype, contiguous: bool = True) -> int:
-    """One rank's peak. It follows `executor._take` and `executor._take_collective` line by line."""
+def scratch_bytes(schedule: Sequence[ScheduledStep], dtype: torch.dtype, contiguous: bool = True) -> int:
+    """Return one rank's peak. This follows `executor._run_step` and `executor._run_collective` line by line."""
     peak = before = 0
-    for route in way:
-        after = 0 if route.final else prod(route.shape)
-        packed = {window for _, window in route.sends if not (window.is_dense and (contiguous or route is not way[0]))}
-        arriving = sum(fill.window.size * _buffers(fill) for fill in route.fills)
-        lasting = (before + after + sum(window.size for window in packed) + arriving) * dtype.itemsize
-        peak = max(peak, lasting + max((_passing(fill, route.divisor, dtype) for fill in route.fills), default=0))
-        if route.exchange:
-            staged = _staged(route.exchange, route.divisor, dtype, contiguous or route is not way[0])
+    for scheduled in schedule:
+        after = 0 if scheduled.final else prod(scheduled.shape)
+        packed = {
+            where
+            for _, where in scheduled.sends
+            if not (where.is_dense and (contiguous or scheduled is not schedule[0]))
+        }
+        arriving = sum(fill.where.size * _buffers(fill) for fill in scheduled.fills)
+        lasting = (before + after + sum(where.size for where in packed) + arriving) * dtype.itemsize
+        peak = max(
+            peak,
+            lasting + max((_temporary_bytes(fill, scheduled.divisor, dtype) for fill in scheduled.fills), default=0),
+        )
+        if scheduled.collective:
+            staged = _staged(scheduled.collective, scheduled.divisor, dtype, contiguous or scheduled is not schedule[0])
             peak = max(peak, lasting + staged)
         before = after
     return peak
 
 
 def tiling_within(limit: int, steps: Sequence[Step], dtype: torch.dtype) -> Tiling | None:
-    """A tiling that is sure to fit, cut along outer dims first; None if the whole tensor fits."""
+    """Return a tiling that is sure to fit, cut along outer dims first, or None if the whole tensor fits."""
     if most_bytes(steps, dtype) <= limit:
         return None
-    stops = [steps[0].before, *(step.after for step in steps)]
-    bundles = tuple(bundles_of(cuts) for cuts in zip(*(stop.cuts for stop in stops), strict=True))
+    tables = [steps[0].before, *(step.after for step in steps)]
+    bundles = tuple(bundles_of(cuts) for cuts in zip(*(table.cuts for table in tables), strict=True))
     counts = [1] * len(bundles)
 
     def fits(count: int) -> bool:
@@ -61,35 +68,38 @@ def tiling_within(limit: int, steps: Sequence[Step], dtype: torch.dtype) -> Tili
     least, tiling = min((peak_bytes(steps, dtype, None), 0), (peak_bytes(steps, dtype, finest), 1))
     if least > limit:
         raise UnsupportedError(
-            f'Moving a tensor of shape {stops[0].shape} from "{steps[0].src}" to "{steps[-1].dst}" needs more scratch '
+            f'Moving a tensor of shape {tables[0].shape} from "{steps[0].src}" to "{steps[-1].dst}" needs more scratch '
             f"memory than memory_limit={limit}. The least possible is {least} bytes."
         )
     return finest if tiling else None
 
 
 def most_bytes(steps: Sequence[Step], dtype: torch.dtype, tile: Region | None = None) -> int:
-    """An upper bound on every rank's scratch, for any strides, that takes no listing of messages."""
+    """Return an upper bound on every rank's scratch, for any strides, without listing the messages."""
     moving, most = [step for step in steps if step.kind != "relabel"], 0
     for step in moving:
         held, wanted = largest(step.before, tile), largest(step.after, tile)
-        stops = held * (step is not moving[0]) + wanted * (step is not moving[-1])
-        # Teams of different sizes ask for parts that overlap.
-        sent = held * step.cost.rounds * (len(step.after.teams.sizes) if step.after.pool else 1)
-        terms = (
-            max(step.after.teams.sizes)
-            if step.after.pools_terms
+        intermediates = held * (step is not moving[0]) + wanted * (step is not moving[-1])
+        # Node groups of different sizes ask for parts that overlap.
+        sent = held * step.cost.rounds * (len(step.after.node_groups.sizes) if step.after.intra_node else 1)
+        operands = (
+            max(step.after.node_groups.sizes)
+            if step.after.reduces_in_node
             else -(-step.before.partial_count // step.after.partial_count)
         )
-        if step.before.pools_terms:
-            terms = -(-terms // min(step.before.teams.sizes))
-        reduces = step.before.partial_count > step.after.partial_count or step.after.pools_terms
+        if step.before.reduces_in_node:
+            operands = -(-operands // min(step.before.node_groups.sizes))
+        reduces = step.before.partial_count > step.after.partial_count or step.after.reduces_in_node
         wide = accumulator(dtype, 1, 2) if reduces else None
-        most = max(most, (stops + sent + terms * wanted) * dtype.itemsize + (2 * wanted * wide.itemsize if wide else 0))
+        most = max(
+            most,
+            (intermediates + sent + operands * wanted) * dtype.itemsize + (2 * wanted * wide.itemsize if wide else 0),
+        )
     return most
 
 
 def largest(held: ShardTable, tile: Region | None = None) -> int:
-    """The most elements that a rank holds, or holds of a tile."""
+    """Return the most elements that a rank holds of the tensor, or of one tile."""
     if tile is None:
         return int(held.volumes.max())
     dims = zip(held.cuts, tile, strict=True)
@@ -97,24 +107,27 @@ def largest(held: ShardTable, tile: Region | None = None) -> int:
     return int(np.max(prod(lengths)))
 
 
-def _staged(exchange: Exchange, divisor: int, dtype: torch.dtype, contiguous: bool) -> int:
-    """The bytes of a collective's buffers, and of reducing what it brings."""
-    kind, ranks, sent, received, unreduced = exchange
+def _staged(collective: ScheduledCollective, divisor: int, dtype: torch.dtype, contiguous: bool) -> int:
+    """Return the bytes of a collective's buffers, and of reducing what it brings."""
+    kind, ranks, sent, received, unreduced = collective
     packed = 0 if kind == "all-reduce" or (sent.is_dense and contiguous) else sent.size
     if not unreduced:
         return (packed + received.size * (not received.is_dense)) * dtype.itemsize
     wide = accumulator(dtype, len(ranks), divisor)
-    passing = dtype.itemsize if reduces_at_once(dtype, divisor) else 2 * wide.itemsize if wide else 0
-    return (packed + len(ranks) * received.size) * dtype.itemsize + received.size * passing
+    temporary = dtype.itemsize if reduces_at_once(dtype, divisor) else 2 * wide.itemsize if wide else 0
+    return (packed + len(ranks) * received.size) * dtype.itemsize + received.size * temporary
 
 
-def _buffers(fill: Fill) -> int:
-    return sum(isinstance(term, int) for term in fill.terms) - (fill.window.is_dense and fill.lands is not None)
+def _buffers(fill: SliceFill) -> int:
+    """Count the operands of a slice that arrive in buffers of their own, and not straight in the result."""
+    return sum(isinstance(operand, int) for operand in fill.operands) - (
+        fill.where.is_dense and fill.in_place is not None
+    )
 
 
-def _passing(fill: Fill, divisor: int, dtype: torch.dtype) -> int:
-    """The bytes that are taken only while a window is filled."""
-    wide = accumulator(dtype, len(fill.terms), divisor)
-    direct = len(fill.terms) == 1 and not wide and fill.window.is_box
-    packs_own = not direct and any(isinstance(term, LocalSlice) and not term.is_box for term in fill.terms)
-    return fill.window.size * (packs_own * dtype.itemsize + (2 * wide.itemsize if wide else 0))
+def _temporary_bytes(fill: SliceFill, divisor: int, dtype: torch.dtype) -> int:
+    """Return the bytes that are taken only while one slice is filled."""
+    wide = accumulator(dtype, len(fill.operands), divisor)
+    direct = len(fill.operands) == 1 and not wide and fill.where.is_box
+    packs_own = not direct and any(isinstance(operand, LocalSlice) and not operand.is_box for operand in fill.operands)
+    return fill.where.size * (packs_own * dtype.itemsize + (2 * wide.itemsize if wide else 0))

@@ -1,4 +1,4 @@
-"""A plan: the steps from one layout to another."""
+"""Defines `Plan`, which holds the steps from one layout to another and reports what they cost."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,18 +11,18 @@ from meshwright.placement.picture import Picture, draw_svg
 from meshwright.placement.topology import Topology
 from meshwright.reshard.planner.cost import least_elements
 from meshwright.reshard.planner.memory import peak_bytes
-from meshwright.reshard.planner.rank_schedule import Route
+from meshwright.reshard.planner.rank_schedule import ScheduledStep
 from meshwright.reshard.planner.shard_table import shard_table
 from meshwright.reshard.planner.step import Step, weight
 from meshwright.reshard.planner.tiling import Tiling
 
 Reach = tuple[frozenset[Mesh], frozenset[str]]
-"""A plan's meshes. If they are one, also the axes along which its point-to-point messages travel."""
+"""This pairs a plan's meshes with the axes along which its point-to-point messages travel, if it has one mesh."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How a tensor of this shape and dtype gets from `src` to `dst`. Printing it lists the steps."""
+    """Says how a tensor of this shape and dtype gets from `src` to `dst`. Printing it lists the steps."""
 
     shape: Shape
     dtype: torch.dtype
@@ -32,10 +32,10 @@ class Plan:
     topology: Topology | None
     memory_limit: int | None
     native: bool = field(repr=False)
-    """Whether it was planned for a back end with native collectives."""
+    """This is true if it was planned for a back end with native collectives."""
     tiling: Tiling | None = field(repr=False)
-    routes: dict[int, list[Route]] = field(default_factory=dict, compare=False, repr=False)
-    """The executor's notes for each rank that has run the plan."""
+    schedules: dict[int, list[ScheduledStep]] = field(default_factory=dict, compare=False, repr=False)
+    """The executor caches here the schedule of each rank that has run the plan."""
 
     @property
     def bytes_received(self) -> dict[int, int]:
@@ -61,12 +61,12 @@ class Plan:
 
     @cached_property
     def peak_bytes(self) -> int:
-        """The most memory that a rank takes beyond its old piece and its new one. It lists every rank's messages."""
+        """The most memory that a rank takes beyond its old and new shards. Finding it lists every rank's messages."""
         return peak_bytes(self.steps, self.dtype, self.tiling)
 
     @property
     def parts(self) -> int:
-        """How many parts of the tensor take the steps, one after another."""
+        """The number of parts in which the tensor takes the steps, one part after another."""
         return self.tiling.count if self.tiling else 1
 
     @property
@@ -89,16 +89,19 @@ class Plan:
         return sum(weight(*step.cost) for step in self.steps)
 
     def pictures(self) -> list[Picture]:
-        """Who holds what at the start, and after each step."""
-        stops = [("", shard_table(self.shape, self.src)), *((f"{n}. ", s.after) for n, s in enumerate(self.steps, 1))]
+        """Return pictures of which rank holds what, at the start and after each step."""
+        tables = [("", shard_table(self.shape, self.src)), *((f"{n}. ", s.after) for n, s in enumerate(self.steps, 1))]
         found = []
-        for number, stop in stops:
-            title = f'{number}"{stop.layout.notation(len(self.shape))}"' + ", shared out in hosts" * bool(stop.pool)
-            regions = {rank: stop.region(rank) or () for rank in stop.mesh.ranks}
-            found.append(stop.layout.draw(title, len(self.shape), regions))
+        for number, table in tables:
+            title = f'{number}"{table.layout.notation(len(self.shape))}"' + ", sharded inside hosts" * bool(
+                table.intra_node
+            )
+            regions = {rank: table.region(rank) or () for rank in table.mesh.ranks}
+            found.append(table.layout.draw(title, len(self.shape), regions))
         return found
 
     def svg(self) -> str:
+        """Return an SVG image of the layout before and after each step, with the plan's text below."""
         return draw_svg(self.pictures(), str(self).splitlines())
 
     _repr_svg_ = svg
@@ -111,8 +114,8 @@ class Plan:
         lines = [f'{self.shape} {dtype} from "{self.src.notation(ndim)}" on {self.src.mesh}']
         for number, step in enumerate(self.steps, 1):
             where = "" if step.src.mesh == step.dst.mesh else f" on {step.dst.mesh}"
-            if pool := step.after.pool:
-                where += f", with dim {pool.dim} shared out inside each host"
+            if intra_node := step.after.intra_node:
+                where += f", with dim {intra_node.dim} sharded inside each host"
             cost = "no messages"
             if step.cost.rounds:
                 sent = f"as a native {step.collective.kind}" if step.collective else f"{step.cost.messages:,} messages"
@@ -127,7 +130,7 @@ class Plan:
             lines.append(f"  in {self.parts:,} parts, to stay within {self.memory_limit:,} bytes of scratch memory")
         return "\n".join(lines)
 
-    def _links(self, crossing: int, seconds: float) -> str:
+    def _links(self, inter_node_bytes: int, seconds: float) -> str:
         scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-        between = f", {crossing:,} bytes between hosts" if self.topology else ""
+        between = f", {inter_node_bytes:,} bytes between hosts" if self.topology else ""
         return f"{between}, about {seconds * scale:.1f} {unit}"

@@ -1,4 +1,4 @@
-"""Which dtypes can be reduced, and in which dtype the executor accumulates them. Memory estimates depend on that."""
+"""Says which dtypes can be reduced, and in which dtype the executor accumulates. Memory estimates depend on that."""
 
 import torch
 
@@ -18,21 +18,21 @@ def check_reduction(dtype: torch.dtype, axis: str, op: str) -> None:
     # Packed and exponent-only formats, such as float4_e2m1fn_x2 and float8_e8m0fnu, have no zero to add.
     counts = dtype in (*_INTEGERS, *_WIDER) or (inexact and dtype.is_signed and "_x" not in str(dtype)[-3:])
     if not counts or (op == "avg" and not inexact) or (op in ("max", "min") and dtype.is_complex):
-        raise LayoutError(f"A {dtype} tensor cannot hold the pending reduction {op}({axis}).")
+        raise LayoutError(f"A {dtype} tensor cannot hold the partial reduction {op}({axis}).")
 
 
-def accumulator(dtype: torch.dtype, terms: int, divisor: int) -> torch.dtype | None:
-    """The dtype in which to reduce, if that takes memory of its own: two tensors of the terms' shape."""
-    if terms == 1 and divisor == 1:
+def accumulator(dtype: torch.dtype, operands: int, divisor: int) -> torch.dtype | None:
+    """Return the dtype in which to reduce, if that needs two more tensors of the operands' shape, or else None."""
+    if operands == 1 and divisor == 1:
         return None
     if dtype.is_floating_point and dtype.itemsize < 4:
         # One addition of 16-bit floats is done in float32 anyway, and rounded once.
-        return None if (dtype.itemsize, terms, divisor) == (2, 2, 1) else torch.float32
+        return None if (dtype.itemsize, operands, divisor) == (2, 2, 1) else torch.float32
     if dtype.is_complex and dtype.itemsize < 8:
         return torch.complex64
-    return _WIDER.get(dtype, dtype if terms == 1 else None)
+    return _WIDER.get(dtype, dtype if operands == 1 else None)
 
 
 def reduces_at_once(dtype: torch.dtype, divisor: int) -> bool:
-    """Whether `combine_rows` takes one kernel. torch's own reductions of these floats add in float32 or wider."""
+    """Return whether `combine_rows` takes one kernel. torch's reductions of these floats add in float32 or wider."""
     return divisor == 1 and dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -1,4 +1,4 @@
-"""The cheapest way between two layouts, by shortest path. It is pure, so all ranks find one plan without talking."""
+"""Finds the cheapest steps between two layouts as a shortest path through the candidates of `candidates.py`."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -20,13 +20,13 @@ from meshwright.reshard.planner.memory import tiling_within
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.reduce_dtypes import check_reduction
 from meshwright.reshard.planner.shard_table import ShardTable, shard_table
-from meshwright.reshard.planner.step import Cost, Step, step_between, weight
+from meshwright.reshard.planner.step import Step, StepCost, step_between, weight
 from meshwright.reshard.planner.transfers import reduced
 
 Steps = tuple[Step, ...]
 
 _SMALL = 2**20
-"""Bytes to the busiest rank. On a fast link they take about as long as starting a collective does."""
+"""On a fast link, this many bytes to the busiest rank take about as long as starting a collective does."""
 
 
 def check_options(topology: Topology | None, memory_limit: int | None) -> None:
@@ -45,7 +45,7 @@ def plan_for(
     memory_limit: int | None = None,
     native: bool = False,
 ) -> Plan:
-    """`plan_reshard` for arguments whose types are known to be right.
+    """Do what `plan_reshard` does, for arguments whose types are known to be right.
 
     With `native`, regular steps are collectives. A memory limit rules those out, since it cuts a tensor unevenly.
     """
@@ -68,7 +68,7 @@ class _Search:
         self.shape, self.dtype, self.itemsize = shape, dtype, dtype.itemsize
         self.topology, self.native = topology, native
         self.src, self.dst = shard_table(shape, src), shard_table(shape, dst)
-        # A reduction can stay pending across meshes if one layout can be said in the other's axes.
+        # A tensor can stay Partial across meshes if one layout can be expressed in the other's axes.
         self.ends = [(src, dst)]
         if src.mesh != dst.mesh:
             if src.partials and (start := relabelled(src, shape, dst.mesh)):
@@ -83,8 +83,8 @@ class _Search:
         if direct and (plain or not direct.cost.rounds):
             return (direct,)
         # A back end finds its own way through the hosts. But replicas can still spare work by each reducing a part.
-        shared_out = self.src.copies > 1 and reduced(src, dst)
-        if direct and direct.collective and direct.collective.kind == direct.kind and not shared_out:
+        replicas_can_share = self.src.copies > 1 and reduced(src, dst)
+        if direct and direct.collective and direct.collective.kind == direct.kind and not replicas_can_share:
             return (direct,)
         # For a small tensor, one call is faster than two rounds that spare bytes, and those may be uneven.
         if direct and direct.collective and direct.cost.busiest <= _SMALL:
@@ -92,9 +92,9 @@ class _Search:
         return self._across_hosts(self.topology) if self.topology else self._by_bytes()
 
     def _by_bytes(self) -> Steps:
-        """Search the usual stops first, and others only if that falls short of the lower bound."""
+        """Search the usual candidates first, and others only if that falls short of the lower bound."""
         steps = self._shortest("staged" if self.native else "usual", lambda step: weight(*step.cost), self._least)
-        cost = Cost(*map(sum, zip(*(step.cost for step in steps), strict=True)))
+        cost = StepCost(*map(sum, zip(*(step.cost for step in steps), strict=True)))
         busiest, total = (elements * self.itemsize for elements in least_elements(self.src, self.dst))
         if (cost.busiest, cost.total) == (busiest, total) and not (cost.rounds > 1 and self.dst.layout.partials):
             return steps
@@ -118,8 +118,8 @@ class _Search:
         numbers = {self.src: 0, self.dst: 1}
         graph: nx.DiGraph[int] = nx.DiGraph()
         for start, goal in self.ends:
-            stops = layers(self.shape, start, goal, breadth, self.topology.ranks_per_host if self.topology else None)
-            numbered = [[numbers.setdefault(stop, len(numbers)) for stop in layer] for layer in stops]
+            tables = layers(self.shape, start, goal, breadth, self.topology.ranks_per_host if self.topology else None)
+            numbered = [[numbers.setdefault(table, len(numbers)) for table in layer] for layer in tables]
             edges = [(0, numbered[0][0]), (numbered[-1][0], 1)]
             edges += (edge for pair in combinations(numbered, 2) for edge in product(*pair))
             graph.add_edges_from((a, b) for a, b in edges if a != b)
@@ -136,10 +136,10 @@ class _Search:
     def _step(self, src: ShardTable, dst: ShardTable) -> Step | None:
         return step_between(src, dst, self.dtype, self.topology, self.native)
 
-    def _least(self, stop: ShardTable) -> int:
-        return weight(*Cost(*(elements * self.itemsize for elements in least_elements(stop, self.dst))))
+    def _least(self, table: ShardTable) -> int:
+        return weight(*StepCost(*(elements * self.itemsize for elements in least_elements(table, self.dst))))
 
 
 def _ticks(step: Step) -> int:
-    """Time as a whole number, so that equal times tie exactly."""
+    """Return a step's time as a whole number, so that equal times tie exactly."""
     return round(step.seconds * 1e15)

@@ -1,4 +1,4 @@
-"""The nodes of the planner's graph: who holds what, as arrays over a mesh's ranks.
+"""Defines the nodes of the planner's graph, which say as arrays over a mesh's ranks which rank holds what.
 
 Ranks differ along a dim in only a few ways, so each dim keeps its distinct spans once, and an index into them for
 every rank. Questions about all ranks are then answered per distinct span, and spread with numpy.
@@ -19,38 +19,42 @@ from meshwright.placement.partition import Partition, even_parts
 from meshwright.placement.region import Region, Span, length, select, span_of
 
 Numbers = NDArray[np.int64]
-"""One for each rank of a mesh, in its order, unless said otherwise."""
+"""An array has one number for each rank of a mesh, in the mesh's order, unless its user says otherwise."""
 
-Team = tuple[int, ...]
+NodeGroup = tuple[int, ...]
+"""A node group is the ranks of one host that differ only along some mesh axes."""
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
-    """The ranks of a host that differ only along `axes` form a team. Each member keeps a share of `dim`.
+class IntraNodeShard:
+    """Shards `dim` further among the ranks of a host that differ only along `axes`. Those ranks form a node group.
 
-    A team acts as one rank would: as one term where the axes are pending, and as one replica where they are not.
+    A node group together holds what one rank would: one partial value if the axes are Partial, and one replica if they
+    are not. This is how a plan reduce-scatters inside hosts first, or all-gathers inside them last.
     """
 
     axes: tuple[str, ...]
     dim: int
     ranks_per_host: int
     blocks: int = 1
-    """The dim is shared out in this many blocks. With one block per host, every member has an equal part in each."""
+    """The dim is dealt out in this many blocks. With one block per host, every member has an equal part of each."""
 
-    def shares(self, span: Span, members: int) -> list[Span]:
+    def shards(self, span: Span, members: int) -> list[Span]:
+        """Divide a span among the members of one node group."""
         blocks = even_parts(length(span), self.blocks)
         dealt = [[block[part.start : part.stop] for part in even_parts(len(block), members)] for block in blocks]
         return [select(span, span_of(parts)) for parts in zip(*dealt, strict=True)]
 
-    def teams(self, group: Sequence[int]) -> list[Team]:
+    def node_groups(self, group: Sequence[int]) -> list[NodeGroup]:
+        """Divide a group of ranks by host."""
         by_host: dict[int, list[int]] = {}
         for rank in group:
             by_host.setdefault(rank // self.ranks_per_host, []).append(rank)
         return list(map(tuple, by_host.values()))
 
 
-class Cut:
-    """One dim of a holding. The rank at place i of the mesh holds `spans[index[i]]`."""
+class DimCut:
+    """Describes one dim of a shard table. The rank at place i of the mesh holds `spans[index[i]]`."""
 
     def __init__(self, spans: Sequence[Span], index: Numbers, mesh: Mesh) -> None:
         self.spans, self.index, self.mesh = spans, index, mesh
@@ -79,7 +83,7 @@ class Cut:
         return np.array([(span[0].start, span[0].stop) if span else (0, 0) for span in self.spans], np.int64)
 
     def touching(self, span: Span) -> set[int]:
-        """The numbers of the spans that share an index with `span`."""
+        """Return the numbers of the spans that share an index with `span`."""
         edges, owners = self._runs
         found: set[int] = set()
         for part in span:
@@ -91,29 +95,32 @@ class Cut:
         return self._runs[0]
 
     def owners(self, index: int) -> tuple[int, ...]:
-        """The numbers of the spans that hold one index."""
+        """Return the numbers of the spans that hold one index."""
         edges, owners = self._runs
         return tuple(owners[bisect_right(edges, index) - 1])
 
 
 @dataclass(frozen=True)
 class ShardTable:
-    """A tensor in a bound layout, which may be pooled inside hosts. Get one from `shard_table`, which reuses them."""
+    """Says which region of a tensor each rank holds. Get one from `shard_table`, which caches them.
+
+    `layout` is bound to `shape`. If `intra_node` is set, the layout's shards are divided further inside each host.
+    """
 
     shape: Shape
     layout: Layout
-    pool: Pool | None
+    intra_node: IntraNodeShard | None
 
     @property
     def mesh(self) -> Mesh:
         return self.layout.mesh
 
     @cached_property
-    def cuts(self) -> list[Cut]:
+    def cuts(self) -> list[DimCut]:
         partitions = self.layout.partitions(len(self.shape))
         cuts = [_cut(partition, size, self.mesh) for partition, size in zip(partitions, self.shape, strict=True)]
-        if self.pool:
-            cuts[self.pool.dim] = _shared_out(cuts[self.pool.dim], self.pool, self.teams)
+        if self.intra_node:
+            cuts[self.intra_node.dim] = _sharded_in_nodes(cuts[self.intra_node.dim], self.intra_node, self.node_groups)
         return cuts
 
     @cached_property
@@ -129,13 +136,14 @@ class ShardTable:
         return self.mesh.count(self.layout.replicated_axes)
 
     @property
-    def teams(self) -> "Teams":
-        assert self.pool
-        return _teams(self.mesh, Pool(self.pool.axes, 0, self.pool.ranks_per_host))
+    def node_groups(self) -> "NodeGroups":
+        assert self.intra_node
+        return _node_groups(self.mesh, IntraNodeShard(self.intra_node.axes, 0, self.intra_node.ranks_per_host))
 
     @property
-    def pools_terms(self) -> bool:
-        return self.pool is not None and self.pool.axes[0] in dict(self.layout.partials)
+    def reduces_in_node(self) -> bool:
+        """Whether the intra-node shards are those of partial values that have been reduced inside each host."""
+        return self.intra_node is not None and self.intra_node.axes[0] in dict(self.layout.partials)
 
     def region(self, rank: int) -> Region | None:
         if rank not in self.mesh:
@@ -144,7 +152,7 @@ class ShardTable:
         return tuple(cut.spans[cut.index[place]] for cut in self.cuts)
 
     def touching(self, region: Region) -> Numbers:
-        """The places of the ranks that hold some of `region`."""
+        """Return the places of the ranks that hold some of `region`."""
         found = np.ones(self.mesh.size, np.bool_)
         for cut, span in zip(self.cuts, region, strict=True):
             touches = np.zeros(len(cut.spans), np.bool_)
@@ -154,40 +162,40 @@ class ShardTable:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.shape, self.layout, self.pool))
+        return hash((self.shape, self.layout, self.intra_node))
 
     def __hash__(self) -> int:
         return self._hash
 
 
 @lru_cache(maxsize=2048)
-def shard_table(shape: Shape, layout: Layout, pool: Pool | None = None) -> ShardTable:
-    return ShardTable(shape, layout, pool)
+def shard_table(shape: Shape, layout: Layout, intra_node: IntraNodeShard | None = None) -> ShardTable:
+    return ShardTable(shape, layout, intra_node)
 
 
-class Teams:
-    """A pool's teams on a mesh. They are `regular` if hosts cut every group alike, and into equal parts."""
+class NodeGroups:
+    """Lists the node groups of a mesh. They are `regular` if hosts cut every group alike, and into equal parts."""
 
-    def __init__(self, mesh: Mesh, pool: Pool) -> None:
-        self.of: dict[int, Team] = {}
+    def __init__(self, mesh: Mesh, intra_node: IntraNodeShard) -> None:
+        self.of: dict[int, NodeGroup] = {}
         patterns = set()
-        for group in grouped(mesh, pool.axes).tolist():
-            teams = pool.teams(group)
-            self.of.update((rank, team) for team in teams for rank in team)
+        for group in grouped(mesh, intra_node.axes).tolist():
+            node_groups = intra_node.node_groups(group)
+            self.of.update((rank, node_group) for node_group in node_groups for rank in node_group)
             places = {rank: place for place, rank in enumerate(group)}
             patterns.add(tuple(places[self.of[rank][0]] for rank in group))
-        self.sizes = {len(team) for team in self.of.values()}
+        self.sizes = {len(node_group) for node_group in self.of.values()}
         self.most = max(len(set(pattern)) for pattern in patterns)
-        """The most teams in one group."""
+        """One group of ranks spans at most this many hosts."""
         self.regular = len(patterns) == 1 == len(self.sizes)
 
 
-_teams = lru_cache(maxsize=256)(Teams)
+_node_groups = lru_cache(maxsize=256)(NodeGroups)
 
 
 @lru_cache(maxsize=1024)
 def indices(mesh: Mesh, axes: tuple[str, ...]) -> Numbers:
-    """`mesh.index(axes, rank)` for every rank."""
+    """Return `mesh.index(axes, rank)` for every rank."""
     places, index = np.arange(mesh.size), np.zeros(mesh.size, np.int64)
     for axis in axes:
         number = mesh.axes.index(axis)
@@ -196,7 +204,7 @@ def indices(mesh: Mesh, axes: tuple[str, ...]) -> Numbers:
 
 
 def grouped(mesh: Mesh, axes: Sequence[str], values: Numbers | None = None) -> Numbers:
-    """The ranks, or their `values`, with one row for each group of those that differ only along `axes`."""
+    """Return the ranks, or their `values`, with one row for each group of ranks that differ only along `axes`."""
     inner = [mesh.axes.index(axis) for axis in axes]
     order = [number for number in range(len(mesh.axes)) if number not in inner] + inner
     values = np.array(mesh.ranks) if values is None else values
@@ -204,14 +212,17 @@ def grouped(mesh: Mesh, axes: Sequence[str], values: Numbers | None = None) -> N
 
 
 @lru_cache(maxsize=2048)
-def _cut(partition: Partition, size: int, mesh: Mesh) -> Cut:
-    return Cut(partition.spans(size, mesh), indices(mesh, partition.axes), mesh)
+def _cut(partition: Partition, size: int, mesh: Mesh) -> DimCut:
+    return DimCut(partition.spans(size, mesh), indices(mesh, partition.axes), mesh)
 
 
-def _shared_out(cut: Cut, pool: Pool, teams: Teams) -> Cut:
-    members = [(teams.of[rank], rank) for rank in cut.mesh.ranks]
-    shares = [(number, len(team), team.index(rank)) for number, (team, rank) in zip(cut.index, members, strict=True)]
-    numbers = {share: number for number, share in enumerate(dict.fromkeys(shares))}
-    dealt = {(i, n): pool.shares(cut.spans[i], n) for i, n in {share[:2] for share in numbers}}
+def _sharded_in_nodes(cut: DimCut, intra_node: IntraNodeShard, node_groups: NodeGroups) -> DimCut:
+    members = [(node_groups.of[rank], rank) for rank in cut.mesh.ranks]
+    shards = [
+        (number, len(node_group), node_group.index(rank))
+        for number, (node_group, rank) in zip(cut.index, members, strict=True)
+    ]
+    numbers = {shard: number for number, shard in enumerate(dict.fromkeys(shards))}
+    dealt = {(i, n): intra_node.shards(cut.spans[i], n) for i, n in {shard[:2] for shard in numbers}}
     spans = [dealt[i, n][j] for i, n, j in numbers]
-    return Cut(spans, np.array([numbers[share] for share in shares]), cut.mesh)
+    return DimCut(spans, np.array([numbers[shard] for shard in shards]), cut.mesh)

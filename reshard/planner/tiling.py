@@ -1,4 +1,4 @@
-"""A tensor in parts that take a plan's steps one after another, to bound its memory.
+"""Cuts a tensor into tiles that take a plan's steps one after another, which bounds the plan's memory.
 
 Along each dim, the indices that travel together through the whole plan form a bundle. A tile takes the same
 fraction of every bundle. So all messages shrink alike, and all ranks stay busy in every round.
@@ -10,12 +10,12 @@ from itertools import pairwise, product
 from math import prod
 
 from meshwright.placement.region import Region, Span, length, select, span_of, union
-from meshwright.reshard.planner.shard_table import Cut
+from meshwright.reshard.planner.shard_table import DimCut
 
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """For each dim, its bundles and the number of fractions into which they are cut."""
+    """Holds, for each dim, its bundles and the number of fractions into which they are cut."""
 
     bundles: tuple[tuple[Span, ...], ...]
     counts: tuple[int, ...]
@@ -26,7 +26,7 @@ class Tiling:
 
     @property
     def first(self) -> Region:
-        """No tile has more of any bundle than this one."""
+        """The largest tile. No other has more of any bundle."""
         return self._tile([0] * len(self.counts))
 
     def __iter__(self) -> Iterator[Region]:
@@ -36,8 +36,8 @@ class Tiling:
         return tuple(map(_fraction, self.bundles, numbers, self.counts))
 
 
-def bundles_of(cuts: Sequence[Cut]) -> tuple[Span, ...]:
-    """A dim's indices, grouped by who holds them at each stop."""
+def bundles_of(cuts: Sequence[DimCut]) -> tuple[Span, ...]:
+    """Group a dim's indices by the ranks that hold them in each of a plan's layouts."""
     found: dict[tuple[tuple[int, ...], ...], list[range]] = {}
     for start, stop in pairwise(sorted({edge for cut in cuts for edge in cut.edges})):
         found.setdefault(tuple(cut.owners(start) for cut in cuts), []).append(range(start, stop))

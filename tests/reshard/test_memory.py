@@ -35,7 +35,7 @@ class Meter(TorchDispatchMode):
 
 
 def scratch_of(move):
-    """The result of `move`, and the peak beyond its piece."""
+    """The result of `move`, and the peak beyond its local shard."""
     with Meter() as meter:
         y = move()
     return y, meter.peak - sum(meter.live.values())
@@ -46,9 +46,9 @@ def measured(problem, dtype, topology, limit=None, transposed=False):
     plan = mw.plan_reshard(*problem, dtype, topology, limit)
 
     def program():
-        piece = src.partial_value(whole, mw.rank()).contiguous()
-        piece = piece.mT.contiguous().mT if transposed and piece.ndim > 1 else piece
-        x = mw.from_local(piece, src.layout, whole.shape)
+        shard = src.partial_value(whole, mw.rank()).contiguous()
+        shard = shard.mT.contiguous().mT if transposed and shard.ndim > 1 else shard
+        x = mw.from_local(shard, src.layout, whole.shape)
         y, scratch = scratch_of(lambda: x.reshard(dst.layout, topology=topology, memory_limit=limit))
         assert mw.counters().bytes_received == plan.bytes_received.get(mw.rank(), 0)
         if dtype == torch.float64:
@@ -80,13 +80,13 @@ def test_a_limit_is_kept_at_no_cost_in_bytes_or_the_least_is_named(problem, dtyp
         assert measured(problem, dtype, topology, plan.memory_limit, transposed) == plan.peak_bytes
 
 
-def test_a_strided_piece_keeps_the_limit_or_is_named():
+def test_a_strided_shard_keeps_the_limit_or_is_named():
     def program(limit):
         x = mw.from_local(numbered((64, 32)).t(), on({"x": 2}, "x"), (64, 64))
         return scratch_of(lambda: x.reshard(on({"x": 2}, "_"), memory_limit=limit))[1]
 
     assert 0 < max(mw.simulate(program, 2, 4096)) <= 4096
-    with pytest.raises(mw.UnsupportedError, match="piece is not contiguous"):
+    with pytest.raises(mw.UnsupportedError, match="local shard is not contiguous"):
         mw.simulate(program, 2, 0)
 
 

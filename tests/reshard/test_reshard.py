@@ -57,7 +57,7 @@ def test_backward_is_the_adjoint(problem):
         y = mw.from_local(local, src.layout, problem.shape).reshard(problem.dst)
         (y * weights).sum().backward()
         share = 1 / src.layout.mesh.count(axis for axis, op in src.partials.items() if op == "avg")
-        # The oracle's first term is the largest, or the smallest.
+        # The oracle's first partial value is the largest, or the smallest.
         if rank in src.ranks and any(src.coordinate(rank)[a] for a, op in src.partials.items() if op in ("max", "min")):
             share = 0
         torch.testing.assert_close(local.grad, src.shard(weights, rank) * share, rtol=1e-15, atol=0)
@@ -66,16 +66,16 @@ def test_backward_is_the_adjoint(problem):
 
 
 @pytest.mark.parametrize("op", ["max", "min"])
-def test_terms_that_tie_share_the_gradient_as_in_torch(op):
-    terms = torch.tensor([[1.0, 5, 2], [1, 3, 2], [1, 5, 7]], requires_grad=True)
-    (getattr(terms, f"a{op}")(0) * torch.tensor([3.0, 4, 5])).sum().backward()
+def test_partial_values_that_tie_share_the_gradient_as_in_torch(op):
+    partial_values = torch.tensor([[1.0, 5, 2], [1, 3, 2], [1, 5, 7]], requires_grad=True)
+    (getattr(partial_values, f"a{op}")(0) * torch.tensor([3.0, 4, 5])).sum().backward()
 
     def program():
-        term = terms[mw.rank()].detach().requires_grad_()
-        (mw.from_local(term, on({"x": 3}, f"| {op}(x)"), (3,)).full() * torch.tensor([3.0, 4, 5])).sum().backward()
-        return term.grad
+        partial = partial_values[mw.rank()].detach().requires_grad_()
+        (mw.from_local(partial, on({"x": 3}, f"| {op}(x)"), (3,)).full() * torch.tensor([3.0, 4, 5])).sum().backward()
+        return partial.grad
 
-    assert torch.equal(torch.stack(mw.simulate(program, 3)), terms.grad)
+    assert torch.equal(torch.stack(mw.simulate(program, 3)), partial_values.grad)
 
 
 @given(reshard_problems(reductions=()))
@@ -97,8 +97,8 @@ def test_an_all_to_all_is_one_step_inside_its_group(axes, dims):
     def program():
         y, messages = messages_to(lambda: mw.distribute(whole, src).reshard(dst))
         Drawn(dst).check(y, whole)
-        mates = [r for r in mesh.ranks if all(mesh.coordinate(r)[a] == i for a, i in mine().items() if a not in axes)]
-        assert sorted([mw.rank(), *(peer for peer, _ in messages)]) == mates
+        group = [r for r in mesh.ranks if all(mesh.coordinate(r)[a] == i for a, i in mine().items() if a not in axes)]
+        assert sorted([mw.rank(), *(peer for peer, _ in messages)]) == group
 
     def mine():
         return mesh.coordinate(mw.rank())
@@ -139,12 +139,17 @@ def test_any_dtype_is_reduced_or_refused(dtype, op):
         with pytest.raises(mw.LayoutError, match="cannot hold"):
             mw.plan_reshard((6,), partials, split, dtype)
         return
-    terms = torch.tensor([[0.0, 1, 4, 0, 2, 1], [0, 2, 1, 3, 0, 1], [0, 0, 1, 0, 1, 1]])
-    terms = terms.bool().float() if dtype == torch.bool else terms
-    expected = {"sum": terms.sum(0), "avg": terms.mean(0), "max": terms.amax(0), "min": terms.amin(0)}[op].to(dtype)
+    partial_values = torch.tensor([[0.0, 1, 4, 0, 2, 1], [0, 2, 1, 3, 0, 1], [0, 0, 1, 0, 1, 1]])
+    partial_values = partial_values.bool().float() if dtype == torch.bool else partial_values
+    expected = {
+        "sum": partial_values.sum(0),
+        "avg": partial_values.mean(0),
+        "max": partial_values.amax(0),
+        "min": partial_values.amin(0),
+    }[op].to(dtype)
 
     def program():
-        x = mw.from_local(terms[mw.rank()].to(dtype), partials, (6,))
+        x = mw.from_local(partial_values[mw.rank()].to(dtype), partials, (6,))
         return x.reshard(split).reshard(partials).full()
 
     assert all(torch.equal(x.view(torch.uint8), expected.view(torch.uint8)) for x in mw.simulate(program, 3))
@@ -152,28 +157,30 @@ def test_any_dtype_is_reduced_or_refused(dtype, op):
 
 @pytest.mark.usefixtures("both_ways")
 def test_the_largest_uint64_is_the_maximum():
-    terms = torch.tensor([1, 2**64 - 1, 2**63], dtype=torch.uint64)
-    results = mw.simulate(lambda: mw.from_local(terms[mw.rank()], on({"x": 3}, "| max(x)"), ()).full().item(), 3)
+    partial_values = torch.tensor([1, 2**64 - 1, 2**63], dtype=torch.uint64)
+    results = mw.simulate(
+        lambda: mw.from_local(partial_values[mw.rank()], on({"x": 3}, "| max(x)"), ()).full().item(), 3
+    )
     assert results == [2**64 - 1] * 3
 
 
 @pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("dst", ["_", "_, x", "zigzag(x)", "| sum(x)"])
 @pytest.mark.parametrize("src", ["x", "| sum(x)"])
-def test_pieces_may_have_any_strides(src, dst):
+def test_shards_may_have_any_strides(src, dst):
     whole, src, dst = numbered((6, 4)), Drawn(on({"x": 2}, src)), Drawn(on({"x": 2}, dst))
 
     def program():
-        term = src.partial_value(whole, mw.rank())
-        for piece in (term.t().contiguous().t(), term.repeat_interleave(2, 1)[:, 1::2]):
-            dst.check(mw.from_local(piece, src.layout, (6, 4)).reshard(dst.layout), whole)
+        partial = src.partial_value(whole, mw.rank())
+        for shard in (partial.t().contiguous().t(), partial.repeat_interleave(2, 1)[:, 1::2]):
+            dst.check(mw.from_local(shard, src.layout, (6, 4)).reshard(dst.layout), whole)
         dst.check(mw.distribute(whole[:1], on({"x": 2}, "_, x")).expand(6, 4).reshard(dst.layout), whole[[0] * 6])
 
     mw.simulate(program, 2)
 
 
 @pytest.mark.parametrize("op", ["sum", "max", "min"])
-def test_pieces_become_terms_where_they_are(op):
+def test_shards_become_partial_values_where_they_are(op):
     whole = numbered((6, 4)) - 9
 
     def program():
@@ -186,18 +193,20 @@ def test_pieces_become_terms_where_they_are(op):
 
 
 @pytest.mark.usefixtures("both_ways")
-def test_low_precision_terms_are_added_in_float32():
+def test_low_precision_partial_values_are_added_in_float32():
     def program():
-        term = torch.tensor([256.0 if mw.rank() == 0 else 1.0], dtype=torch.bfloat16)
-        return mw.from_local(term, on({"x": 5}, "| sum(x)"), (1,)).full().item()
+        partial = torch.tensor([256.0 if mw.rank() == 0 else 1.0], dtype=torch.bfloat16)
+        return mw.from_local(partial, on({"x": 5}, "| sum(x)"), (1,)).full().item()
 
     assert mw.simulate(program, 5) == [260] * 5
 
 
 @pytest.mark.usefixtures("both_ways")
 def test_all_replicas_of_a_sum_have_the_same_bits():
-    terms = torch.randn(6, 1) * 10.0 ** torch.arange(6).view(6, 1)
-    results = mw.simulate(lambda: mw.from_local(terms[mw.rank()], on({"x": 6}, "| sum(x)"), (1,)).full().item(), 6)
+    partial_values = torch.randn(6, 1) * 10.0 ** torch.arange(6).view(6, 1)
+    results = mw.simulate(
+        lambda: mw.from_local(partial_values[mw.rank()], on({"x": 6}, "| sum(x)"), (1,)).full().item(), 6
+    )
     assert len(set(results)) == 1
 
 
@@ -207,7 +216,7 @@ def against_dtensor():
     pairs = [(mw.Replicate(), dtensor.Replicate()), *((mw.Shard(d), dtensor.Shard(d)) for d in (0, 1))]
     partials = [(mw.Partial(op), dtensor.Partial(op)) for op in ("sum", "avg", "max", "min")]
     mesh, device_mesh = mw.Mesh({"x": 2, "y": 2}), dtensor.init_device_mesh("cpu", (2, 2))
-    # The larger one is past the size at which pieces stop sharing a message.
+    # The larger one is past the size at which shards stop sharing a message.
     for whole in (numbered((1, 5)), numbered((301, 403))):
         leaf = whole.clone().requires_grad_()
         x = mw.distribute(leaf, mw.Layout(mesh, "zigzag(y) | sum(x)"))
@@ -226,5 +235,5 @@ def against_dtensor():
 
 
 @pytest.mark.usefixtures("both_ways")
-def test_pieces_on_real_processes_equal_dtensors(four_processes):
+def test_shards_on_real_processes_equal_dtensors(four_processes):
     assert all(four_processes(against_dtensor))

@@ -46,7 +46,7 @@ def test_reductions_on_one_axis_are_at_the_lower_bound(n):
 def test_the_search_slices_first_to_reduce_less():
     sizes = {"x": 4, "y": 4}
     plan = mw.plan_reshard((16,), on(sizes, "| sum(x)"), on(sizes, "_"), torch.int8)
-    # 3 terms of one element, then the other 15 elements; a plain all-reduce over x would take 24.
+    # 3 partial values of one element, then the other 15 elements; a plain all-reduce over x would take 24.
     assert set(plan.bytes_received.values()) == {18}
 
 
@@ -118,5 +118,5 @@ def test_bad_requests_are_named():
         mw.plan_reshard((4,), layout, "x")
     with pytest.raises(mw.LayoutError, match="at least 0, not -1"):
         mw.plan_reshard((-1,), layout, layout)
-    with pytest.raises(mw.LayoutError, match=r"int64 tensor cannot hold the pending reduction avg\(x\)"):
+    with pytest.raises(mw.LayoutError, match=r"int64 tensor cannot hold the partial reduction avg\(x\)"):
         mw.plan_reshard((4,), on(GRID, "| avg(x)"), layout, torch.int64)

@@ -16,7 +16,7 @@ SMALL += [({"a": 2, "b": 2, "c": 2}, 2), ({"a": 2, "b": 3, "c": 2}, 1)]
 
 
 def every_layout(mesh, ndim, src, dst):
-    """All that cut by chunks. A reduction that both ends have stays pending; others of theirs may come and go."""
+    """All that cut by chunks. A reduction that both ends have stays Partial; others of theirs may come and go."""
     texts = set()
     for order in permutations(mesh.axes):
         ops = [{src.partials.get(axis), dst.partials.get(axis)} for axis in order]
@@ -38,8 +38,8 @@ def edge(a, b):
     """(Elements to the busiest rank, elements in all, rounds), or None."""
     mesh = a.drawn.layout.mesh
     if b.partials <= a.partials:
-        terms = mesh.count(axis for axis, _ in a.partials - b.partials)
-        received = [terms * len(b.held[rank]) - len(a.held[rank] & b.held[rank]) for rank in mesh.ranks]
+        partial_values = mesh.count(axis for axis, _ in a.partials - b.partials)
+        received = [partial_values * len(b.held[rank]) - len(a.held[rank] & b.held[rank]) for rank in mesh.ranks]
         return max(received), sum(received), int(any(received))
     if a.partials < b.partials:
         padded = [axis for axis, op in b.partials - a.partials if op != "avg"]

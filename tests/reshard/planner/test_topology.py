@@ -12,7 +12,7 @@ from tests.layouts import Drawn, messages_to, numbered, on, rounding
 hosts = st.integers(1, 5).map(mw.Topology)
 
 
-def crossing(shape, src, dst, topology, world_size):
+def inter_node_elements(shape, src, dst, topology, world_size):
     """The elements that reach each host from the others. It checks the result and the plan's counts on the way."""
     src, dst, whole, per_host = Drawn(src), Drawn(dst), numbered(shape), topology.ranks_per_host
     plan = mw.plan_reshard(shape, src.layout, dst.layout, whole.dtype, topology)
@@ -34,13 +34,13 @@ def test_what_a_host_lacks_crosses_to_it_once(problem, topology):
         ranks = range(host * topology.ranks_per_host, (host + 1) * topology.ranks_per_host)
         return frozenset().union(*(Drawn(layout).elements(problem.shape, rank) for rank in ranks))
 
-    found = crossing(*problem, topology, problem.world_size)
+    found = inter_node_elements(*problem, topology, problem.world_size)
     assert found == [len(on_host(problem.dst, host) - on_host(problem.src, host)) for host in range(len(found))]
 
 
 @given(reshard_problems(max_ranks=16), hosts)
 def test_any_reduction_is_right_on_any_hosts(problem, topology):
-    crossing(*problem, topology, problem.world_size)
+    inter_node_elements(*problem, topology, problem.world_size)
 
 
 @pytest.mark.parametrize("op", ["sum", "avg", "max"])
@@ -57,18 +57,20 @@ def test_any_reduction_is_right_on_any_hosts(problem, topology):
 def test_reductions_run_inside_hosts_first(sizes, per_host, ranks, op):
     size, axes = mw.Mesh(sizes).size, "*".join(sizes)
     src, others = on(sizes, f"| {op}({axes})", ranks), -(-size // per_host) - 1
-    # One term of each element comes from each other host, and for replicas one result goes back.
-    assert sum(crossing((24, 7), src, on(sizes, axes, ranks), mw.Topology(per_host), size)) == 168 * others
-    assert sum(crossing((24, 7), src, on(sizes, "_", ranks), mw.Topology(per_host), size)) == 2 * 168 * others
+    # One partial value of each element comes from each other host, and for replicas one result goes back.
+    assert sum(inter_node_elements((24, 7), src, on(sizes, axes, ranks), mw.Topology(per_host), size)) == 168 * others
+    assert (
+        sum(inter_node_elements((24, 7), src, on(sizes, "_", ranks), mw.Topology(per_host), size)) == 2 * 168 * others
+    )
 
 
 @pytest.mark.parametrize("sizes", [{"x": 2, "y": 5}, {"y": 5, "x": 2}, {"x": 1, "y": 10}])
 def test_replicas_have_the_same_bits_however_hosts_cut_their_groups(sizes):
-    src, terms = on(sizes, "| sum(y)"), torch.randn(10, 40) * 10.0 ** torch.randint(6, (10, 40))
+    src, partial_values = on(sizes, "| sum(y)"), torch.randn(10, 40) * 10.0 ** torch.randint(6, (10, 40))
 
     def program():
         mw.set_topology(mw.Topology(4))
-        return mw.from_local(terms[src.mesh.coordinate(mw.rank())["y"]], src, (40,)).full().tolist()
+        return mw.from_local(partial_values[src.mesh.coordinate(mw.rank())["y"]], src, (40,)).full().tolist()
 
     first, *others = mw.simulate(program, 10)
     assert all(other == first for other in others)
@@ -125,8 +127,8 @@ def test_a_bad_topology_is_named(given):
         mw.Topology(**{"ranks_per_host": 8} | given)
 
 
-def test_a_large_mesh_that_hosts_cut_unevenly_is_planned_without_pools():
+def test_a_large_mesh_that_hosts_cut_unevenly_is_planned_without_intra_node_shards():
     mesh, shape = {"x": 128, "y": 8}, (1024, 1024)
     plan = mw.plan_reshard(shape, on(mesh, "x | sum(y)"), on(mesh, "x"), topology=mw.Topology(6))
-    assert not any(step.after.pool for step in plan.steps)
+    assert not any(step.after.intra_node for step in plan.steps)
     assert sum(plan.bytes_received.values()) == 2 * 7 * 1024 * 1024 * 4
