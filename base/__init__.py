@@ -1,1 +1,1 @@
-"""What every layer may use: the private names of torch that the library depends on."""
+"""Holds what every layer may use: errors, limits, text for the terminal, and the private names of torch."""

@@ -1,10 +1,10 @@
-"""The errors that every layer raises."""
+"""Defines the errors that every layer raises."""
 
 from meshwright.base.printable import printable
 
 
 class MeshwrightError(Exception):
-    """The base of all of this library's errors."""
+    """All of this library's errors derive from this one."""
 
     def __str__(self) -> str:
         # Messages quote names from files, and end up on a terminal.
@@ -12,15 +12,15 @@ class MeshwrightError(Exception):
 
 
 class LayoutError(MeshwrightError, ValueError):
-    """A mesh, layout or shape that is wrong, or that does not fit another."""
+    """A mesh, layout, shape or argument is wrong, or does not fit another."""
 
 
 class UnsupportedError(MeshwrightError, NotImplementedError):
-    """A valid request that the library cannot serve with the one-device result."""
+    """A request is valid, but the library cannot serve it with the result that one device would give."""
 
 
 class CommunicationError(MeshwrightError, RuntimeError):
-    """Ranks that disagree, wait for each other, or cannot be started or reached."""
+    """Ranks disagree, wait for each other, or cannot be started or reached."""
 
 
 def blame(error: BaseException, rank: int) -> BaseException:

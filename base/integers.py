@@ -1,4 +1,4 @@
-"""Checks of the integers that users pass."""
+"""Checks the integers that users pass."""
 
 import operator
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from meshwright.base.errors import LayoutError
 
 
 def integer(value: Any, what: str, least: int | None = None) -> int:
-    """`value` as an int, or an error that says what it was meant to be."""
+    """Return `value` as an int, or raise an error that says what it was meant to be."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise LayoutError(f"{what} must be an integer, not {value!r}.")
     number = operator.index(value)
@@ -20,7 +20,7 @@ def integer(value: Any, what: str, least: int | None = None) -> int:
 
 
 def integers(values: Any, what: str, least: int | None = None, count: limits.Limit | None = None) -> tuple[int, ...]:
-    """`count` limits how many there are. An endless iterator is read only that far."""
+    """Return `values` as ints. `count` limits how many there are, and an endless iterator is read only that far."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise LayoutError(f"{what} must be a list of integers, not {values!r}.")
     if count:

@@ -1,4 +1,4 @@
-"""Every limit on the size of an input, as docs/limits.md lists them. Each lies well above real use."""
+"""Holds every limit on the size of an input, as docs/limits.md lists them. Each lies well above real use."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ class Limit:
     remedy: str
 
     def check(self, value: int, what: str, error: type[MeshwrightError] = LayoutError) -> int:
-        """`value`, unless it is past the limit. `what` begins the error's first sentence."""
+        """Return `value`, or raise if it is past the limit. `what` begins the error's first sentence."""
         if value > self.most:
             # Python refuses to print an integer of thousands of digits.
             shown = f"{value:,}" if value < 10**30 else f"at least 2**{value.bit_length() - 1}"
@@ -26,7 +26,7 @@ HOST_RANKS = Limit(1024, "Give the ranks that share fast links as ranks_per_host
 TENSOR_DIMS = Limit(64, "Merge dims that are not split.")
 DIM_SIZE = Limit(2**63 - 1, "No tensor of torch's is longer.")
 RANGES = Limit(2**24, "Stripe in larger blocks, or gather an inner dim before a view merges it with a long outer one.")
-NOTATION_LENGTH = Limit(2**22, "Name a regular split, such as striped(axis, 4), in place of listing its pieces.")
+NOTATION_LENGTH = Limit(2**22, "Name a regular split, such as striped(axis, 4), in place of listing its ranges.")
 
 LAUNCHED_RANKS = Limit(1024, "Start a job of this size with torchrun, on several hosts.")
 SIMULATED_RANKS = Limit(4096, "mw.plan_reshard and mw.advise take larger meshes, since they run no ranks.")

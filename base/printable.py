@@ -1,8 +1,8 @@
-"""Text from files and users, made safe to show."""
+"""Makes text from files and users safe to show."""
 
 
 def printable(text: str, keeping: str = "") -> str:
-    r"""`text` with an escape for each character that a terminal would obey or XML forbids, except those to keep.
+    r"""Escape each character that a terminal would obey or that XML forbids, except those in `keeping`.
 
     >>> print(printable("größe\x1b[2J\n"))
     größe\x1b[2J\n
@@ -13,7 +13,7 @@ def printable(text: str, keeping: str = "") -> str:
 
 
 def excerpt(text: str, around: int = 0) -> str:
-    """`text`, or of a long one the part `around` a position, for a message."""
+    """Shorten a long text for a message, to the part `around` a position."""
     if len(text) <= 400:
         return text
     start, stop = max(around - 100, 0), around + 100

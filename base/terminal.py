@@ -1,4 +1,4 @@
-"""The console through which tables, pictures and progress reach the user."""
+"""Defines the console through which tables, pictures and progress reach the user."""
 
 from typing import Any
 

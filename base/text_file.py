@@ -1,4 +1,4 @@
-"""Text and JSON files as people save them: in UTF-8, UTF-16 or UTF-32, with any line ends."""
+"""Reads text and JSON files as people save them: in UTF-8, UTF-16 or UTF-32, with any line ends."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def read_json(path: Path, limit: Limit, error: Error) -> dict[str, Any]:
 
 
 def parse_json(data: bytes, path: Path, error: Error) -> dict[str, Any]:
-    """The object in the bytes that were read from `path`."""
+    """Return the JSON object in `data`. `path` is where the bytes came from, and errors name it."""
 
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields = dict(pairs)

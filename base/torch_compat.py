@@ -1,4 +1,4 @@
-"""Every use of a private name of torch, each with its reason. It is in the first layer that imports torch."""
+"""Holds every use of a private name of torch, each with the reason why no public name serves."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -46,7 +46,7 @@ class Argument:
 
 @lru_cache(maxsize=8192)
 def arguments(op: Operator) -> tuple[Argument, ...]:
-    """An operator's parameters. Only its schema says which of them it writes to."""
+    """Return an operator's parameters. Only its schema says which of them it writes to."""
     # Batch norm updates its running statistics without declaring it.
     undeclared = ("running_mean", "running_var") if op.name().endswith("_batch_norm") else ()
     return tuple(
@@ -56,7 +56,7 @@ def arguments(op: Operator) -> tuple[Argument, ...]:
 
 
 def overload_of(op: object) -> Operator | None:
-    """The operator behind one of `torch.ops`, or behind what `torch.library.custom_op` returns."""
+    """Return the operator behind one of `torch.ops`, or behind what `torch.library.custom_op` returns."""
     if isinstance(op, torch._ops.OpOverloadPacket):
         return getattr(op, "default", None)
     op = getattr(op, "_opoverload", op)
@@ -74,12 +74,12 @@ def returns_only_tensors(op: Operator) -> bool:
 
 @lru_cache(maxsize=8192)
 def is_composite(op: Operator) -> bool:
-    """Whether torch defines the operator by others. Such operators arrive whole when autograd is bypassed."""
+    """Return whether an operator is CompositeImplicitAutograd. Those arrive undecomposed when autograd is bypassed."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
 def decompose(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run that definition. `op.decompose` may pick a Python one instead, which would read `x.layout` as torch's."""
+    """Run an operator's C++ decomposition. `op.decompose` may pick a Python one, which would misread `x.layout`."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -94,18 +94,18 @@ def restride(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int])
 
 
 def not_a_write(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """`restride` counts as a write to all tensors that share a version with its own."""
+    """Keep a tensor's version. Otherwise `restride` counts as a write to all tensors that share that version."""
     return nullcontext() if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
-def copy_sign_bits(wrapper: torch.Tensor, piece: torch.Tensor) -> None:
-    """A lazy conjugate or negation is resolved before `__torch_dispatch__`, and ignored after it."""
-    torch._C._set_conj(wrapper, piece.is_conj())
-    torch._C._set_neg(wrapper, piece.is_neg())
+def copy_sign_bits(wrapper: torch.Tensor, local: torch.Tensor) -> None:
+    """Copy the lazy conjugate and negative bits, which torch resolves before `__torch_dispatch__` and ignores after."""
+    torch._C._set_conj(wrapper, local.is_conj())
+    torch._C._set_neg(wrapper, local.is_neg())
 
 
 def allow_foreach(cls: type[torch.Tensor]) -> None:
-    """Optimizers and gradient clipping use foreach operators only on the classes in these two lists."""
+    """Add a class to the two lists of types on which optimizers and gradient clipping use foreach operators."""
     _optimizer._foreach_supported_types.append(cls)
     _foreach_utils._foreach_supported_types.append(cls)
 
@@ -125,38 +125,38 @@ def keep_from_compiler(member: object) -> None:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often a tensor has been written to. Inference tensors keep no count."""
+    """Return how often a tensor has been written to. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def count_write(tensor: torch.Tensor) -> None:
-    """`torch.autograd.graph.increment_version`, without the Python around it, which takes longer."""
+    """Do what `torch.autograd.graph.increment_version` does, without its Python wrapper, which takes longer."""
     torch._C._increment_version((tensor,))
 
 
 def nothing_records() -> bool:
-    """Whether an operator would pass unseen by autograd, in both its modes, and by any dispatch mode."""
+    """Return whether an operator would pass unseen by autograd, in both its modes, and by any dispatch mode."""
     return not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that a view was taken from, which keeps its place in the graph when the view is written to."""
+    """Return the tensor that a view was taken from, which keeps its place in the graph when the view is written to."""
     return tensor if tensor._base is None else tensor._base
 
 
 def in_backward() -> bool:
-    """True in a forward pass too, if activation checkpointing is repeating it."""
+    """Return whether a backward pass is running. That includes a forward that activation checkpointing repeats."""
     return torch._C._current_graph_task_id() != -1
 
 
 def backward_node() -> str | None:
-    """The name of the autograd node that is running, such as MmBackward0."""
+    """Return the name of the autograd node that is running, such as MmBackward0."""
     node = torch._C._current_autograd_node()
     return None if node is None else node.name()
 
 
 def innermost_pack_hook() -> Callable[[torch.Tensor], Any] | None:
-    """Of nested `saved_tensors_hooks`, only the innermost apply, and nothing public says whether there are any."""
+    """Return the pack hook of the innermost `saved_tensors_hooks`, the one that applies. It has no public getter."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks[0] if hooks else None
 
@@ -170,55 +170,55 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 def hidden_from_checkpoints() -> AbstractContextManager[Any]:
-    """Selective checkpointing keeps the results of chosen operators, also of those that a kernel goes on to change."""
+    """Hide operators from selective checkpointing, which would keep results that a kernel goes on to change."""
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     selective = any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
     return without_dispatch_modes() if selective else nullcontext()
 
 
 def memory_id(tensor: torch.Tensor) -> int | None:
-    """Equal for tensors that share memory; None for those, such as sparse ones, that have no one block of it."""
+    """Return a number that is equal for tensors that share memory, or None for one without a storage."""
     return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
 def is_unused(storage: torch.UntypedStorage) -> bool:
-    """Nothing public says whether a storage has tensors. The one user that is left is the Python object."""
+    """Return whether no tensor uses a storage, which nothing public says. Its one user is then the Python object."""
     return torch._C._storage_Use_Count(storage._cdata) == 1
 
 
 def entry_points(module: torch.nn.Module) -> list[str]:
-    """The methods that may read a module's parameters first. `spectral_norm` does so in a hook before forward."""
+    """Return the methods that may be first to read a module's parameters. `spectral_norm` reads them in a pre-hook."""
     return ["forward", "_call_impl"] if module._forward_pre_hooks else ["forward"]
 
 
 def get_parameter(module: torch.nn.Module, name: str) -> object:
-    """`getattr`, which for a parameter first has to fail."""
+    """Do what `getattr` does, but faster: for a parameter, that first has to fail and call `__getattr__`."""
     found = module._parameters.get(name)
     return getattr(module, name, None) if found is None else found
 
 
 def set_tensor(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
-    """`setattr` takes only a Parameter, and a gathered parameter is the output of an autograd function."""
+    """Replace a parameter or buffer. `setattr` takes only a Parameter, and an all-gathered one is a plain tensor."""
     (module._buffers if name in module._buffers else module._parameters)[name] = tensor  # type: ignore[assignment]
 
 
 def compiled_module(module: torch.nn.Module) -> object:
-    """What `torch.compile` has wrapped, or None. It has no public name."""
+    """Return the module that `torch.compile` has wrapped, or None. It has no public name."""
     return getattr(module, "_orig_mod", None)
 
 
 def reset_method(module: torch.nn.Module) -> Callable[[], Any] | None:
-    """What gives a module its first values. Attention and Transformer keep theirs private."""
+    """Return the method that initializes a module's parameters. Attention and Transformer keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Nothing public runs when a backward has ended."""
+    """Run `callback` when the current backward pass has ended. No public hook does that."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def will_accumulate(node: Any) -> bool:
-    """Whether the running backward adds to the `.grad` of this node's leaf. It raises under `autograd.grad`."""
+    """Return whether the running backward adds to the `.grad` of this node's leaf. torch raises under `grad()`."""
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:
@@ -246,7 +246,7 @@ attention_choice = torch._fused_sdp_choice
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """Many copies and casts, which a GPU does in one kernel."""
+    """Copy and cast many tensors, which a GPU does in one kernel."""
     torch._foreach_copy_(list(targets), list(sources))
 
 
@@ -259,19 +259,19 @@ def pad_and_interleave(tensors: Sequence[torch.Tensor], count: int, out: torch.T
 
 
 def backend_of(group: Any, device_type: str) -> Any:
-    """The back end with which a process group serves a type of device."""
+    """Return the back end with which a process group serves a type of device."""
     return group._get_backend(torch.device(device_type))
 
 
 def timeout_of(backend: Any) -> timedelta | None:
-    """The timeout that a back end was made with, if it tells."""
+    """Return the timeout that a back end was made with, or None if it does not tell."""
     with suppress(AttributeError, RuntimeError):
         return backend.options._timeout
     return None
 
 
 def new_backend(name: str, store: Any, ranks: Sequence[int], rank: int, timeout: timedelta, label: str) -> Any:
-    """A back end for some ranks, as `new_group` would make it. Only its registered creator can make HCCL's."""
+    """Make a back end for some ranks, as `new_group` would. Only its registered creator can make HCCL's."""
     place, size = ranks.index(rank), len(ranks)
     if name == "nccl":
         options: Any = torch.distributed.ProcessGroupNCCL.Options()
@@ -287,19 +287,19 @@ def new_backend(name: str, store: Any, ranks: Sequence[int], rank: int, timeout:
 
 
 def all_gather_into(backend: Any, output: torch.Tensor, given: torch.Tensor) -> Any:
-    """Its public name, `all_gather_single`, is new in torch 2.14."""
+    """Start an all-gather into one tensor. The public name, `all_gather_single`, is new in torch 2.14."""
     return backend._allgather_base(output, given, torch._C._distributed_c10d.AllgatherOptions())
 
 
 def reduce_scatter_into(backend: Any, output: torch.Tensor, given: torch.Tensor, op: Any) -> Any:
-    """Its public name, `reduce_scatter_single`, is new in torch 2.14."""
+    """Start a reduce-scatter from one tensor. The public name, `reduce_scatter_single`, is new in torch 2.14."""
     options = torch.distributed.ReduceScatterOptions()
     options.reduceOp = op
     return backend._reduce_scatter_base(output, given, options)
 
 
 def start_coalescing(backend: Any) -> None:
-    """`batch_isend_irecv` brackets its calls like this, but takes only groups that torch.distributed knows."""
+    """Begin a batch of sends and receives. `batch_isend_irecv` takes only groups that torch.distributed knows."""
     backend._start_coalescing()
 
 
@@ -308,5 +308,8 @@ def end_coalescing(backend: Any) -> Any:
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:
-    """Every public way to choose a GPU starts CUDA, after which a process cannot fork one that uses it."""
+    """Run `callback` when CUDA starts.
+
+    Every public way to choose a GPU starts CUDA at once, after which a process cannot fork one that uses it.
+    """
     torch.cuda._lazy_call(callback)

@@ -1,1 +1,1 @@
-"""Checkpoints are regions on disk. `manifest.py` holds the format; start with `save.py` and `load.py`."""
+"""Saves and loads sharded state on any mesh. Start with `save.py` and `load.py`; `format.py` holds the format."""

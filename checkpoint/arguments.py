@@ -1,4 +1,4 @@
-"""Checks of the arguments that `save`, `load` and `export` share."""
+"""Checks the arguments that `save`, `load` and `export` share."""
 
 import os
 from collections.abc import Mapping

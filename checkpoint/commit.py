@@ -1,8 +1,8 @@
-"""A save on its way to becoming the checkpoint. One rename does that, and until then the old one is untouched.
+"""Makes a new save the checkpoint by one atomic rename. Until then the old checkpoint is untouched.
 
-A draft is a manifest, "ID.json", and a folder "ID". The manifest is made first and is used up by the rename. So once
-it is gone, a save either has been committed or never will be. That is what makes it safe to delete one without a
-lock, even while another program saves to the same path.
+An uncommitted save is a manifest, "ID.json", and a folder "ID". The manifest is made first, and the rename uses it up.
+So once it is gone, a save either has been committed or never will be. That is what makes it safe to delete one without
+a lock, even while another program saves to the same path.
 """
 
 import os
@@ -32,7 +32,7 @@ class SaveTransaction:
         return self.path / f"{self.save_id}.json"
 
     def begin(self, manifest: bytes, index: bytes) -> None:
-        """Write all but the tensors. What killed saves have left goes first, since its room may be needed."""
+        """Write the manifest and the index. What killed saves have left is removed first, to free its space."""
         _require_ours(self.path / MANIFEST)
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,10 @@ class SaveTransaction:
         _write(self.folder / INDEX, index)
 
     def commit_if_complete(self, files: Collection[str]) -> bool:
-        """Whether this call did it. Each rank tries after its own files, so the last to end needs no message."""
+        """Commit if all `files` exist, and return whether this call did so.
+
+        Each rank tries after writing its own files, so the last to finish commits without a message.
+        """
         if not set(os.listdir(self.folder)).issuperset(files):
             return False
         flush(self.folder)
@@ -74,7 +77,10 @@ class SaveTransaction:
             return True
 
     def _remove_replaced(self) -> None:
-        """Call it just after changing `path`, or a network file system may give an old manifest from its cache."""
+        """Delete all other saves but the committed one.
+
+        Call it just after changing `path`, or a network file system may give an old manifest from its cache.
+        """
         with suppress(OSError, CheckpointError):  # With no manifest to say which save counts, all stay.
             for other in self._others():
                 other.discard()
@@ -87,7 +93,7 @@ class SaveTransaction:
 
 
 def _require_ours(file: Path) -> None:
-    """A damaged manifest may be replaced, but not the user's own JSON of that name."""
+    """Refuse to replace a user's own JSON file that has the manifest's name. A damaged manifest may be replaced."""
     try:
         fields = read_object(file, limits.MANIFEST_BYTES)
         ours = fields.get("format") == "meshwright" or "sha256" in fields

@@ -1,4 +1,4 @@
-"""What a save, a load or an export raises."""
+"""Defines the error that a save, a load or an export raises."""
 
 from collections.abc import Iterable
 
@@ -7,10 +7,10 @@ from meshwright.base.printable import printable
 
 
 class CheckpointError(MeshwrightError, RuntimeError):
-    """State that cannot be stored, or files that cannot be written, are damaged, or do not fit the model."""
+    """State cannot be stored, or files cannot be written, are damaged, or do not fit the model."""
 
 
 def listed(names: Iterable[str]) -> str:
-    """The first few names, for a message."""
+    """Quote the first few names, for a message."""
     quoted = [f'"{printable(name)}"' for name in names]
     return ", ".join(quoted[:5]) + (f" and {len(quoted) - 5} more" if len(quoted) > 5 else "")

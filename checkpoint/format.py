@@ -1,4 +1,4 @@
-"""Format 1, as docs/checkpoint-format.md describes it. Users keep these files, so every later release must read it."""
+"""Reads and writes format 1 of docs/checkpoints.md. Users keep these files, so every later release must read it."""
 
 import hashlib
 import json
@@ -31,10 +31,10 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 @dataclass(frozen=True)
 class RankRecord:
-    """What one rank saved. All but the first list only what differs from the first's."""
+    """Holds what one rank saved. All ranks but the first list only what differs from the first's."""
 
     values: dict[str, Any]
-    """Encoded, by entry: "model/NAME", "optimizer/NUMBER", "extra/NAME" and "random/NAME"."""
+    """These encoded values have the keys "model/NAME", "optimizer/NUMBER", "extra/NAME" and "random/NAME"."""
     tensors: dict[str, StoredTensor]
 
     def as_json(self) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class RankRecord:
 @dataclass(frozen=True)
 class CheckpointIndex:
     folder: Path
-    """That of the save, whose id is its name."""
+    """This is the save's own folder, whose name is its id."""
     version: int
     own_batches: bool
     records: list[RankRecord]
@@ -55,7 +55,7 @@ class CheckpointIndex:
 
 
 def serialized(save_id: str, own_batches: bool, records: list[dict[str, Any]]) -> tuple[bytes, bytes]:
-    """The manifest and the index."""
+    """Return the bytes of the manifest and of the index."""
     index = json.dumps({"own_batches": own_batches, "ranks": records}, separators=(",", ":"), allow_nan=False).encode()
     limits.INDEX_BYTES.check(len(index), "The size of the checkpoint's index in bytes", CheckpointError)
     manifest = {
@@ -106,7 +106,7 @@ def read_object(file: Path, limit: limits.Limit) -> dict[str, Any]:
 
 
 def checked_name(name: Any, named_in: Path) -> str:
-    """A file's name with no folder in it, on any system."""
+    """Return `name`, or raise unless it is a bare file name on every operating system."""
     if not isinstance(name, str) or not name.strip(".") or re.search(r"[/\\:\0]", name):
         raise CheckpointError(f"{named_in} names {name!r}, which is not a file in its own folder.")
     return name
@@ -132,7 +132,7 @@ def _field(entry: Any, name: str, kind: type[T]) -> T:
 
 
 def _record(entry: Any, shared: dict[str, StoredTensor], file: Path) -> RankRecord:
-    """`shared` are the first rank's tensors, to which the values of any rank may refer."""
+    """Parse one rank's record. `shared` are the first rank's tensors, to which any rank's values may refer."""
     values, tensors = _field(entry, "values", dict), {}
     for key, fields in _field(entry, "tensors", dict).items():
         with _named(key):
@@ -158,7 +158,7 @@ def _stored(key: str, entry: Any, file: Path) -> StoredTensor:
     cuts = tuple(tuple(tuple(map(_run, _items(span))) for span in _items(cut)) for cut in _field(entry, "cuts", list))
     chunks = [StoredChunk(checked_name(name, file), key) for name in _field(entry, "files", list)]
     if len(cuts) != len(shape) or not all(map(_tiles, cuts, shape)) or len(chunks) != _capped_product(map(len, cuts)):
-        raise CheckpointError(f'{file} is damaged: the pieces of "{key}" do not make up a tensor of shape {shape}.')
+        raise CheckpointError(f'{file} is damaged: the chunks of "{key}" do not make up a tensor of shape {shape}.')
     if _capped_product(shape) > limits.DIM_SIZE.most:
         raise ValueError(f"the shape {reprlib.repr(shape)} has more elements than a tensor can.")
     if (layout := entry.get("layout")) is not None:
@@ -185,7 +185,7 @@ def _run(bounds: Any) -> range:
 
 
 def _capped_product(numbers: Iterable[int]) -> int:
-    """The product, or a number past any size. Many large factors would take a time that grows with their square."""
+    """Return the product, capped just past any valid size. Many large factors would take quadratic time."""
     return reduce(lambda total, number: min(total * number, limits.DIM_SIZE.most + 1), numbers, 1)
 
 

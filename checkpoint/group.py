@@ -1,4 +1,4 @@
-"""The ranks that save or load together. What fails on one of them is raised on all."""
+"""Keeps the ranks of a save or a load in step, so that what fails on one of them is raised on all."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -20,13 +20,13 @@ class CheckpointGroup:
     function: str
     ranks: tuple[int, ...]
     group_rank: int
-    """This rank's place in `ranks`."""
+    """This is this rank's place in `ranks`."""
     own_batches: bool
-    """Whether each rank runs a batch of its own, as under `fully_shard`."""
+    """This is true if each rank runs a batch of its own, as under `fully_shard`."""
 
     @staticmethod
     def of(function: str, model: nn.Module) -> "CheckpointGroup":
-        """The ranks of the model's meshes. A plain model has none, and its rank acts alone."""
+        """Return the group of the ranks in the model's meshes. A plain model has no mesh, and its rank acts alone."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"{function} takes a path and then a Module, not {type(model).__name__}.")
         sharded = [x for x in (*model.parameters(), *model.buffers()) if isinstance(x, DistTensor)]
@@ -42,7 +42,7 @@ class CheckpointGroup:
 
     @contextmanager
     def stage(self, activity: str) -> Iterator[None]:
-        """A block that sends nothing. No rank goes on before all have ended it, nor if any has failed in it."""
+        """Run a block that sends nothing, and then wait for all ranks. If it has failed on any, raise on all."""
         failure = message = None
         try:
             yield
@@ -59,7 +59,7 @@ class CheckpointGroup:
             ) from failure
 
     def require_same(self, value: Any, subject: str) -> None:
-        """`value` must be made of what JSON can hold."""
+        """Raise on all ranks unless they pass the same JSON value."""
         tag = self.tag(f"comparing {subject}")
         if len(distinct_values(digest([json.dumps(value, sort_keys=True)]), self.ranks, tag)) > 1:
             values = all_values(value, self.ranks, tag).values()

@@ -1,4 +1,4 @@
-"""`load`. It plans, then checks, and changes something only once every rank has found all in order."""
+"""Implements `load`, which plans and checks first, and changes state only once no rank has found a fault."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -23,13 +23,13 @@ from meshwright.checkpoint.values import decode, tensor_keys
 from meshwright.checkpoint.weights_reader import open_weights
 
 EncodedEntries = dict[str, tuple[Any, dict[str, StoredTensor]]]
-"""By name, an encoded value and the tensors that it may refer to."""
+"""This maps each name to an encoded value and the tensors that it may refer to."""
 
 
 @dataclass
 class _PreparedLoad:
     identity: dict[str, str]
-    """Equal on ranks that read the same thing."""
+    """This is equal on ranks that read the same files."""
     plan: LoadPlan
     before: list[Callable[[], Any]] = field(default_factory=list)
     """The user's objects take their state first, so that a refusal finds the model unchanged."""
@@ -49,12 +49,26 @@ def load(
 ) -> dict[str, Any]:
     """Fill a model and its optimizer in place, and return the saved `extra`. All ranks of the model's mesh call it.
 
-    `path` is a checkpoint from any mesh, or Hugging Face weights: a folder, a safetensors file or a hub name.
+    Args:
+        path: A checkpoint that was saved on any mesh, or Hugging Face weights: a folder, a safetensors file or a hub
+            name.
+        model: The model to fill, sharded or plain.
+        optimizer: An optimizer of the model's parameters, or a list of them in the order of the save.
+        extra: Objects that take their saved state in place, by name, such as schedulers, other modules and tensors.
+        strict: With False, the model's missing and unexpected keys give a warning and not an error.
+        random_state: Whether to restore the random generators. By default they are restored if there is an optimizer.
+        progress: With False, a long load prints nothing.
 
-    extra         what is to take its saved state in place, by name: schedulers, other modules, tensors
-    strict        False turns the error for the model's missing and extra keys into a warning
-    random_state  whether to restore the random generators; by default, if there is an optimizer
-    progress      False keeps a long load quiet
+    A checkpoint of one process opens on two ranks, each of which reads only its own rows:
+
+    >>> saved = nn.Linear(4, 6)
+    >>> _ = mw.save("run", saved, extra={"step": 7})
+    >>> def resume():
+    ...     model = mw.parallelize(nn.Linear(4, 6), mw.Mesh({"fsdp": 2}))
+    ...     extra = mw.load("run", model)
+    ...     return extra, torch.equal(model.weight.full(), saved.weight)
+    >>> mw.simulate(resume, 2)[0]
+    ({'step': 7}, True)
     """
     group = CheckpointGroup.of("mw.load", model := model_state.uncompiled(model))
     finish_background(group)
@@ -135,7 +149,10 @@ def _from_checkpoint(
 
 
 def _own_entries(checkpoint: CheckpointIndex, group: CheckpointGroup, targets: Mapping[str, Any]) -> EncodedEntries:
-    """What differed by rank goes back to its rank if the ranks are as they were. Otherwise the first rank's counts."""
+    """Return this rank's entries. State that differed by rank returns to its rank only if the ranks are as they were.
+
+    Otherwise every rank gets the first rank's.
+    """
     first, *others = records = checkpoint.records
     entries = {name: (value, first.tensors) for name, value in first.values.items()}
     varying = sorted({name for record in others for name in record.values})
@@ -185,13 +202,13 @@ def _plan_extra(prepared: _PreparedLoad, where: str, value: Any, tensors: dict[s
             model_state.prepare(model_state.uncompiled(target), sources, prepared.plan, f"The saved {where}")
         )
     elif hasattr(target, "load_state_dict"):
-        prepared.before.append(partial(_hand_over, where, target, decode(value, allocate, target.state_dict())))
+        prepared.before.append(partial(_load_state_dict, where, target, decode(value, allocate, target.state_dict())))
     else:
         return decode(value, allocate, target)
     return target
 
 
-def _hand_over(where: str, target: Any, state: Any) -> None:
+def _load_state_dict(where: str, target: Any, state: Any) -> None:
     try:
         target.load_state_dict(state)
     except Exception as error:
@@ -199,6 +216,7 @@ def _hand_over(where: str, target: Any, state: Any) -> None:
 
 
 def _try_random_state(model: nn.Module, state: dict[str, Any]) -> None:
+    """Check that the generators accept the saved state, and leave them as they are."""
     present = random_states.random_state(model)
     try:
         random_states.set_random_state(model, state)

@@ -1,4 +1,4 @@
-"""The copies that a load will make. All are listed and checked before the first one changes anything."""
+"""Lists the copies that a load will make. All are checked before the first one changes anything."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from meshwright.tensor.spec import spec_for
 
 @dataclass(frozen=True, eq=False)
 class ConvertedTensor:
-    """A tensor that can only be made whole, from stored ones."""
+    """Stands for a tensor that is computed from stored ones, and so cannot be read in parts."""
 
     dtype: torch.dtype
     shape: Shape
@@ -105,7 +105,7 @@ class LoadPlan:
     def overwrite(self, advance: Callable[[int], None]) -> None:
         for source, target, _ in self._in_place.values():
             self._fill(source, target, advance)
-            # Also on a rank whose piece is empty, so that all agree on whether the tensor has values.
+            # Also on a rank whose shard is empty, so that all agree on whether the tensor has values.
             if isinstance(target, DistTensor):
                 target._aliases.after_write()
             if not target.is_inference():

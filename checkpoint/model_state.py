@@ -16,13 +16,16 @@ from meshwright.tensor.dist_tensor import DistTensor
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """What `torch.compile` has wrapped, whose names have no prefix."""
+    """Return the module that `torch.compile` has wrapped, whose names have no prefix."""
     inner = torch_compat.compiled_module(module)
     return uncompiled(inner) if isinstance(inner, nn.Module) else module
 
 
 def stored_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Each once, by its first name in the state dict. Wrappers, as for recomputation, hide themselves only there."""
+    """Return each parameter once, under its first name in the state dict.
+
+    Wrappers, as for activation checkpointing, remove their prefix only from those names.
+    """
     names = {id(x): name for name, x in reversed(module.state_dict(keep_vars=True).items())}
     return {names.get(id(x), name): x for name, x in module.named_parameters()}
 
@@ -35,10 +38,10 @@ def prepare(
     strict: bool = True,
     reported_keys: Callable[[list[str], list[str]], tuple[Collection[str], Collection[str]]] | None = None,
 ) -> Callable[[], None]:
-    """Add a module's tensors to `plan`. The result, to be called after those, hands over what is not one of them.
+    """Add a module's tensors to `plan`, and return a function that loads its other state once the plan has run.
 
-    An entry is a stored tensor, or else makes its value from the present one. `reported_keys` takes the missing and the
-    extra names, and gives those that matter.
+    An entry is a stored tensor, or a function that makes the new value from the present one. `reported_keys` takes the
+    missing and the unexpected names, and returns those that matter.
     """
     state = module.state_dict(keep_vars=True)
     served = {id(value) for name, value in state.items() if name in entries and isinstance(value, Tensor)}

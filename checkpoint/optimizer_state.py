@@ -1,4 +1,4 @@
-"""An optimizer's state under its parameters' names, which mean the same on every mesh."""
+"""Stores an optimizer's state under its parameters' names, which mean the same on every mesh."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ from meshwright.tensor.dist_tensor import DistTensor
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-"""What torch's optimizers keep as plain 0-d tensors. Beside a 0-d parameter, only the name tells them from moments."""
+"""torch's optimizers keep these as plain 0-d tensors. For a 0-d parameter, only the name tells them from moments."""
 
 
 def as_list(given: Optimizers) -> list[Optimizer]:
@@ -49,7 +49,7 @@ def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 
 
 def saved_fields(encoded: Any) -> dict[str, Any]:
-    """Those of `named_state`, each still encoded."""
+    """Return the fields that `named_state` made, each still encoded, or raise if they are damaged."""
     match fields := _by_name(encoded):
         case {"class": str(), "groups": list(groups), "state": {"dict": state}, "other": {"dict": _}}:
             members: list[Any] = [_by_name(group).get("params") for group in groups]
@@ -123,7 +123,7 @@ def prepare(
 
 
 def _without_arrays(value: Any) -> Any:
-    """torch's `load_state_dict` fails on numpy arrays. `_as_saved` puts them back."""
+    """Replace numpy arrays by None, since torch's `load_state_dict` fails on them. `_as_saved` puts them back."""
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -143,7 +143,7 @@ def _as_saved(found: Any, saved: Any) -> Any:
 
 
 def _parameters(model: nn.Module, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, tuple[int, Tensor]]:
-    """By name, each with the number that it has in the optimizer's state dict."""
+    """Return the optimizer's parameters by name, each with the number that it has in the optimizer's state dict."""
     names, found = {id(x): name for name, x in stored_parameters(model).items()}, {}
     for group, numbered in zip(optimizer.param_groups, packed["param_groups"], strict=True):
         for parameter, number in zip(group["params"], numbered["params"], strict=True):
@@ -161,7 +161,7 @@ def _layout_of(tensor: torch.Tensor) -> Layout | None:
 
 
 def _layout(stored: StoredTensor, parameter: Tensor) -> Layout | None:
-    """State of the parameter's shape is laid out like it. Other state is as it was on this mesh, or else whole."""
+    """Choose a state tensor's layout: the parameter's if the shapes match, else the saved one, else replicated."""
     layout = _layout_of(parameter)
     if layout is None or stored.shape == parameter.shape:
         return layout

@@ -18,7 +18,7 @@ _LINE_SECONDS = 15.0
 
 @contextmanager
 def show_progress(label: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives the function to call with each further number of bytes that are done."""
+    """Yield a function that the job calls with each further number of bytes that it has done."""
     due, done = time.monotonic() + QUIET_SECONDS, 0
     bar: Progress | None = None
 

@@ -1,4 +1,4 @@
-"""The random state of one rank: torch's on the CPU and on the model's accelerator, Python's and numpy's."""
+"""Gets and sets one rank's random state: torch's on the CPU and on the model's accelerator, Python's and numpy's."""
 
 import random
 from typing import Any
@@ -16,7 +16,7 @@ def random_state(model: nn.Module) -> dict[str, Any]:
 
 
 def set_random_state(model: nn.Module, state: dict[str, Any]) -> None:
-    """A generator that `state` lacks is left alone, and the state of a device that is not in use is passed over."""
+    """Set the generators that `state` has. The state of a device that the model does not use is skipped."""
     if "cpu" in state:
         torch.set_rng_state(state["cpu"])
     if "python" in state:

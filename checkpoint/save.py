@@ -1,4 +1,4 @@
-"""`save`. All that ranks must tell each other is said before the first tensor is written."""
+"""Implements `save`. The ranks agree on the whole index before the first tensor is written."""
 
 import logging
 import secrets
@@ -30,7 +30,7 @@ from meshwright.comm.world import communicator
 from meshwright.tensor.dist_tensor import DistTensor
 
 _in_flight: WeakKeyDictionary[Communicator, dict[frozenset[int], "Saving"]] = WeakKeyDictionary()
-"""Each rank's background saves, by the ranks that must settle them together."""
+"""This holds each rank's background saves, by the ranks that must wait for them together."""
 
 
 def save(
@@ -42,13 +42,27 @@ def save(
     background: bool = False,
     progress: bool = True,
 ) -> "Saving":
-    """Store a model, its optimizer and the random state in the folder `path`. All ranks of the model's mesh call it.
+    """Store a model, its optimizer and the random state in a folder. All ranks of the model's mesh call it.
 
-    The checkpoint that is there stays whole until the new one has replaced it.
+    Each rank writes its own shards. A checkpoint that is there already stays whole until the new one has replaced it.
 
-    extra       more state by name: plain values, tensors, and objects that have a `state_dict`, such as a scheduler
-    background  return as soon as the state is copied to host memory; the result's `wait()` tells how it went
-    progress    False keeps a long save quiet
+    Args:
+        path: The folder, on a file system that all ranks share.
+        model: The model, sharded or plain.
+        optimizer: An optimizer of the model's parameters, or a list of them.
+        extra: More state by name: plain values, tensors, and objects that have a `state_dict`, such as a scheduler.
+        background: With True, return as soon as the state is copied to host memory. The result's `wait()` returns when
+            the checkpoint is in place, or raises what went wrong.
+        progress: With False, a long save prints nothing.
+
+    >>> def train():
+    ...     model = mw.parallelize(nn.Linear(4, 6), mw.Mesh({"fsdp": 2}))
+    ...     optimizer = torch.optim.AdamW(model.parameters())
+    ...     saving = mw.save("run", model, optimizer, extra={"step": 100}, background=True)
+    ...     saving.wait()  # Training may go on before this.
+    >>> _ = mw.simulate(train, 2)
+    >>> mw.load("run", nn.Linear(4, 6))
+    {'step': 100}
     """
     group = CheckpointGroup.of("mw.save", model := uncompiled(model))
     finish_background(group)
@@ -102,7 +116,7 @@ def save(
 
 
 class Saving:
-    """A save that may still be under way."""
+    """Represents a save that may still be under way."""
 
     def __init__(self, group: CheckpointGroup, transaction: SaveTransaction, files: list[str]) -> None:
         self._group, self._transaction, self._files = group, transaction, files
@@ -156,7 +170,7 @@ class Saving:
             raise
 
     def _write(self, files: dict[str, dict[str, Tensor]], shown: bool) -> None:
-        """Sends nothing, so that it can run in a thread."""
+        """Write this rank's files, and commit if they are the last. This sends nothing, so it can run in a thread."""
         transaction, sizes = (
             self._transaction,
             {file: sum(x.nbytes for x in tensors.values()) for file, tensors in files.items()},
@@ -187,7 +201,7 @@ class Saving:
 
 
 def finish_background(group: CheckpointGroup) -> None:
-    """Let this rank's background saves end, and raise the error of this team's if nobody has asked for that yet."""
+    """Let this rank's background saves end, and raise the error of this group's if nobody has waited for it yet."""
     savings = _in_flight.get(communicator(), {})
     for other in savings.values():
         if other._thread:

@@ -1,4 +1,4 @@
-"""Which rank writes which region, and into which file. All ranks work this out alike."""
+"""Decides which rank writes which region, and into which file. All ranks work this out alike."""
 
 from collections import defaultdict
 from itertools import product
@@ -17,12 +17,12 @@ FILE_BYTES = 256 * 2**20
 class SavePlanner:
     def __init__(self, group: CheckpointGroup) -> None:
         self.files: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        """What this rank writes."""
+        """This rank writes these tensors, by file name and key."""
         self._group, self._assigned_bytes = group, [0] * len(group.ranks)
         self._group_ranks = {rank: group_rank for group_rank, rank in enumerate(group.ranks)}
 
     def add_sharded(self, key: str, tensor: DistTensor) -> StoredTensor:
-        """Of the replicas of a region, the one with the least to write takes it. Call this before any `add_plain`."""
+        """Assign each region to the replica that has the least to write. Call this before any `add_plain`."""
         shape, layout = tensor._spec.shape, tensor.layout
         holders: dict[Region, list[int]] = defaultdict(list)
         for rank, region in layout.regions(shape).items():
@@ -36,7 +36,7 @@ class SavePlanner:
         return StoredTensor(tensor.dtype, shape, cuts, chunks, {"mesh": axes, "dims": layout.notation(len(shape))})
 
     def add_plain(self, key: str, tensor: Tensor) -> StoredTensor:
-        """This rank writes a plain tensor."""
+        """Assign a plain tensor to this rank."""
         chunk = (
             self._assign(key, tensor, self._group.group_rank, tensor.numel())
             if tensor.numel()

@@ -37,19 +37,19 @@ DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-"""By their names in safetensors."""
+"""These dtypes can be stored, under their names in safetensors."""
 
 BLOCK = 2**20
-"""The bytes under one checksum. It is part of the format."""
+"""One checksum covers this many bytes. The number is part of the format."""
 
 _MAPPED_BYTES = 64 * 2**20
 """Files are closed after this much has been read, because their mapped pages count as the process's memory."""
 
 _SAMPLE = 256
-"""Elements."""
+"""`StorageReader.sample` reads this many elements."""
 
 _REFUSALS = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
-"""How file systems say that they have no such operation. A failing or full disk says something else."""
+"""File systems say by these errors that they lack an operation. A failing or full disk raises others."""
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], save_id: str | None = None) -> None:
@@ -89,7 +89,7 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def _unless_refused() -> Iterator[None]:
-    """Network shares and mounted buckets often have no modes, and cannot flush a folder."""
+    """Ignore an operation that the file system lacks. Shares and buckets often have no modes, and flush no folders."""
     try:
         yield
     except OSError as error:
@@ -106,7 +106,7 @@ class StorageReader:
         self._mapped = 0
 
     def contents(self, file: str) -> dict[str, StoredTensor]:
-        """Each tensor of a file, from its header alone."""
+        """Describe each tensor of a file, from its header alone."""
         handle, found = self._opened(file)[0], {}
         for key in handle.keys():  # noqa: SIM118
             entry = handle.get_slice(key)
@@ -121,7 +121,7 @@ class StorageReader:
             self.verify_chunk(stored.dtype, chunk, chunk_region, part)
 
     def verify_chunk(self, dtype: torch.dtype, chunk: StoredChunk, chunk_region: Region, part: Region) -> None:
-        """`chunk_region` is the cell's own region, and `part` what is wanted of it."""
+        """Check a chunk's dtype, its shape and the checksums of `part`. `chunk_region` is the chunk's whole region."""
         tensor, where = self._tensor(chunk), f'{self.folder / chunk.file} is damaged: "{chunk.key}"'
         if (tensor.dtype, tensor.shape) != (dtype, extent(chunk_region)):
             raise CheckpointError(
@@ -143,7 +143,7 @@ class StorageReader:
             write_slice(LocalSlice(region, part), into, get_slice(LocalSlice(chunk_region, part), source))
 
     def sample(self, chunk: StoredChunk) -> Tensor:
-        """A few elements from the middle of a cell. The file is mapped, so only their page is read."""
+        """Return a few elements from the middle of a chunk. The file is mapped, so only their page is read."""
         flat = self._mapped_tensor(chunk).flatten()
         start = max(len(flat) - _SAMPLE, 0) // 2
         return flat[start : start + _SAMPLE]

@@ -1,4 +1,4 @@
-"""A tensor on disk is a grid. Each dim is cut into spans, and each cell of the grid is one tensor in one file."""
+"""Describes a tensor on disk as a grid of chunks. Each dim is cut into spans, and each chunk is a tensor in a file."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ class StoredTensor:
     dtype: torch.dtype
     shape: Shape
     cuts: tuple[tuple[Span, ...], ...]
-    """For each dim, non-empty spans that hold each of its indices once."""
+    """Each dim has non-empty spans that hold each of its indices once."""
     chunks: Sequence[StoredChunk]
-    """In row-major order."""
+    """The chunks are in row-major order."""
     layout: dict[str, Any] | None = None
-    """The mesh and the notation that a DistTensor had."""
+    """If it was a DistTensor, this has its mesh and its notation."""
 
     @staticmethod
     def whole(dtype: torch.dtype, shape: Shape, chunk: StoredChunk) -> "StoredTensor":
@@ -37,7 +37,7 @@ class StoredTensor:
         return StoredTensor(dtype, shape, cuts, [chunk] if all(shape) else [])
 
     def overlaps(self, region: Region) -> Iterator[tuple[StoredChunk, Region, Region]]:
-        """Each cell that has some of `region`, with the cell's own region and the part that they share."""
+        """Yield each chunk that has some of `region`, with the chunk's own region and the part that they share."""
         hits = [
             [(i, span, part) for i, span in enumerate(spans) if (part := intersect(span, wanted))]
             for spans, wanted in zip(self.cuts, region, strict=True)
@@ -54,14 +54,14 @@ def full_region(shape: Sequence[int]) -> Region:
 
 
 def local_region(tensor: Tensor) -> Region | None:
-    """What this rank holds of a tensor; None outside its mesh."""
+    """Return the region of a tensor that this rank holds, or None if the rank is outside its mesh."""
     if isinstance(tensor, DistTensor):
         return tensor.layout.region(tensor._spec.shape, communicator().rank)
     return full_region(tensor.shape)
 
 
 def concatenated(parts: Sequence[StoredTensor], dim: int) -> StoredTensor:
-    """`torch.cat` without reading anything."""
+    """Describe the `torch.cat` of stored tensors, without reading them."""
     first, dim = parts[0], dim % len(parts[0].shape)
     if len({part.cuts[:dim] + part.cuts[dim + 1 :] for part in parts}) > 1:
         raise ValueError(f"the shapes {sorted({part.shape for part in parts})} cannot be joined")
@@ -78,7 +78,7 @@ def concatenated(parts: Sequence[StoredTensor], dim: int) -> StoredTensor:
 
 
 def stacked(parts: Sequence[StoredTensor], dim: int) -> StoredTensor:
-    """`torch.stack` without reading anything."""
+    """Describe the `torch.stack` of stored tensors, without reading them."""
     dim %= len(parts[0].shape) + 1
     layers = [
         StoredTensor(

@@ -1,4 +1,4 @@
-"""Python values as JSON, with their types kept and their tensors set aside. Each JSON object is one tag."""
+"""Encodes Python values as JSON, and sets their tensors aside. A JSON object has one key, which names the type."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from meshwright.parallel.meta_init import is_uninitialized
 from meshwright.tensor.dist_tensor import DistTensor
 
 Allocator = Callable[[str, Any], Tensor]
-"""Gives the tensor that is to take a stored one, from its key and from what stands in its place now."""
+"""An allocator takes a stored tensor's key and the value that it will replace, and returns the tensor to fill."""
 
 _NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -28,7 +28,7 @@ _NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 class ValueEncoder:
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
-        """Each once, under the path at which it was first met."""
+        """Each tensor is here once, under the path at which it was first met."""
         self._keys: dict[int, str] = {}
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
@@ -79,7 +79,7 @@ class ValueEncoder:
 
 
 def decode(value: Any, allocate: Allocator, like: Any = None) -> Any:
-    """The value again, around tensors that are still to be filled. `like` is the value that it will replace."""
+    """Rebuild a value around tensors that are still to be filled. `like` is the value that it will replace."""
     match value:
         case list():
             olds = like if isinstance(like, list | tuple) and len(like) == len(value) else [None] * len(value)
@@ -144,7 +144,7 @@ def _is_hashable(encoded: Any) -> bool:
 
 
 def tensor_keys(value: Any) -> Iterator[str]:
-    """Those that an encoded value refers to."""
+    """Yield the keys of the tensors that an encoded value refers to."""
     match value:
         case {"tensor": key} | {"array": key}:
             yield key
@@ -157,7 +157,7 @@ def check_target(tensor: Tensor, name: str) -> None:
     """Refuse a tensor that is not simply values in memory."""
     if isinstance(tensor, DistTensor):
         if tensor.layout.partials:
-            raise CheckpointError(f'"{name}" has a pending reduction ("{tensor.layout}"). Reshard it first.')
+            raise CheckpointError(f'"{name}" is Partial ("{tensor.layout}"). Reshard it first.')
     elif nn.parameter.is_lazy(tensor):
         raise CheckpointError(f'"{name}" is lazy, and has no shape yet. Call the model once first.')
     elif type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:

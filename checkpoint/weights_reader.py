@@ -1,4 +1,4 @@
-"""The interface through which `load` reads model weights that another library has stored.
+"""Defines the interface through which `load` reads model weights that another library has stored.
 
 This package knows only its own format. An integration implements `WeightsReader` and registers it, and `load` then
 hands it every path that holds no checkpoint.
@@ -16,7 +16,7 @@ from meshwright.checkpoint.storage import StorageReader
 
 
 class WeightsReader(Protocol):
-    """One model's stored weights, opened on one rank. No method communicates or changes the model."""
+    """Gives access to one model's stored weights on one rank. No method communicates or changes the model."""
 
     storage: StorageReader
     """It reads the files that the tensors of `sources_for` lie in."""

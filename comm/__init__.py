@@ -1,1 +1,1 @@
-"""Everything that knows of processes: communicators, collectives, the check that ranks agree, and starting ranks."""
+"""Holds everything that knows of processes: starting ranks, sending between them, and reporting their faults."""

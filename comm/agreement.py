@@ -1,4 +1,4 @@
-"""The check that ranks agree on a value. `order_check` does the same for what they do next.
+"""Checks that ranks agree on a value. `order_check` does the same for what they do next.
 
 Values travel by `Communicator.share_text`, which runs between the hosts and never waits for a device. Only tensors
 that the host must not read are compared on their device.
@@ -41,7 +41,7 @@ def distinct_values(value: Any, ranks: Iterable[int], tag: str, *, agreed: bool 
 
 
 def all_values(value: Any, ranks: Sequence[int], tag: str) -> dict[int, Any]:
-    """Each rank's JSON value, on all of `ranks`, in their order."""
+    """Return each rank's JSON value on all of `ranks`, in their order."""
     found = {rank: other for other, holders in distinct_values(value, ranks, tag) for rank in holders}
     return {rank: found[rank] for rank in ranks}
 
@@ -52,15 +52,15 @@ def broadcast_value(value: Any, ranks: Sequence[int], tag: str) -> Any:
 
 
 def gather_values(value: Any, ranks: Sequence[int], tag: str) -> list[Any]:
-    """Each rank's JSON value, which may be long, on the first of `ranks` alone. The others get an empty list."""
+    """Return each rank's JSON value, which may be long, on the first of `ranks`. The others get an empty list."""
     text = json.dumps(value).encode()
     sizes, group = all_values(len(text), ranks, tag), Group.of(ranks, CPU)
     if communicator().rank != ranks[0]:
         post([(ranks[0], torch.frombuffer(bytearray(text), dtype=torch.uint8))], [], (tag,), group)()
         return []
-    rooms = {peer: bytearray(sizes[peer]) for peer in ranks[1:]}
-    post([], [(peer, torch.frombuffer(x, dtype=torch.uint8)) for peer, x in rooms.items()], (tag,), group)()
-    return [value, *map(json.loads, rooms.values())]
+    buffers = {peer: bytearray(sizes[peer]) for peer in ranks[1:]}
+    post([], [(peer, torch.frombuffer(x, dtype=torch.uint8)) for peer, x in buffers.items()], (tag,), group)()
+    return [value, *map(json.loads, buffers.values())]
 
 
 def require_same(value: str, ranks: Sequence[int], subject: str, remedy: str) -> None:
@@ -69,7 +69,7 @@ def require_same(value: str, ranks: Sequence[int], subject: str, remedy: str) ->
 
 
 def raise_if_different(values: Mapping[int, str], subject: str, remedy: str) -> None:
-    """The second half of `require_same`, for values that have travelled with others."""
+    """Raise as `require_same` does, for values that have already been exchanged."""
     holders: dict[str, list[int]] = {}
     for rank, value in values.items():
         holders.setdefault(value, []).append(rank)
@@ -78,7 +78,7 @@ def raise_if_different(values: Mapping[int, str], subject: str, remedy: str) -> 
 
 
 def require_same_on_device(tensors: Sequence[torch.Tensor], ranks: Sequence[int], subject: str, remedy: str) -> None:
-    """`require_same` for tensors on an accelerator, which the host does not read. The device stops if they differ."""
+    """Do `require_same` for tensors on an accelerator, without reading them. The device stops if they differ."""
     sums = []
     for x in tensors:
         words = x.detach().resolve_conj().contiguous().view(-1).view(_WORDS[min(x.itemsize, 4)])

@@ -1,4 +1,4 @@
-"""Fresh memory for pieces and messages."""
+"""Allocates memory for local shards and for messages."""
 
 import ctypes
 import mmap
@@ -23,18 +23,18 @@ _POOLED_BELOW = 32 * 2**20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-class _Thread(threading.local):
+class _ActivePool(threading.local):
     buffers: "BufferPool | None" = None
 
 
-_this_thread = _Thread()
+_active = _ActivePool()
 
 
 class BufferPool:
     """Lets `new_buffer` hand out CPU memory again once no tensor uses it. An accelerator's allocator does so anyway."""
 
-    PATIENCE = 4
-    """How many ages a buffer may go unused."""
+    MAX_IDLE_AGES = 4
+    """A buffer is dropped once it has gone unused through this many calls of `age`."""
 
     def __init__(self) -> None:
         self._by_size: dict[int, dict[torch.UntypedStorage, int]] = {}
@@ -42,17 +42,17 @@ class BufferPool:
 
     @contextmanager
     def activated(self) -> Iterator[None]:
-        before, _this_thread.buffers = _this_thread.buffers, self
+        before, _active.buffers = _active.buffers, self
         try:
             yield
         finally:
-            _this_thread.buffers = before
+            _active.buffers = before
 
     def age(self) -> None:
-        """Let go of what has not been handed out for a while. What is still in use then stays with its users."""
+        """Drop the buffers that have not been handed out for a while. Tensors that still use one keep it alive."""
         self._age += 1
         for size, found in self._by_size.items():
-            self._by_size[size] = {x: age for x, age in found.items() if age >= self._age - self.PATIENCE}
+            self._by_size[size] = {x: age for x, age in found.items() if age >= self._age - self.MAX_IDLE_AGES}
 
     def clear(self) -> None:
         self._by_size = {}
@@ -68,21 +68,21 @@ class BufferPool:
 
 
 def new_buffer(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """`like.new_empty(shape, dtype=dtype)`, from the `BufferPool` that are in use, if any."""
+    """Return `like.new_empty(shape, dtype=dtype)`, from this thread's active `BufferPool` if it has one."""
     dtype = dtype or like.dtype
     if (nbytes := prod(shape) * dtype.itemsize) < _POOLED_FROM or not like.is_cpu:
         return like.new_empty(shape, dtype=dtype)
-    buffers = _this_thread.buffers
+    buffers = _active.buffers
     return buffers.take(like, shape, dtype) if buffers and nbytes < _POOLED_BELOW else _new(like, shape, dtype)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's memory holds its values in order, so that it can be sent or received as it is."""
+    """Return whether a tensor's memory holds its values in order, so that it can be sent or received as it is."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _new(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A large CPU tensor asks Linux for huge pages, as numpy's arrays do.
+    """Allocate a CPU tensor. A large one asks Linux for huge pages, as numpy's arrays do.
 
     Otherwise the first touch of each small page takes longer than filling it does.
     """

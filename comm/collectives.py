@@ -1,4 +1,4 @@
-"""Native collectives on tensors of any dtype, with small ones fused into one call."""
+"""Runs native collectives on tensors of any dtype, and fuses small ones into one call."""
 
 from collections.abc import Callable, Sequence
 
@@ -34,7 +34,7 @@ def post_collective(calls: Sequence[CollectiveCall], tag: Tag, group: Group) -> 
 
 @injectable
 def all_gather(own: torch.Tensor, ranks: Sequence[int], tag: Tag) -> Callable[[], torch.Tensor]:
-    """Start telling all of `ranks` a small tensor. The returned function gives theirs, stacked in that order."""
+    """Start an all-gather of a small tensor. The returned function gives the tensors of `ranks`, stacked in order."""
     here, own = communicator(), own.contiguous()
     if len(ranks) == 1:
         return lambda: own.unsqueeze(0)
@@ -57,7 +57,7 @@ def all_gather(own: torch.Tensor, ranks: Sequence[int], tag: Tag) -> Callable[[]
 
 
 def _start(call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
-    """What is only moved travels as bytes, since back ends refuse dtypes such as float8 and int16."""
+    """Start one collective. Data that is not reduced travels as bytes, since back ends refuse float8 and int16."""
     agree_on_call(group, tag[0], call.kind)
     if call.kind in ("all-gather", "all-to-all"):
         call = CollectiveCall(call.kind, call.output.view(torch.uint8), call.input.view(torch.uint8))

@@ -1,4 +1,4 @@
-"""What the library asks of a back end: batches of sends and receives, four collectives, and short texts for checks."""
+"""Defines what the library asks of a back end: batches of sends and receives, four collectives, and short texts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -13,25 +13,25 @@ from meshwright.comm.recorded_order import RecordedOrder
 from meshwright.placement.topology import Topology
 
 Message = tuple[int, torch.Tensor]
-"""A peer, and the tensor that goes to it or is filled from it."""
+"""A message is a peer, and the tensor that goes to it or is filled from it."""
 
 Tag = tuple[object, ...]
-"""What a call is for, equal on all ranks that take part. Checks compare it, also as text, and errors print it."""
+"""A tag says what a call is for, alike on all ranks that take part. Checks compare its text, and errors print it."""
 
 Wait = Callable[[], None]
-"""Ends a call. On an accelerator it only makes the current stream wait, and the host goes on."""
+"""A wait ends a call. On an accelerator it only makes the current stream wait, and the host goes on."""
 
 ACTIVATIONS = "activations"
-"""The channel of everything but a wrapped model's parameters and gradients."""
+"""Everything but a wrapped model's parameters and gradients travels on this channel."""
 
 CPU = torch.device("cpu")
 
 RECORD_BYTES = 256
-"""The size of each message of a check. It is fixed, so that ranks in different checks can still read each other's."""
+"""Each message of a check has this fixed size, so that ranks in different checks can still read each other's."""
 
 
 class Group(NamedTuple):
-    """Ranks that communicate, for tensors on one kind of device. Calls are ordered within a group, and only there.
+    """Names ranks that communicate, for tensors on one kind of device. Calls are ordered only within a group.
 
     The same ranks form another group on each channel, so a call never waits behind one on another channel.
     """
@@ -42,26 +42,26 @@ class Group(NamedTuple):
 
     @staticmethod
     def of(ranks: Iterable[int], device: torch.device, channel: str = ACTIVATIONS) -> "Group":
-        """The group for point-to-point messages among these ranks, whose order does not matter to those."""
+        """Return the group for point-to-point messages among these ranks, in which their order does not matter."""
         return Group(tuple(sorted(ranks)), device, channel)
 
     @property
     def key(self) -> tuple[tuple[int, ...], str, str]:
-        """What is equal on all members, whose devices have different numbers."""
+        """The part of the group that is equal on all members, whose devices have different numbers."""
         return self.ranks, self.device.type, self.channel
 
 
 class CollectiveCall(NamedTuple):
-    """One collective on flat, contiguous tensors. An all-reduce works in place, so its input is its output."""
+    """Describes a collective on flat, contiguous tensors. An all-reduce works in place, so its input is its output."""
 
     kind: Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all"]
     output: torch.Tensor
     input: torch.Tensor
     op: str = "sum"
-    """For a reduction: "sum", "max" or "min"."""
+    """A reduction takes "sum", "max" or "min"."""
 
     def ring_bytes(self, ranks: Sequence[int], rank: int) -> int:
-        """What `rank` sends, and receives, if the call runs as a ring."""
+        """Return the bytes that `rank` sends, and also receives, if the call runs as a ring."""
         size = len(ranks)
         if self.kind != "all-reduce":
             return max(self.input.nbytes, self.output.nbytes) // size * (size - 1)
@@ -71,7 +71,7 @@ class CollectiveCall(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Counters:
-    """One rank's traffic. Subtract an earlier reading to get the traffic since.
+    """Counts one rank's traffic. Subtract an earlier reading to get the traffic since.
 
     A native collective counts as one message each way, with the bytes that a ring would carry.
     """
@@ -94,14 +94,14 @@ class Watcher:
     """Is told of a rank's communication before it starts, and may refuse it."""
 
     def messages(self, tag: str, bytes_received: int) -> None:
-        """A call that belongs to no plan."""
+        """Take note of a call that belongs to no reshard plan."""
 
     def attends(self, strategy: str) -> None:
-        """Attention over a split sequence, by "ring", "ulysses" or "hybrid"."""
+        """Take note of attention over a split sequence, by the strategy "ring", "ulysses" or "hybrid"."""
 
 
 class Communicator(ABC):
-    """One rank's connection to the others.
+    """Connects one rank to the others.
 
     Callers keep to NCCL's rules, the strictest among the back ends. A group's calls match by their order and run in
     it, so sends and receives that depend on each other share a batch. Two ranks start the calls that they have in
@@ -115,26 +115,26 @@ class Communicator(ABC):
         self.counters = Counters()
         self.watchers: tuple[Watcher, ...] = ()
         self.topology: Topology | None = None
-        """What reshards are planned for, unless they are given one."""
+        """Reshards are planned for this topology, unless they are given another."""
         self.checks_all = False
-        """Whether ranks compare every call."""
+        """If this is true, ranks compare every call before they make it."""
         self.checked: dict[frozenset[int], int] = {}
-        """Ranks that compare every call for now, each with the forward passes for which they will."""
+        """These sets of ranks compare every call for now, each for so many more forward passes."""
         self.orders: dict[frozenset[int], RecordedOrder] = {}
-        """What each set of ranks has done so far, if a model is wrapped on them or on more."""
+        """This records what each set of ranks has done so far, if a model is wrapped on them or on more ranks."""
         self.group_orders: dict[Group, RecordedOrder | None] = {}
-        """In which of those each group's calls are recorded."""
+        """This says in which of those records each group's calls go."""
         self._native: dict[torch.device, bool] = {}
         self._connected: set[object] = set()
 
     def is_native(self, device: torch.device) -> bool:
-        """Whether regular steps on this device are the back end's collectives, and not sends and receives."""
+        """Return whether regular steps on this device are the back end's collectives, and not sends and receives."""
         if (known := self._native.get(device)) is None:
             known = self._native[device] = settings.is_native(self.collectives, self._carrier(device))
         return known
 
     def checks(self, ranks: Iterable[int]) -> bool:
-        """Whether these ranks compare every call for now. All of them get the same answer."""
+        """Return whether these ranks compare every call for now. All of them get the same answer."""
         return self.checks_all or (bool(self.checked) and any(others.issuperset(ranks) for others in self.checked))
 
     def connect(self, group: Group, tag: Tag) -> None:
@@ -203,15 +203,15 @@ class Communicator(ABC):
         """Set up what the back end needs for a new group."""
 
     def _carrier(self, device: torch.device) -> torch.device:
-        """The kind of device whose back end carries this one's tensors."""
+        """Return the device whose back end carries this device's tensors."""
         return device
 
     def _makes_own(self, device: torch.device) -> bool:
-        """Whether groups on this device are groups of the back end. Sends on the CPU can share the default one."""
+        """Return whether a group on this device needs its own back end. Sends on the CPU can share the default one."""
         return self.is_native(device) or device.type != "cpu"
 
 
 def sharing_rounds(size: int) -> list[list[int]]:
-    """The rounds of `share_text` among `size` ranks. In each, a rank tells those so many places further on."""
+    """Return the rounds of `share_text` among `size` ranks, each as the distances to the peers that a rank tells."""
     steps = takewhile(lambda step: step < size, (4**k for k in count()))
     return [[distance for distance in (step, 2 * step, 3 * step) if distance < size] for step in steps]

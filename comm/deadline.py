@@ -1,4 +1,4 @@
-"""A time limit for calls into torch.distributed that would wait longer than they should."""
+"""Puts a time limit on calls into torch.distributed that would wait longer than they should."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:
-    """What `work` returns or raises, or else a TimeoutError. It then goes on, but does not hold up the exit."""
+    """Run `work` in a thread, and return its result. After a TimeoutError it goes on, but does not hold up the exit."""
     return _started(work).result(seconds)
 
 

@@ -1,4 +1,4 @@
-"""The communicator on torch.distributed."""
+"""Implements the communicator on torch.distributed: it starts calls, waits for them, and aborts after a fault."""
 
 import atexit
 import os
@@ -38,13 +38,14 @@ class TorchCommunicator(Communicator):
         self.group = dist.group.WORLD
         self.topology, self.checks_all = _topology(), settings.checks_all()
         self.device_meshes: dict[Any, Any] = {}
-        """Those that were converted to or from. Each owns process groups, and must not outlive this one."""
+        """This caches the DeviceMeshes of conversions. Each owns process groups, and must not outlive the default one.
+        """
         own = torch_compat.timeout_of(torch_compat.backend_of(self.group, next(iter(served_devices()))))
         self._timeout = settings.timeout_of(None) if "MESHWRIGHT_TIMEOUT" in os.environ or not own else own
         self._open: set[InFlight] = set()
-        """gloo abandons a message whose handle is dropped, and the peer would wait for it."""
+        """Calls are kept until their wait, since gloo abandons a message whose handle is dropped."""
         self._fault = ""
-        """After a fault, messages are left without a partner, and a later one could be taken for them."""
+        """After a fault every call raises this, since it could be paired with a message that the fault left over."""
         self._watchdog = watchdog()
         # Waiting for a group's missing member blocks a connection to the store, so the watchdog's is not used.
         self._groups = GroupRegistry(self.group, self._watchdog.store.clone(), self._timeout, self._connect_in_time)
@@ -66,13 +67,13 @@ class TorchCommunicator(Communicator):
             self._groups.close()
 
     def _require_same_settings(self) -> None:
-        """Ranks that differ in these would not reach the same check, so they compare them through the job's store."""
+        """Compare settings through the job's store, since ranks that differ in them would not reach the same check."""
         own = {
             "MESHWRIGHT_CHECK": str(int(self.checks_all)),
             "MESHWRIGHT_COLLECTIVES": self.collectives,
             "the hosts and links to plan for (MESHWRIGHT_PROFILE)": str(self.topology),
         }
-        rank, first = self._watchdog.first_said(own)
+        rank, first = self._watchdog.first_settings(own)
         for subject in (subject for subject in own if first[subject] != own[subject]):
             found = [(first[subject], [rank]), (own[subject], [self.rank])]
             raise CommunicationError(different_values(subject, found, "Set it alike on every host."))
@@ -84,7 +85,7 @@ class TorchCommunicator(Communicator):
         self._groups.create(group, tag, native=self.is_native(group.device))
 
     def _connect_in_time(self, make: Callable[[], T], ranks: Sequence[int], tag: Tag) -> T:
-        """Left to themselves, back ends try to connect for longer than the timeout."""
+        """Run `make` under the timeout. Left to themselves, back ends try to connect for longer."""
         waiting = self._watchdog.waiting = Waiting([r for r in ranks if r != self.rank], tag, time.monotonic())
         try:
             made = within(self._timeout.total_seconds(), make)
@@ -103,7 +104,7 @@ class TorchCommunicator(Communicator):
         return partial(self._wait, started, tag)
 
     def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
-        """gloo's collectives run operators of their own, which the program's dispatch modes must not see."""
+        """Start a collective. gloo's run operators of their own, which the program's dispatch modes must not see."""
         with torch_compat.without_dispatch_modes():
             started = self._post(self._groups.get(group).collective, (call,), group.ranks, tag)
 
@@ -114,7 +115,7 @@ class TorchCommunicator(Communicator):
         return wait
 
     def _compare(self, tags: dict[int, Tag], ranks: Sequence[int]) -> None:
-        """Before any data, since gloo aborts on too long a message, and takes too short a one silently."""
+        """Compare tags before sending data, since gloo aborts on a long message and accepts a short one silently."""
         texts: dict[int, Tag] = {peer: tuple(map(str, tag)) for peer, tag in tags.items()}
         self._trade(texts, texts, ranks)
 
@@ -198,6 +199,6 @@ class TorchCommunicator(Communicator):
 
 
 def _topology() -> Topology | None:
-    """torchrun's hosts, with the links of MESHWRIGHT_PROFILE if that is set. One host needs none."""
+    """Return torchrun's hosts, with the links of MESHWRIGHT_PROFILE if that is set. One host needs no topology."""
     hosts, profile = Topology.detect(), from_environment()
     return replace(profile.topology, ranks_per_host=hosts.ranks_per_host) if hosts and profile else hosts

@@ -1,4 +1,4 @@
-"""How errors word ranks, their calls and their differences."""
+"""Words ranks, their calls and their differences for error messages."""
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
@@ -11,13 +11,13 @@ def named(ranks: Sequence[int]) -> str:
 
 
 def describe(tag: Sequence[object]) -> str:
-    """A call's tag in words. A long one is cut short."""
+    """Return a call's tag as text, cut short if it is long."""
     more = f" and {len(tag) - 3} more" if len(tag) > 3 else ""
     return "; ".join(f"{part!s:.500}" for part in tag[:3]) + more
 
 
 def different_calls(first: int, tag: Sequence[object], second: int, other: Sequence[object]) -> str:
-    """Two ranks' tags, each by its title and the first part in which they differ."""
+    """Describe two ranks' calls, each by its tag's title and by the first part in which the tags differ."""
     place = next((i for i, (a, b) in enumerate(zip_longest(tag[1:], other[1:]), 1) if a != b), 1)
     calls = sorted([(first, tag), (second, other)], key=lambda pair: pair[0])
     lines = [f"  rank {rank}: {describe([parts[0], *parts[place : place + 1]])}" for rank, parts in calls]
@@ -25,12 +25,12 @@ def different_calls(first: int, tag: Sequence[object], second: int, other: Seque
 
 
 def different_values(subject: str, found: Iterable[tuple[object, Sequence[int]]], remedy: str) -> str:
-    """`found` has each value, with the ranks that have it."""
+    """Describe ranks that disagree on a value. `found` has each value, with the ranks that have it."""
     return _disagreement(subject, [(f"{value!r:.500}", ranks) for value, ranks in found], remedy)
 
 
 def different_events(found: Iterable[tuple[Sequence[object] | None, Sequence[int]]]) -> str:
-    """`found` has each event, or None for having finished, with the ranks that have it."""
+    """Describe ranks that disagree on what comes next. `found` has each event, or None if finished, with its ranks."""
     texts = [(repr(event[0]) if event else "finished", ranks) for event, ranks in found]
     alike = len({text for text, _ in texts}) < len(texts)
     remedy = (

@@ -1,4 +1,4 @@
-"""The groups of torch.distributed's back ends on which calls run: gloo's, an accelerator's, and a way between the two.
+"""Wraps the back ends that calls run on: gloo, an accelerator's, and gloo for an accelerator's tensors.
 
 `new_group` needs every rank of the job, or else members that have made equally many groups. So a group is made here
 straight from its back end, under keys in the job's store that only its members touch.
@@ -25,20 +25,20 @@ _UNUSED_TAG = 2**31 - 1
 
 @dataclass(eq=False, slots=True)
 class InFlight:
-    """A call that has started."""
+    """Holds a call that has started and has not been waited for."""
 
     works: list[tuple[dist.Work, Sequence[int]]]
-    """Each with the peers that it may be waiting for."""
+    """Each handle is paired with the peers that it may be waiting for."""
     tensors: object = None
-    """What must not be freed before the wait."""
+    """These must not be freed before the wait."""
     device: torch.device | None = None
-    """Set if the call runs on an accelerator, where a wait only orders streams."""
+    """It is set if the call runs on an accelerator, where a wait only orders streams."""
     then: Callable[[], None] | None = None
-    """What is left to do after the wait."""
+    """This is called after the wait."""
 
 
 class BackendGroup(ABC):
-    """Peers are named by their ranks in the job."""
+    """Runs calls on one group of a back end. Peers are named by their ranks in the job."""
 
     @abstractmethod
     def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight: ...
@@ -98,13 +98,13 @@ class GlooGroup(_OnBackend):
     def abort(self) -> None:
         """gloo's own `abort` does nothing. But a receive that times out closes all of a group's connections."""
         with suppress(RuntimeError):
-            room = torch.empty(1, device="cpu")
-            self.backend.recv_anysource([room], _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            buffer = torch.empty(1, device="cpu")
+            self.backend.recv_anysource([buffer], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 @dataclass(eq=False)
 class AcceleratorGroup(_OnBackend):
-    """A communicator of NCCL, or of another back end that runs on a device's streams, such as HCCL."""
+    """Runs calls on NCCL, or on another back end that uses a device's streams, such as HCCL."""
 
     device: torch.device
 
@@ -129,14 +129,14 @@ class AcceleratorGroup(_OnBackend):
         self.backend.shutdown()
 
     def is_broken(self) -> bool:
-        """Whether the back end has met an error, as when a peer's host is gone. torch then ends the process soon."""
+        """Return whether the back end has met an error, as when a peer's host is gone. torch then ends the process."""
         with suppress(AttributeError, RuntimeError):  # Not every back end tells.
             return self.backend.get_error().name != "SUCCESS"
         return False
 
 
 def _unrecorded(data: torch.Tensor) -> torch.Tensor:
-    """The same memory, as a tensor that CUDA's caching allocator does not know.
+    """Return the same memory as a tensor that CUDA's caching allocator does not know.
 
     NCCL's sends and receives call `record_stream`, after which freed memory is not reused until the device has caught
     up with the host. That call passes over foreign memory. The real tensor is instead kept until the wait, as torch
@@ -155,14 +155,14 @@ class ThroughHost(BackendGroup):
 
     def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight:
         copies = {id(data): data.cpu() for data in {id(data): data for _, data in sends}.values()}
-        rooms = [(peer, torch.empty_like(data, device="cpu")) for peer, data in receives]
-        started = self.host.send_and_receive([(peer, copies[id(data)]) for peer, data in sends], rooms)
-        return _copied_back(started, [(data, room) for (_, data), (_, room) in zip(receives, rooms, strict=True)])
+        buffers = [(peer, torch.empty_like(data, device="cpu")) for peer, data in receives]
+        started = self.host.send_and_receive([(peer, copies[id(data)]) for peer, data in sends], buffers)
+        return _copied_back(started, [(data, buffer) for (_, data), (_, buffer) in zip(receives, buffers, strict=True)])
 
     def collective(self, call: CollectiveCall) -> InFlight:
         given = call.input.cpu()
-        room = given if call.kind == "all-reduce" else torch.empty_like(call.output, device="cpu")
-        return _copied_back(self.host.collective(call._replace(output=room, input=given)), [(call.output, room)])
+        buffer = given if call.kind == "all-reduce" else torch.empty_like(call.output, device="cpu")
+        return _copied_back(self.host.collective(call._replace(output=buffer, input=given)), [(call.output, buffer)])
 
     def abort(self) -> None:
         self.host.abort()
@@ -170,8 +170,8 @@ class ThroughHost(BackendGroup):
 
 def _copied_back(started: InFlight, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> InFlight:
     def copy() -> None:
-        for data, room in pairs:
-            data.copy_(room)
+        for data, buffer in pairs:
+            data.copy_(buffer)
 
     started.then = copy
     return started
@@ -189,7 +189,7 @@ def through_host(host: GlooGroup, device: torch.device) -> ThroughHost:
 def new_accelerator_group(
     name: str, store: dist.Store, ranks: Sequence[int], rank: int, device: torch.device, timeout: timedelta, label: str
 ) -> AcceleratorGroup:
-    """A group of the back end called `name`. It connects at once, since a first batch may leave members out."""
+    """Make a group of the back end called `name`. It connects at once, since a first batch may leave members out."""
     module = torch.get_device_module(device)
     module.set_device(device)  # Each thread has its own.
     module.empty_cache()  # The back end allocates outside torch's cache, maybe at the peak of the first backward.

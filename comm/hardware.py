@@ -1,4 +1,4 @@
-"""What a kind of device can do, from a data sheet or from `meshwright calibrate`."""
+"""Describes what a kind of device can do, from a data sheet or from `meshwright calibrate`."""
 
 import json
 import os
@@ -16,21 +16,21 @@ _FORMAT = 1
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Rates are per second and per rank, and are those that a program gets, not peaks."""
+    """Describes a device and its links. Rates are per second and per rank, and are sustained ones, not peaks."""
 
     name: str
     memory: int
-    """Bytes."""
+    """The device has this many bytes."""
     flops_16: float
-    """Of matrix products in 16 bits."""
+    """Matrix products in 16 bits reach this rate."""
     flops_32: float
     attention_share: float
-    """The part of those rates that attention reaches."""
+    """Attention reaches this fraction of the rates of matrix products."""
     memory_bandwidth: float
     operator_seconds: float
-    """The host's time for an operator on DistTensors."""
+    """The host takes this long for an operator on DistTensors."""
     accelerator: bool
-    """Whether kernels and messages run beside the host and each other. On a CPU they all take the same cores."""
+    """If true, kernels and messages overlap with the host and each other. On a CPU they all take the same cores."""
     topology: Topology
 
     def __post_init__(self) -> None:
@@ -50,7 +50,7 @@ class Profile:
 
 
 def _from_sheet(name: str, memory: float, flops_16: float, flops_32: float, bandwidth: float, *links: float) -> Profile:
-    """The shares of the peaks, and the host's time, are round guesses."""
+    """Make a profile from a data sheet's peaks. The fractions of them, and the host's time, are round guesses."""
     topology = replace(nominal(8), intra_bandwidth=links[0], inter_bandwidth=links[1])
     return Profile(name, int(memory), 0.65 * flops_16, 0.65 * flops_32, 0.6, 0.8 * bandwidth, 30e-6, True, topology)
 
@@ -60,12 +60,12 @@ PRESETS = {
     "h100": _from_sheet("NVIDIA H100 SXM", 80e9, 989e12, 67e12, 3350e9, 450e9, 50e9),
     "h200": _from_sheet("NVIDIA H200 SXM", 141e9, 989e12, 67e12, 4800e9, 450e9, 50e9),
 }
-"""Peaks without sparsity from NVIDIA's "A100", "H100" and "H200 Tensor Core GPU" data sheets, and half of NVLink's
-two-way rate. The hosts are assumed: 8 GPUs, each with a network card of 200 Gb/s (A100) or 400 Gb/s."""
+"""The peaks are those without sparsity in NVIDIA's "A100", "H100" and "H200 Tensor Core GPU" data sheets, with half of
+NVLink's two-way rate. The hosts are assumed: 8 GPUs, each with a network card of 200 Gb/s (A100) or 400 Gb/s."""
 
 
 def profile_for(given: object) -> Profile:
-    """A preset or a file. With None, the file that MESHWRIGHT_PROFILE names, or else the H100."""
+    """Return a preset, or read a file. With None, take the file that MESHWRIGHT_PROFILE names, or else the H100."""
     if given is None:
         return from_environment() or PRESETS["h100"]
     if not isinstance(given, str | os.PathLike):

@@ -1,10 +1,10 @@
-"""Copying a small tensor from the host to a device, without making the host wait."""
+"""Copies a small tensor from the host to a device, without making the host wait."""
 
 import torch
 
 
 def to_device(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    """`tensor.to(device)`, but the host goes on while the device is busy. The caller may change `tensor` at once.
+    """Return `tensor.to(device)` without waiting for a busy device. The caller may change `tensor` at once.
 
     An ordinary copy to a GPU, as in `torch.tensor(values, device=...)` or `x[cpu_indices]`, waits for all that the
     stream has queued. A copy from pinned memory is only queued itself. It records its stream with torch's caching host

@@ -1,4 +1,4 @@
-"""Ranks as real processes on this machine."""
+"""Runs ranks as real processes on one host. This is the parent's side, and `launched.py` is a rank's."""
 
 import math
 import multiprocessing
@@ -32,10 +32,23 @@ _POLL = 0.25
 
 
 def launch(fn: Callable[..., T], world_size: int, *args: Any, timeout: float | None = None) -> list[T]:
-    """Run `fn(*args)` on `world_size` new processes, joined by torch.distributed, and return each rank's result.
+    """Run a function on new local processes that torch.distributed joins, and return each rank's result.
 
-    `fn`, `args` and the results are pickled. Every rank starts from the caller's random state. A rank waits `timeout`
-    seconds at most for another, also once it has returned. If one fails, all are ended and its error is raised here.
+    Every rank starts from the caller's random state. If one fails, all are ended and its error is raised here. A script
+    must call this under `if __name__ == "__main__":`, since each rank imports it.
+
+    Args:
+        fn: The function that each rank calls. It and its results are pickled.
+        world_size: The number of processes.
+        *args: The arguments of `fn`, which are pickled too.
+        timeout: The seconds that a rank waits for another at most, also once it has returned. The default is
+            MESHWRIGHT_TIMEOUT, or else 600.
+
+    >>> def work(size):
+    ...     x = mw.ones(size, layout=mw.Layout(mw.Mesh({"dp": 2}), "dp"))
+    ...     return len(x.to_local()), x.sum().item()
+    >>> mw.launch(work, 2, 5)
+    [(3, 5.0), (2, 5.0)]
     """
     world_size, limit = integer(world_size, "world_size", 1), timeout_of(timeout)
     LAUNCHED_RANKS.check(world_size, "launch's world_size")
@@ -47,13 +60,13 @@ def launch(fn: Callable[..., T], world_size: int, *args: Any, timeout: float | N
         raise CommunicationError(
             f"launch cannot send its function and arguments to new processes: {error}. mw.simulate takes any function."
         ) from error
-    ranks: list[_Process] = []
+    ranks: list[_RankProcess] = []
     patience = 0.0
     with tempfile.TemporaryDirectory(prefix="meshwright-") as folder:
         Path(folder, launched.JOB).write_bytes(job)
         try:
             for rank in range(world_size):
-                ranks.append(_Process(rank, world_size, Path(folder), limit))
+                ranks.append(_RankProcess(rank, world_size, Path(folder), limit))
                 ranks[-1].start()
             results = _collect(ranks, limit.total_seconds())
             patience = limit.total_seconds()
@@ -62,8 +75,8 @@ def launch(fn: Callable[..., T], world_size: int, *args: Any, timeout: float | N
             _stop(ranks, patience)
 
 
-class _Process:
-    """One rank, as its parent sees it."""
+class _RankProcess:
+    """Represents one rank in its parent process."""
 
     def __init__(self, rank: int, world_size: int, folder: Path, timeout: timedelta) -> None:
         self.rank, self.folder = rank, folder
@@ -77,40 +90,40 @@ class _Process:
         self._far_end.close()
 
     def report(self) -> tuple[Any, BaseException | None] | None:
-        """Its result and its error, or None while it runs."""
+        """Return the rank's result and its error, or None while it runs."""
         # The rank's own children, such as a DataLoader's workers, may keep the pipe open after it has died.
         alive = self.process.is_alive()
         if not self.pipe.poll():
-            return None if alive else (None, self._death())
+            return None if alive else (None, self._exit_error())
         try:
             data = self.pipe.recv_bytes()
         except (EOFError, ConnectionError):
-            return None, self._death()
+            return None, self._exit_error()
         return pickle.loads(data)
 
-    def _death(self) -> CommunicationError:
+    def _exit_error(self) -> CommunicationError:
         self.process.join(GRACE)
         if (code := self.process.exitcode) is not None and code < 0:
             hint = " That is also how a process ends when memory runs out." * (code == -signal.SIGKILL)
             name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-            return CommunicationError(f"Rank {self.rank} was ended by {name}.{hint}{self._last_words()}")
+            return CommunicationError(f"Rank {self.rank} was ended by {name}.{hint}{self._written_stack()}")
         if launched.stack_file(self.folder, self.rank).exists():
             return CommunicationError(f"Rank {self.rank} exited with code {code} before its function returned.")
         return CommunicationError(f"Rank {self.rank} exited with code {code} while it was starting. {IMPORTABLE}")
 
     def stack(self) -> str:
-        """Ask it to end, which makes it write where it is."""
+        """Terminate the rank, which makes it write its stack, and return that stack."""
         self.process.terminate()
         self.process.join(GRACE / 2)
-        return self._last_words()
+        return self._written_stack()
 
-    def _last_words(self) -> str:
+    def _written_stack(self) -> str:
         path = launched.stack_file(self.folder, self.rank)
         text = path.read_text(errors="replace").strip() if path.exists() else ""
         return text and f"\nOn rank {self.rank}:\n{text}"
 
 
-def _collect(ranks: Sequence[_Process], timeout: float) -> list[Any]:
+def _collect(ranks: Sequence[_RankProcess], timeout: float) -> list[Any]:
     results, running = {}, list(ranks)
     effect: BaseException | None = None
     deadline = math.inf
@@ -134,12 +147,12 @@ def _collect(ranks: Sequence[_Process], timeout: float) -> list[Any]:
 
 
 def _is_lost_connection(error: BaseException) -> bool:
-    """Such an error from the program's own use of torch.distributed is mostly the effect of another rank's fault."""
+    """Return whether an error is torch.distributed's own. Those are mostly the effect of another rank's fault."""
     from_gloo = type(error) is RuntimeError and "gloo" in str(error).lower()
     return not isinstance(error, MeshwrightError) and (from_gloo or isinstance(error, dist.DistError))
 
 
-def _stop(ranks: Sequence[_Process], patience: float) -> None:
+def _stop(ranks: Sequence[_RankProcess], patience: float) -> None:
     started, deadline = [rank.process for rank in ranks if rank.process.pid], time.monotonic() + patience
     try:
         for rank in ranks:

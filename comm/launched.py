@@ -1,4 +1,4 @@
-"""The life of a process that `launch` has started."""
+"""Runs inside each process that `launch` has started: it joins the others, calls the function, and reports back."""
 
 import faulthandler
 import multiprocessing
@@ -21,14 +21,14 @@ from meshwright.comm.process_group import initialise
 from meshwright.comm.serialization import IMPORTABLE, dumps
 
 JOB = "job"
-"""The file with the function, its arguments and the caller's state."""
+"""This file has the function, its arguments and the caller's state."""
 
 GRACE = 2.0
-"""Seconds for stragglers: a cause that is reported after its effect, or a peer still reading a last message."""
+"""This many seconds are allowed for a cause that is reported after its effect, or a peer that reads a last message."""
 
 
 def stack_file(folder: Path, rank: int) -> Path:
-    """Where a rank writes its stack when it crashes, or is asked to end."""
+    """Return the file to which a rank writes its stack when it crashes or is terminated."""
     return folder / f"stack-{rank}"
 
 

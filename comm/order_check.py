@@ -1,4 +1,4 @@
-"""The check that ranks do the same things in the same order, for which a steady step sends nothing."""
+"""Checks that ranks do the same things in the same order. A step that repeats the recorded order sends nothing."""
 
 import json
 
@@ -12,7 +12,7 @@ _FINISHED = OrderEvent("finished")
 
 
 def recorded_order(ranks: frozenset[int]) -> RecordedOrder:
-    """The record of these ranks. All their wrapped models share it, so it also shows which model comes next."""
+    """Return the record of these ranks. All their wrapped models share it, so it also shows which model comes next."""
     orders = communicator().orders
     return orders.get(ranks) or orders.setdefault(ranks, RecordedOrder(list(ranks)))
 

@@ -1,4 +1,4 @@
-"""The watchdog's part in checking the order of events: finding ranks that wait for others which have gone on.
+"""Lets the watchdog find ranks that wait to compare an event with others that have already gone on.
 
 A rank whose event was not predicted waits to compare it. If that takes long, it writes its position to the store. A
 rank that has passed this position without comparing did the predicted event there, so the two differ. It says so, all
@@ -15,17 +15,18 @@ from meshwright.comm.fingerprint import digest
 from meshwright.comm.recorded_order import OrderEvent, RecordedOrder
 
 READERS = 8
-"""How many ranks read what all have written, and tell the rest. If all did, they would overload the store."""
+"""This many ranks read what all have written, and tell the rest. If all did, they would overload the store."""
 
 
 class OrderWatch:
     def __init__(self, rank: int, patience: float) -> None:
         self._rank, self._patience = rank, patience
         self._reported: dict[str, tuple[int, float]] = {}
-        """For each key under which this rank has added its event: as which one of the ranks, and when."""
+        """For each key under which this rank has added its event, this has its place among the writers, and the time.
+        """
 
     def look(self, store: dist.Store, order: RecordedOrder, *, held_up: bool) -> str | None:
-        """The error, once the ranks are known to differ. `held_up` says that this rank has been waiting for a while."""
+        """Return the error once the ranks are known to differ. `held_up` says that this rank has waited for a while."""
         # The main thread moves on meanwhile, and it sets `compared` before `position`.
         position, comparing, compared = order.position, order.comparing, order.compared
         key = f"order/{digest([order.ranks])}"

@@ -1,4 +1,4 @@
-"""Tensors of any dtype and strides as the flat bytes that a communicator carries."""
+"""Sends and receives tensors of any dtype and strides, as the flat bytes that a communicator carries."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ def post(sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group:
 
 
 def post_round(sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group, fuse_below: int) -> Wait:
-    """`post` for a round of plans, of which watchers have heard already."""
+    """Do `post` for one round of reshard plans, which watchers have already been told of."""
     agree_on_call(group, tag[0], "messages")
     outgoing = []
     packed: dict[tuple[int, ...], torch.Tensor] = {}
@@ -62,7 +62,7 @@ def _messages(items: Sequence[Message], fuse_below: int) -> Iterator[tuple[int, 
 
 
 def _buffer(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]]:
-    """A message's bytes, and the (slot, tensor) pairs to copy between. A lone dense tensor is its own message."""
+    """Return a message's bytes, and the (slot, tensor) pairs to copy between. A lone dense tensor needs no copy."""
     first = tensors[0]
     if len(tensors) == 1 and is_plain(first):
         return first.as_strided((first.numel(),), (1,)).view(torch.uint8), []

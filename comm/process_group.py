@@ -1,4 +1,4 @@
-"""torch.distributed's default group: which device a rank takes, how the group starts and ends, and its watchdog."""
+"""Starts and ends torch.distributed's default group and its watchdog, and chooses each rank's device."""
 
 import atexit
 import itertools
@@ -21,7 +21,7 @@ from meshwright.comm.error_texts import named
 from meshwright.comm.watchdog import Watchdog
 
 EXIT_SECONDS = 10.0
-"""How long closing a group may wait for its other members, and aborting one for the device."""
+"""Closing a group may wait this long for its other members, and aborting one may wait this long for the device."""
 
 _numbers = itertools.count()
 _current: "tuple[weakref.ref[dist.ProcessGroup], Watchdog] | None" = None
@@ -87,7 +87,7 @@ def initialise(
 
 
 def served_devices() -> dict[str, str]:
-    """The name of the default group's back end for each type of device."""
+    """Return the name of the default group's back end for each type of device."""
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
 
 
@@ -97,14 +97,14 @@ def non_gloo_backends() -> dict[str, str]:
 
 
 def rank_device() -> torch.device:
-    """The accelerator for which the default group has a back end, or else the CPU."""
+    """Return the accelerator for which the default group has a back end, or else the CPU."""
     kinds = non_gloo_backends() if dist.is_initialized() else {}
     kind = next((kind for kind in kinds if kind != "cpu"), None)
     return torch.device(kind, torch.get_device_module(kind).current_device()) if kind else torch.device("cpu")
 
 
 def watchdog() -> Watchdog:
-    """That of the default group. For a group that the program has started itself, it starts now."""
+    """Return the default group's watchdog. For a group that the program has started itself, it starts now."""
     group = dist.group.WORLD
     assert group is not None
     if _current and _current[0]() is group:
@@ -125,7 +125,7 @@ def _start_watchdog(store: dist.Store, lasting: bool) -> Watchdog:
 
 
 def _identity(device: torch.device) -> str:
-    """Equal for two ranks only if NCCL would take theirs for one device. Each may see its own as number 0."""
+    """Return a text that is equal for two ranks only if NCCL sees one device. Each may call its own number 0."""
     uuid = getattr(torch.get_device_module(device).get_device_properties(device), "uuid", device.index)
     return f"{os.environ.get('NCCL_HOSTID') or socket.gethostname()}/{uuid}"
 
@@ -168,7 +168,7 @@ def _meet(store: dist.Store, rank: int, world_size: int, seconds: float, device:
 
 @atexit.register
 def _tell_torchrun() -> None:
-    """Its summary, the last thing on the screen, shows a traceback only if the rank has left one in a file."""
+    """Write this rank's uncaught error to torchrun's file. Otherwise its final summary shows no traceback."""
     error, path = getattr(sys, "last_value", None), os.environ.get("TORCHELASTIC_ERROR_FILE")
     if isinstance(error, Exception) and path and not os.path.exists(path):
         from torch.distributed.elastic.multiprocessing.errors import record
@@ -181,7 +181,7 @@ def _tell_torchrun() -> None:
 
 
 def _shut_down() -> None:
-    """Closing NCCL waits for the host's other ranks. After an error here, those are waiting for this one instead."""
+    """Destroy the default group. After an error, abort it: closing NCCL would wait for ranks that wait for us."""
     if (group := dist.group.WORLD) is None:
         return
     on_devices = [torch_compat.backend_of(group, kind) for kind in non_gloo_backends()]

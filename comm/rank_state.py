@@ -1,4 +1,4 @@
-"""The process-wide state that each rank must have to itself."""
+"""Saves and restores the process-wide state that each rank must have to itself."""
 
 import random
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _STATE: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
 
 
 class RankState:
-    """A snapshot of the random generators, the default dtype and the attention backend flags.
+    """Takes a snapshot of the random generators, the default dtype and the attention backend flags.
 
     `devices` says whose generators it holds beside the CPU's: those of all accelerators, of none, or of the current
     one. That last is restored to whichever is current then, as each rank of `launch` has another.
@@ -48,7 +48,7 @@ class RankState:
 
 
 def _accelerator() -> Any:
-    """The module of the accelerator that this process can use, such as `torch.cuda`, or None."""
+    """Return the module of the accelerator that this process can use, such as `torch.cuda`, or None."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     module = torch.get_device_module(kind) if kind else None
     return module if hasattr(module, "current_device") else None

@@ -1,4 +1,4 @@
-"""What one set of ranks has done, as a sequence of events, and a prediction of those to come.
+"""Records what one set of ranks has done as a sequence of events, and predicts the events to come.
 
 All ranks of the set have the same record, so they predict the same. That serves prefetching, and it lets ranks check
 their order without a message: those that do what was predicted agree, and one that does not knows it.
@@ -8,22 +8,22 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _KEPT = 2**16
-"""How many events are remembered at least. A step that has more than this is never predicted in full."""
+"""At least this many events are remembered. A step that has more is never predicted in full."""
 
 
 class OrderEvent(NamedTuple):
-    """Something that all ranks must do in one order, such as gathering a unit."""
+    """Names something that all ranks must do in one order, such as all-gathering an FSDP unit."""
 
     text: str
-    """What an error calls it."""
+    """An error calls the event by this text."""
     detail: str = ""
-    """What else tells it from another event."""
+    """This tells apart events that have the same text."""
     joinable: bool = False
-    """Whether a rank that has finished its own calls can take part in it all the same."""
+    """If true, a rank that has finished its own calls can still take part in it."""
 
 
 class RecordedOrder:
-    """It predicts that what followed the longest earlier repeat of the latest events will follow again.
+    """Predicts that what followed the longest earlier repeat of the latest events will follow again.
 
     So a loop is predicted without a miss from its third round on, whatever it holds, and a plain one from its second.
     """
@@ -31,17 +31,17 @@ class RecordedOrder:
     def __init__(self, ranks: Sequence[int]) -> None:
         self.ranks = sorted(ranks)
         self.models = 0
-        """How many models have been wrapped on these ranks."""
+        """This many models have been wrapped on these ranks."""
         self.passes = 0
-        """How many passes those models have ended."""
+        """Those models have ended this many passes."""
         self.position = 0
-        """How many events there have been."""
+        """There have been this many events."""
         self.compared = -1
-        """The last position at which the ranks told each other their events."""
+        """The ranks last told each other their events at this position."""
         self.was_predicted = False
-        """Whether the latest event was the predicted one."""
+        """This is true if the latest event was the predicted one."""
         self.comparing: OrderEvent | None = None
-        """The event that this rank is telling the others now, because it was not predicted."""
+        """This rank is telling the others this event now, because it was not predicted."""
         # One character for each event, so that str's search finds the repeats.
         self._history, self._next = "", 0
         self._characters: dict[OrderEvent, str] = {}
@@ -52,12 +52,12 @@ class RecordedOrder:
         return self._events[ord(self._history[self._next])] if self._next else None
 
     def upcoming(self) -> Iterator[OrderEvent]:
-        """The predicted events, for one round of the loop."""
+        """Return the predicted events, for one round of the loop."""
         history = self._history
         return (self._events[ord(history[i])] for i in range(self._next or len(history), len(history)))
 
     def at(self, position: int) -> OrderEvent:
-        """The event at an earlier position."""
+        """Return the event at an earlier position."""
         history, back = self._history, self.position - position
         return self._events[ord(history[-back])] if back <= len(history) else OrderEvent("gone on")
 
@@ -79,7 +79,7 @@ class RecordedOrder:
         self._next = self._next + 1 if self.was_predicted and not full else self._after_longest_repeat()
 
     def _after_longest_repeat(self) -> int:
-        """Where the history went on after its longest ending that it also has earlier; 0 if there is none."""
+        """Find the longest suffix of the history that also occurs earlier, and return the index after that, or 0."""
         history, found = self._history, 0
         shortest, longest = 1, len(self._history) - 1
         while shortest <= longest:

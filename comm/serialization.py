@@ -1,4 +1,4 @@
-"""How functions and values reach a new process, from a script or from a notebook."""
+"""Pickles functions and values for a new process, from a script or from a notebook."""
 
 import os
 import pickle
@@ -17,7 +17,7 @@ _hiding = threading.Lock()
 
 
 def dumps(value: Any) -> bytes:
-    """Functions and classes go by name if the other process can import them, and otherwise with their code."""
+    """Pickle a value. Functions and classes go by name if a new process can import them, and else with their code."""
     if _has_script():
         with suppress(pickle.PicklingError, AttributeError):
             return pickle.dumps(value)
@@ -28,7 +28,7 @@ def dumps(value: Any) -> bytes:
 
 @contextmanager
 def without_missing_script() -> Iterator[None]:
-    """A new process runs its parent's script first, even if that is only called "<stdin>"."""
+    """Hide the path of a main script that is no file, such as "<stdin>". A new process would try to run it."""
     with _hiding:
         names = vars(sys.modules["__main__"])
         hidden = {"__file__": names.pop("__file__")} if "__file__" in names and not _has_script() else {}

@@ -1,4 +1,4 @@
-"""Many ranks inside one process.
+"""Runs many ranks inside one process.
 
 Each rank is a thread, but only one runs at a time, until it has to wait for a message. So a run is deterministic,
 and a state in which no rank can go on is a deadlock that can be reported at once.
@@ -23,22 +23,34 @@ from meshwright.comm.communicator import CPU, CollectiveCall, Communicator, Grou
 from meshwright.comm.error_texts import describe, different_calls
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.settings import timeout_of
-from meshwright.comm.simulated_groups import Batch, Joint, Network, SimulatedCall
+from meshwright.comm.simulated_groups import SimulatedBatch, SimulatedCall, SimulatedCollective, SimulatedNetwork
 from meshwright.comm.world import this_thread
 
 T = TypeVar("T")
 
 
 def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
-    """Run `fn(*args)` as `world_size` ranks in this process, and return each rank's result, in order.
+    """Run a function as several ranks inside this process, and return each rank's result, in order.
 
-    Every rank gets its own copy of `args` and of the caller's random state. What `fn` reaches through a closure or
-    a global is shared, so pass models and tensors that need gradients as arguments. The first error is raised here.
+    Every rank starts from the caller's random state. The first error is raised here, and a deadlock is reported at
+    once.
+
+    Args:
+        fn: The function that each rank calls. What it reaches through a closure or a global is shared by all ranks.
+        world_size: The number of ranks.
+        *args: The arguments of `fn`, of which each rank gets a deep copy. Pass models and tensors that need gradients
+            this way.
+
+    >>> def work(whole):
+    ...     x = mw.distribute(whole, mw.Layout(mw.Mesh({"dp": 2}), "dp"))
+    ...     return x.to_local().tolist(), x.sum().item()
+    >>> mw.simulate(work, 2, torch.arange(4))
+    [([0, 1], 6), ([2, 3], 6)]
     """
-    ranks: list[_Rank] = []
-    network = Network()
+    ranks: list[_SimulatedRank] = []
+    network = SimulatedNetwork()
     for number in range(SIMULATED_RANKS.check(integer(world_size, "world_size", 1), "simulate's world_size")):
-        ranks.append(_Rank(number, world_size, ranks, network, fn, copy.deepcopy(args)))
+        ranks.append(_SimulatedRank(number, world_size, ranks, network, fn, copy.deepcopy(args)))
     caller, patience = RankState(), timeout_of(None).total_seconds()
     unlocked = _unlock_cached_properties()
     try:
@@ -60,7 +72,7 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
 
 
 def _unlock_cached_properties() -> bool:
-    """Before Python 3.12, all instances share a lock. A rank that waited in such a property would stop the others."""
+    """Disable the lock that a `cached_property` has before Python 3.12. A rank that waited in one would stop all."""
     if sys.version_info >= (3, 12) or hasattr(functools.cached_property, "lock"):
         return False
     lock = property(lambda _: nullcontext(), lambda self, value: vars(self).update(lock=value))
@@ -72,14 +84,20 @@ class _Cancelled(BaseException):
     """Unwinds a waiting rank after another has failed."""
 
 
-class _Rank(Communicator):
+class _SimulatedRank(Communicator):
     def __init__(
-        self, rank: int, size: int, ranks: list["_Rank"], network: Network, fn: Callable[..., Any], args: Any
+        self,
+        rank: int,
+        size: int,
+        ranks: list["_SimulatedRank"],
+        network: SimulatedNetwork,
+        fn: Callable[..., Any],
+        args: Any,
     ) -> None:
         super().__init__(rank, size)
         self.ranks, self.network, self.checks_all = ranks, network, True
-        self.told: dict[int, deque[Tag]] = {}
-        """For each peer, the tags of the calls that this rank has started and that peer has not."""
+        self.unmatched: dict[int, deque[Tag]] = {}
+        """For each peer, these are the tags of the calls that this rank has started and that peer has not."""
         self.awaited: SimulatedCall | None = None
         self.finished = self.cancelled = False
         self.result: Any = None
@@ -130,19 +148,19 @@ class _Rank(Communicator):
 
     def share_text(self, text: str, ranks: Sequence[int], tag: Tag) -> dict[str, list[int]]:
         self.compare(ranks, tag)
-        call = Joint(self.rank, Group(tuple(ranks), CPU, "checks"), tag, text)
+        call = SimulatedCollective(self.rank, Group(tuple(ranks), CPU, "checks"), tag, text)
         self._started(call)()
         return call.texts
 
     def _start(self, sends: Sequence[Message], receives: Sequence[Message], tag: Tag, group: Group) -> Wait:
-        batch = Batch(self.rank, group, tag, sends, receives)
+        batch = SimulatedBatch(self.rank, group, tag, sends, receives)
         if strangers := [peer for peer in batch.peers if peer == self.rank or peer not in group.ranks]:
             raise CommunicationError(f"Rank {self.rank} cannot talk to ranks {strangers} in the group {group.ranks}.")
         self._compare(dict.fromkeys(batch.peers, tag), group.ranks)
         return self._started(batch)
 
     def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
-        return self._started(Joint(self.rank, group, tag, call))
+        return self._started(SimulatedCollective(self.rank, group, tag, call))
 
     def _started(self, call: SimulatedCall) -> Wait:
         self.network.start(call)
@@ -159,15 +177,15 @@ class _Rank(Communicator):
         return wait
 
     def _compare(self, tags: dict[int, Tag], ranks: Sequence[int]) -> None:
-        """Nobody needs to wait for this: the rank that comes second finds a difference."""
+        """Compare tags without waiting. The rank that comes second finds any difference."""
         for peer, tag in tags.items():
-            if not (earlier := self.ranks[peer].told.get(self.rank)):
-                self.told.setdefault(peer, deque()).append(tag)
+            if not (earlier := self.ranks[peer].unmatched.get(self.rank)):
+                self.unmatched.setdefault(peer, deque()).append(tag)
             elif (other := earlier.popleft()) != tag:
                 raise CommunicationError(different_calls(self.rank, tag, peer, other))
 
 
-def _deadlock(ranks: list[_Rank], network: Network) -> str:
+def _deadlock(ranks: list[_SimulatedRank], network: SimulatedNetwork) -> str:
     blocking = [network.oldest(rank.awaited) for rank in ranks if rank.awaited and not rank.finished]
     lines = [
         f"  rank {call.rank} waits for ranks {network.missing(call)} in: {describe(call.tag)}" for call in blocking

@@ -1,4 +1,4 @@
-"""The transport of `simulate`. As on an NCCL communicator, only a rank's oldest open call on a group is active."""
+"""Delivers the messages of `simulate`. As under NCCL, only a rank's oldest open call on a group is active."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,16 +21,16 @@ _OPS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 
 class SimulatedCall:
-    """One rank's part in a call."""
+    """Holds one rank's part in a call."""
 
     def __init__(self, rank: int, group: Group, tag: Tag) -> None:
         self.rank, self.group, self.tag, self.done = rank, group, tag, False
         self.stream = _current_stream(group.device)
-        """The stream that has produced its tensors, and that will use them."""
+        """This stream has produced the call's tensors, and will use them."""
 
 
-class Batch(SimulatedCall):
-    """Sends and receives. It holds those that have not met their other end yet, by peer."""
+class SimulatedBatch(SimulatedCall):
+    """Holds, by peer, the sends and receives of a batch that have not met their other end yet."""
 
     def __init__(
         self, rank: int, group: Group, tag: Tag, sends: Sequence[Message], receives: Sequence[Message]
@@ -43,8 +43,8 @@ class Batch(SimulatedCall):
         return sorted({*self.sends, *self.receives})
 
 
-class Joint(SimulatedCall):
-    """A call that needs all of its group at once: a collective, or the sharing of a text."""
+class SimulatedCollective(SimulatedCall):
+    """Holds a call that needs all of its group at once: a collective, or `share_text`."""
 
     def __init__(self, rank: int, group: Group, tag: Tag, given: CollectiveCall | str) -> None:
         super().__init__(rank, group, tag)
@@ -52,26 +52,26 @@ class Joint(SimulatedCall):
         self.texts: dict[str, list[int]] = {}
 
 
-class _Queues:
-    """One group: each member's open calls, and the members whose oldest is a `Joint`."""
+class _GroupQueues:
+    """Holds each member's open calls on one group, and the members whose oldest call is a collective."""
 
     def __init__(self) -> None:
         self.calls: dict[int, deque[SimulatedCall]] = {}
-        self.joined: dict[int, Joint] = {}
+        self.joined: dict[int, SimulatedCollective] = {}
 
     def oldest(self, rank: int) -> SimulatedCall | None:
         return calls[0] if (calls := self.calls.get(rank)) else None
 
 
-class Network:
-    """All groups of one simulation."""
+class SimulatedNetwork:
+    """Holds all groups of one simulation."""
 
     def __init__(self) -> None:
-        self._groups: dict[object, _Queues] = {}
+        self._groups: dict[object, _GroupQueues] = {}
 
     def start(self, call: SimulatedCall) -> None:
         """Queue a call, and deliver all that can then be delivered."""
-        queues = self._groups.get(call.group.key) or self._groups.setdefault(call.group.key, _Queues())
+        queues = self._groups.get(call.group.key) or self._groups.setdefault(call.group.key, _GroupQueues())
         queues.calls.setdefault(call.rank, deque()).append(call)
         active = [call] if queues.oldest(call.rank) is call else []
         while active:
@@ -81,45 +81,49 @@ class Network:
                 active += filter(None, [queues.oldest(ended.rank)])
 
     def oldest(self, call: SimulatedCall) -> SimulatedCall:
-        """The call that an open one waits behind, or else that call itself."""
+        """Return the call that an open one waits behind, or else that call itself."""
         return self._groups[call.group.key].calls[call.rank][0]
 
     def missing(self, call: SimulatedCall) -> list[int]:
-        """The ranks that an active call waits for."""
+        """Return the ranks that an active call waits for."""
         joined = self._groups[call.group.key].joined
-        return call.peers if isinstance(call, Batch) else [rank for rank in call.group.ranks if rank not in joined]
+        return (
+            call.peers
+            if isinstance(call, SimulatedBatch)
+            else [rank for rank in call.group.ranks if rank not in joined]
+        )
 
 
-def _advance(call: SimulatedCall, queues: _Queues) -> list[SimulatedCall]:
+def _advance(call: SimulatedCall, queues: _GroupQueues) -> list[SimulatedCall]:
     """Do what an active call can do now. Returns the calls that this has ended."""
-    if isinstance(call, Joint):
+    if isinstance(call, SimulatedCollective):
         queues.joined[call.rank] = call
         if len(queues.joined) < len(call.group.ranks):
             return []
         members, queues.joined = [queues.joined[rank] for rank in call.group.ranks], {}
-        _run_joint(members)
+        _run_collective(members)
         return list(members)
-    assert isinstance(call, Batch)
-    others = [other for peer in call.peers if isinstance(other := queues.oldest(peer), Batch)]
+    assert isinstance(call, SimulatedBatch)
+    others = [other for peer in call.peers if isinstance(other := queues.oldest(peer), SimulatedBatch)]
     for other in others:
         _deliver(call, other)
         _deliver(other, call)
     return [batch for batch in (call, *others) if not (batch.done or batch.sends or batch.receives)]
 
 
-def _deliver(sending: Batch, receiving: Batch) -> None:
+def _deliver(sending: SimulatedBatch, receiving: SimulatedBatch) -> None:
     source, target = sending.rank, receiving.rank
     while target in sending.sends and source in receiving.receives:
-        data, room = _pop(sending.sends, target), _pop(receiving.receives, source)
-        if sending.tag != receiving.tag or data.numel() != room.numel():
-            sent, wanted = (*sending.tag, f"{data.numel()} bytes"), (*receiving.tag, f"{room.numel()} bytes")
+        data, buffer = _pop(sending.sends, target), _pop(receiving.receives, source)
+        if sending.tag != receiving.tag or data.numel() != buffer.numel():
+            sent, wanted = (*sending.tag, f"{data.numel()} bytes"), (*receiving.tag, f"{buffer.numel()} bytes")
             raise CommunicationError(different_calls(source, sent, target, wanted))
         with _copying([sending, receiving]):
-            room.copy_(data)
+            buffer.copy_(data)
 
 
-def _run_joint(members: list[Joint]) -> None:
-    """The members have compared their tags with their neighbours', so they are all alike."""
+def _run_collective(members: list[SimulatedCollective]) -> None:
+    """Compute every member's result. The members have compared their tags, so their calls are alike."""
     first = members[0].given
     if isinstance(first, str):
         texts: dict[str, list[int]] = {}

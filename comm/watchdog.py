@@ -1,4 +1,4 @@
-"""A thread on each rank that finds where a fault began, and ends the waits that would otherwise never end.
+"""Runs a thread on each rank that finds where a fault began, and ends the waits that would otherwise never end.
 
 It talks through the job's store, which a fault leaves whole. A rank that loses a peer knows only of that peer, which
 may itself be waiting for another. So it raises an alarm. Every rank that can still answer then says what it is doing,
@@ -30,7 +30,7 @@ from meshwright.comm.recorded_order import RecordedOrder
 T = TypeVar("T")
 
 _POLL = 0.5
-"""Seconds between a rank's looks at the store; more where thousands would load it."""
+"""A rank looks at the store after this many seconds, or less often if thousands of ranks would overload it."""
 
 _SHOWN = 8
 
@@ -43,17 +43,17 @@ class Waiting(NamedTuple):
     """The host is inside a call of an accelerator's back end, which has no timeout of its own."""
 
 
-class _Answer(NamedTuple):
+class _RankStatus(NamedTuple):
     text: str
     peers: Sequence[int] = ()
-    """Those that the rank waits for; of many, the next few, whose own answers lead on to the rest."""
+    """The rank waits for these. Of many it lists only the next few, whose own statuses lead on to the rest."""
     call: Sequence[str] = ()
     seconds: float = 0.0
     ended: bool = False
 
 
 class Watchdog:
-    """One rank's part. Unless the store is `lasting`, rank 0 takes it away when it ends, and says so before."""
+    """Watches one rank. Unless the store is `lasting`, it ends with rank 0, which tells the others before."""
 
     def __init__(self, store: dist.Store, rank: int, world_size: int, *, lasting: bool) -> None:
         self.waiting: Waiting | None = None
@@ -64,9 +64,9 @@ class Watchdog:
         self._orders: Mapping[Any, RecordedOrder] = {}
         self._timeout, self._abort, self._is_broken = float("inf"), lambda cause, warn: None, lambda: False
         self._on_device: deque[tuple[Any, Waiting]] = deque()
-        """The waits that were queued on the device, each with an event that follows it."""
+        """These waits were queued on the device, each with an event that follows it."""
         self._progress = 0.0
-        """When the device was last seen to get past one of them."""
+        """The device was last seen to get past one of them at this time."""
         self._closed, self._failed = threading.Event(), False
         self._thread = threading.Thread(target=self._watch, name="meshwright watchdog", daemon=True)
         self._thread.start()
@@ -95,8 +95,8 @@ class Watchdog:
         while self._on_device and not self._failed and self._thread.is_alive():
             time.sleep(0.05)
 
-    def first_said(self, own: Any) -> tuple[int, Any]:
-        """The first rank that called this, and the JSON value that it gave."""
+    def first_settings(self, own: Any) -> tuple[int, Any]:
+        """Return the first rank that called this, and the JSON value that it gave."""
         said = json.dumps([self._rank, own])
         with suppress(RuntimeError):
             said = self.store.compare_set("settings", "", said).decode() if self._lasting else said
@@ -114,13 +114,13 @@ class Watchdog:
         time.sleep(2 * self._poll)
 
     def ending(self) -> str:
-        """How this rank's program has ended, for use at exit."""
+        """Describe how this rank's program has ended, for use at exit."""
         error = getattr(sys, "last_value", None)
         trace = "".join(traceback.format_exception(error)).rstrip() if error else ""
         return f"Rank {self._rank} " + (f"raised:\n{trace}" if error else "has ended without making that call.")
 
     def lost(self, waiting: Waiting) -> str:
-        """The error for a wait that has failed. It begins with why the ranks that this one waits for do not come."""
+        """Return the error text for a failed wait. It begins with why the awaited ranks do not come."""
         seconds = time.monotonic() - waiting.since
         silent = "The job's store does not answer either, so the host that holds it is down or cut off."
         return (
@@ -129,7 +129,7 @@ class Watchdog:
         )
 
     def call_of(self, peer: int) -> Sequence[str] | None:
-        """The tag of a peer whose call differs from this rank's."""
+        """Return the tag of a peer whose call differs from this rank's."""
 
         def ask() -> Sequence[str] | None:
             deadline = self._alarm()
@@ -156,9 +156,9 @@ class Watchdog:
             time.sleep(0.1)
         return self.store.get("cause").decode()
 
-    def _chain(self) -> dict[int, _Answer | None]:
-        """This rank, those that it waits for, those that they wait for, and so on."""
-        found: dict[int, _Answer | None] = {}
+    def _chain(self) -> dict[int, _RankStatus | None]:
+        """Return the status of this rank, of those that it waits for, of those that they wait for, and so on."""
+        found: dict[int, _RankStatus | None] = {}
         ranks = [self._rank]
         while ranks:
             if (rank := ranks.pop()) not in found:
@@ -172,29 +172,29 @@ class Watchdog:
         return f"Rank {rank} does not answer: it was killed, is frozen or cut off, or has not yet called Meshwright."
 
     def _alarm(self) -> float:
-        """Returns the time by which every live rank will have answered."""
+        """Ask all ranks for their status, and return the time by which every live rank will have answered."""
         self._post(self._state())
         self.store.set("alarm", "1")
         return time.monotonic() + self._patience
 
     def _oldest_wait(self) -> Waiting | None:
-        """What the device is stuck in, or else the host."""
+        """Return the wait that the device is stuck in, or else the host's."""
         with suppress(IndexError):
             waiting = self._on_device[0][1]
             if time.monotonic() - (since := max(waiting.since, self._progress)) > 2 * self._poll:
                 return waiting._replace(since=since)
         return self.waiting
 
-    def _state(self) -> _Answer:
+    def _state(self) -> _RankStatus:
         if waiting := self._oldest_wait():
             peers, tag, since, _ = waiting
             seconds = time.monotonic() - since
             text = f"Rank {self._rank} has waited {seconds:.0f} s for {named(peers)} in: {describe(tag)}"
             following = sorted(peers, key=lambda peer: (peer < self._rank, peer))[:_SHOWN]
-            return _Answer(text, following, list(map(str, tag)), seconds)
+            return _RankStatus(text, following, list(map(str, tag)), seconds)
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         stack = "".join(traceback.format_stack(frame, limit=_SHOWN)).rstrip() if frame else ""
-        return _Answer(f"Rank {self._rank} has stalled, or needs a longer MESHWRIGHT_TIMEOUT. It is at:\n{stack}")
+        return _RankStatus(f"Rank {self._rank} has stalled, or needs a longer MESHWRIGHT_TIMEOUT. It is at:\n{stack}")
 
     def _watch(self) -> None:
         store, gone, orders = None, False, OrderWatch(self._rank, self._patience)
@@ -238,26 +238,26 @@ class Watchdog:
         """Say at exit how this rank ended. One that lost a peer is only a link in the chain."""
         self.close()
         if self._lasting and not self.waiting and not self._failed:
-            self._in_time(lambda: self._post(_Answer(self.ending(), ended=True)))
+            self._in_time(lambda: self._post(_RankStatus(self.ending(), ended=True)))
         elif not self._lasting and self._rank == 0 and self._orders:
             self._in_time(lambda: self.store.set("closing", "1"))
             time.sleep(1.5 * self._poll)
 
-    def _post(self, answer: _Answer) -> None:
+    def _post(self, answer: _RankStatus) -> None:
         self.store.set(str(self._rank), json.dumps(answer))
 
-    def _read(self, rank: int) -> _Answer | None:
-        return _Answer(*json.loads(self.store.get(str(rank)))) if self.store.check([str(rank)]) else None
+    def _read(self, rank: int) -> _RankStatus | None:
+        return _RankStatus(*json.loads(self.store.get(str(rank)))) if self.store.check([str(rank)]) else None
 
     def _in_time(self, work: Callable[[], T]) -> T | None:
-        """None if the store fails. One behind a dead link would keep its caller for the whole timeout again."""
+        """Run `work` on the store, and return None if that fails. A dead link would take the whole timeout again."""
         with suppress(RuntimeError, TimeoutError):
             return within(self._patience + 2, work)
         return None
 
 
 def _raise_in_main_thread(cause: str) -> None:
-    """The error is raised as soon as that thread runs Python again. Python takes only a class for this."""
+    """Raise a CommunicationError in the main thread when it next runs Python. The C API takes only a class."""
 
     class Raised(CommunicationError):
         def __init__(self, *args: object) -> None:
@@ -273,20 +273,20 @@ def _raise_in_main_thread(cause: str) -> None:
     )
 
 
-def _explained(chain: dict[int, _Answer | None], silent: Callable[[int], str], *, late: bool) -> str | None:
-    """The cause at the end of a chain of waits. Unless it is `late`, None while answers may still change that."""
+def _explained(chain: dict[int, _RankStatus | None], silent: Callable[[int], str], *, late: bool) -> str | None:
+    """Return the cause at the end of a chain of waits, or None if answers may still change it and it is not `late`."""
     ends = {rank: answer for rank, answer in chain.items() if not (answer and answer.peers)}
     # A collective waits for all of its members. One that is gone explains it, whatever the others are doing.
     gone = {rank: answer for rank, answer in ends.items() if not answer or answer.ended}
     if not (late or (gone and all(gone.values()))):
         return None
     texts = [answer.text if answer else silent(rank) for rank, answer in (gone or ends or chain).items()]
-    title = [] if ends else [_why_a_circle({rank: answer.seconds for rank, answer in chain.items() if answer})]
+    title = [] if ends else [_explain_cycle({rank: answer.seconds for rank, answer in chain.items() if answer})]
     return "\n".join([*title, *texts[:_SHOWN]])
 
 
-def _why_a_circle(waits: dict[int, float]) -> str:
-    """A rank that was only slow finds the others' connections closed, and so seems to wait for them too."""
+def _explain_cycle(waits: dict[int, float]) -> str:
+    """Explain ranks that wait in a cycle. One that was only slow finds its connections closed, and so seems to wait."""
     last = min(waits, key=waits.__getitem__)
     if 2 * waits[last] < max(waits.values()):
         return f"Rank {last} came long after the others. If its call is right, it needs a longer MESHWRIGHT_TIMEOUT."

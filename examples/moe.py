@@ -55,6 +55,6 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--steps", type=int, default=5)
     args = parser.parse_args()
-    spread, alone = mw.launch(train, args.ranks, args.steps)[0], train(args.steps)
-    for step, (ours, expected) in enumerate(zip(spread, alone, strict=True), 1):
+    parallel, single = mw.launch(train, args.ranks, args.steps)[0], train(args.steps)
+    for step, (ours, expected) in enumerate(zip(parallel, single, strict=True), 1):
         print(f"step {step}: loss {ours:.6f} on {args.ranks} ranks, {expected:.6f} on one")

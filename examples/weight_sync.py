@@ -3,8 +3,8 @@
     python examples/weight_sync.py
     torchrun --nproc-per-node 6 examples/weight_sync.py
 
-The trainers hold rows, as fully sharded parameters do. The servers want tensor-parallel pieces, and fused weights
-cut by sections. No rank ever builds a whole weight matrix: each piece goes straight from its holder to its user.
+The trainers hold rows, as fully sharded parameters do. The servers want tensor-parallel shards, and fused weights
+cut by sections. No rank ever builds a whole weight matrix: each region goes straight from its holder to its user.
 """
 
 import torch
@@ -25,8 +25,8 @@ WEIGHTS = {"embedding": ((VOCAB, WIDTH), "tp, _")}
 WEIGHTS |= {f"layers.{layer}.{name}": entry for layer in range(LAYERS) for name, entry in LAYER.items()}
 
 
-def piece(name, layout):
-    """This rank's piece of a made-up weight. Values follow from positions, so that servers can check what they got."""
+def local_shard(name, layout):
+    """Return this rank's shard of a made-up weight. Values follow from positions, so servers can check them."""
     region = layout.region(WEIGHTS[name][0], mw.rank())
     if region is None:
         return torch.empty(0)
@@ -35,17 +35,19 @@ def piece(name, layout):
 
 
 def sync():
-    at_rest = mw.Layout(TRAINERS, "fsdp")
+    training = mw.Layout(TRAINERS, "fsdp")
     serving = {name: mw.Layout(SERVERS, notation) for name, (_, notation) in WEIGHTS.items()}
     # A server holds nothing of these, but knows their shapes and layouts, and so what will arrive.
-    weights = {name: mw.from_local(piece(name, at_rest), at_rest, shape) for name, (shape, _) in WEIGHTS.items()}
+    weights = {
+        name: mw.from_local(local_shard(name, training), training, shape) for name, (shape, _) in WEIGHTS.items()
+    }
 
     handle = mw.reshard_all(weights, serving, async_op=True)
     # Ranks may do other work here, if it leaves the weights as they are.
     served = handle.wait()
 
     if mw.rank() in SERVERS:
-        assert all(torch.equal(served[name].to_local(), piece(name, serving[name])) for name in WEIGHTS)
+        assert all(torch.equal(served[name].to_local(), local_shard(name, serving[name])) for name in WEIGHTS)
         traffic, whole = mw.counters(), sum(weight.nbytes for weight in weights.values())
         print(
             f"rank {mw.rank()} has its part of all {len(served)} weights: {traffic.bytes_received:,} of {whole:,} "

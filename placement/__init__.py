@@ -1,1 +1,1 @@
-"""Which global indices each rank holds. Nothing here communicates or imports torch."""
+"""Describes which global indices each rank holds. Nothing here communicates or imports torch."""

@@ -1,4 +1,4 @@
-"""The one model of time. The planner, attention's choice of a strategy and `advise` all estimate with it.
+"""Holds the one model of time. The planner, attention's choice of a strategy and `advise` all estimate with it.
 
 Each of them counts bytes and floating-point operations in its own way. Only this file turns those into seconds.
 """
@@ -9,18 +9,18 @@ from meshwright.placement.topology import Topology
 
 
 class KernelWork(NamedTuple):
-    """What one kernel does."""
+    """Describes what one kernel does."""
 
     nbytes: float = 0
-    """The bytes that it reads and writes."""
+    """It reads and writes this many bytes."""
     flops: float = 0
     itemsize: int = 4
-    """The bytes of each number that it multiplies."""
+    """Each number that it multiplies has this many bytes."""
     attention: bool = False
 
 
 class DeviceRates(NamedTuple):
-    """What one device does in a second. `comm.hardware.Profile` describes the fields."""
+    """Describes what one device does in a second. `comm.hardware.Profile` explains the fields."""
 
     flops_16: float
     flops_32: float
@@ -29,11 +29,11 @@ class DeviceRates(NamedTuple):
 
 
 NOMINAL_RATES = DeviceRates(400e12, 200e12, 1.0, 2.7e12)
-"""The rates that go with `Topology`'s nominal links where there is no profile. Only their ratio to those matters."""
+"""These go with `Topology`'s nominal links where there is no profile. Only their ratio to those links matters."""
 
 
 def attention_work(pairs: float, widths: int, itemsize: int, *, backward: bool) -> KernelWork:
-    """The work for `pairs` of a query and a key that it sees. `widths` is the head dim of q plus that of v.
+    """Return the work for `pairs` of a query and a key that it sees. `widths` is the head dim of q plus that of v.
 
     Forward takes a multiplication and an addition for each number, and backward two and a half times as many.
     """
@@ -48,12 +48,12 @@ def kernel_seconds(work: KernelWork, rates: DeviceRates) -> float:
 
 
 def transfer_seconds(topology: Topology, intra_node_bytes: float, inter_node_bytes: float, rounds: float = 1) -> float:
-    """The time in which a rank receives these bytes, in `rounds` that follow each other. Both links work at once."""
+    """Return the time in which a rank receives these bytes, in `rounds` that follow each other. Both links overlap."""
     intra = intra_node_bytes / topology.intra_bandwidth + rounds * topology.intra_latency if intra_node_bytes else 0.0
     inter = inter_node_bytes / topology.inter_bandwidth + rounds * topology.inter_latency if inter_node_bytes else 0.0
     return max(intra, inter)
 
 
 def round_latency(topology: Topology, intra_node_bytes: float, inter_node_bytes: float) -> float:
-    """The part of one round's `transfer_seconds` that fewer bytes on the same links would not save."""
+    """Return the part of one round's `transfer_seconds` that fewer bytes on the same links would not save."""
     return max(topology.intra_latency * bool(intra_node_bytes), topology.inter_latency * bool(inter_node_bytes))

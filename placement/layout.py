@@ -19,20 +19,23 @@ from meshwright.placement.region import Region, extent
 
 Shape = tuple[int, ...]
 Partials = tuple[tuple[str, str], ...]
-"""The (axis, reduction) pairs that are still to be applied, in mesh order."""
+"""These are the (axis, reduction) pairs of a layout's Partial axes, in mesh order."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Layout:
-    """Where a tensor's pieces live, given as one placement per mesh axis or as one entry per tensor dim.
+    """Says which part of a tensor each rank of a mesh holds.
 
-    >>> mesh = Mesh({"dp": 2, "tp": 2})
-    >>> Layout(mesh, [Shard(0), Replicate()]) == Layout(mesh, "dp, _")
+    Args:
+        mesh: The ranks and their named axes.
+        placements: One placement for each mesh axis, or a string with one entry for each tensor dim. In the string, an
+            axis's name shards that dim, "_" leaves it whole, and Partial axes follow a bar.
+
+    >>> mesh = mw.Mesh({"dp": 2, "tp": 2})
+    >>> mw.Layout(mesh, [mw.Shard(0), mw.Replicate()]) == mw.Layout(mesh, "dp, _")
     True
-    >>> Layout(mesh, "_, zigzag(dp) | sum(tp)").placements
+    >>> mw.Layout(mesh, "_, zigzag(dp) | sum(tp)").placements
     (Zigzag(1), Partial(op='sum'))
-    >>> Layout(mesh, "zigzag(dp), tp").region((8, 5), rank=1)
-    ((range(0, 2), range(6, 8)), (range(3, 5),))
     """
 
     mesh: Mesh
@@ -53,7 +56,7 @@ class Layout:
 
     @classmethod
     def of(cls, mesh: Mesh, partitions: Iterable[Partition] = (), partials: Iterable[tuple[str, str]] = ()) -> "Layout":
-        """A layout from parts that are known to be valid; with none, the replicated one."""
+        """Make a layout from parts that are known to be valid. With no parts, it is fully replicated."""
         return _assembled(mesh, dict(enumerate(partitions)), partials)
 
     def _store(self, mesh: Mesh, dims: Mapping[int, Partition], partials: Iterable[tuple[str, str]]) -> None:
@@ -79,26 +82,63 @@ class Layout:
         return tuple(found.get(axis, Replicate()) for axis in self.mesh.axes)
 
     def region(self, shape: Sequence[int], rank: int) -> Region | None:
-        """For each dim, the ranges of indices that `rank` holds; None outside the mesh."""
+        """Return, for each dim, the ranges of indices that a rank holds, or None if it is outside the mesh.
+
+        Args:
+            shape: The global shape of the tensor.
+            rank: A rank's number in the job.
+
+        >>> mw.Layout(mw.Mesh({"cp": 2, "tp": 2}), "zigzag(cp), tp").region((8, 5), rank=1)
+        ((range(0, 2), range(6, 8)), (range(3, 5),))
+        """
         if rank not in self.mesh:
             return None
         partitions = self.bind(shape).partitions(len(shape))
         return tuple(partition.span(size, self.mesh, rank) for partition, size in zip(partitions, shape, strict=True))
 
     def regions(self, shape: Sequence[int]) -> dict[int, Region]:
-        """Every rank's region, in the order of the mesh's ranks."""
+        """Return the `region` of every rank, in the order of the mesh's ranks.
+
+        Args:
+            shape: The global shape of the tensor.
+
+        >>> mw.Layout(mw.Mesh({"dp": 2}), "dp").regions((5,))
+        {0: ((range(0, 3),),), 1: ((range(3, 5),),)}
+        """
         mesh, sizes = self.mesh, check_shape(shape)
         partitions = self.bind(sizes).partitions(len(sizes))
         dims = [(p.axes, p.spans(size, mesh)) for p, size in zip(partitions, sizes, strict=True)]
         return {rank: tuple(spans[mesh.index(axes, rank)] for axes, spans in dims) for rank in mesh.ranks}
 
     def local_shape(self, shape: Sequence[int], rank: int) -> Shape:
-        """The shape of a rank's piece. Outside the mesh it is empty."""
+        """Return the shape of a rank's local shard. Outside the mesh the shard is empty.
+
+        Args:
+            shape: The global shape of the tensor.
+            rank: A rank's number in the job.
+
+        >>> layout = mw.Layout(mw.Mesh({"dp": 4}), "dp, _")
+        >>> [layout.local_shape((5, 8), rank) for rank in range(4)]
+        [(2, 8), (2, 8), (1, 8), (0, 8)]
+        """
         region = self.region(shape, rank)
         return (0,) * max(len(shape), 1) if region is None else extent(region)
 
     def picture(self, shape: Sequence[int] | None = None) -> Picture:
-        """Who holds what of a tensor of `shape`; by default of a small one that shows the pattern."""
+        """Return a grid that shows which ranks hold each part of a tensor. Print it, or save its `svg()`.
+
+        Args:
+            shape: The global shape of the tensor. By default it is a small one that shows the pattern.
+
+        >>> mw.Layout(mw.Mesh({"dp": 2, "tp": 2}), "dp, _").picture((4, 3))
+        (4, 3) as "dp, _" on Mesh({"dp": 2, "tp": 2})
+        ┌───────────────┬─────┐
+        │ dim 0 \\ dim 1 │ 0:3 │
+        ├───────────────┼─────┤
+        │ 0:2           │ 0,1 │
+        │ 2:4           │ 2,3 │
+        └───────────────┴─────┘
+        """
         sizes = example_shape(dict(self.dims), self.mesh) if shape is None else check_shape(shape)
         return self.draw(f'{sizes} as "{self.notation(len(sizes))}" on {self.mesh}', len(sizes), self.regions(sizes))
 
@@ -113,7 +153,7 @@ class Layout:
             return None
 
     def resolve(self, ndim: int) -> "Layout":
-        """This layout with no negative dims."""
+        """Return this layout with its negative dims counted from the front, for a tensor of `ndim` dims."""
         dims: dict[int, Partition] = {}
         # Where Shard(1) and Shard(-1) turn out to be one dim, the earlier mesh axis is the outer one.
         for dim, partition in sorted(self.dims, key=lambda pair: self.mesh.axes.index(pair[1].axes[0])):
@@ -123,11 +163,11 @@ class Layout:
         return _assembled(self.mesh, dims, self.partials)
 
     def bind(self, shape: Sequence[int]) -> "Layout":
-        """This layout resolved for `shape`, or an error if it does not fit."""
+        """Return this layout resolved for `shape`, or raise if it does not fit. The result is called a bound layout."""
         return _bind(self, tuple(shape))
 
     def partitions(self, ndim: int) -> list[Partition]:
-        """The partition of each dim of a bound layout."""
+        """Return the partition of each dim of a bound layout."""
         dims = dict(self.dims)
         return [dims.get(dim, WHOLE) for dim in range(ndim)]
 
@@ -141,11 +181,11 @@ class Layout:
         return tuple(axis for axis in self.mesh.axes if axis not in used)
 
     def with_partials(self, partials: Iterable[tuple[str, str]] = ()) -> "Layout":
-        """The same regions with other pending reductions; by default none."""
+        """Return a layout with the same regions and other Partial axes, by default none."""
         return _assembled(self.mesh, dict(self.dims), partials)
 
     def with_partition(self, dim: int, partition: Partition = WHOLE) -> "Layout":
-        """The same layout with one dim divided otherwise; by default not at all."""
+        """Return this layout with one dim divided in another way, by default not at all."""
         return _assembled(self.mesh, {**dict(self.dims), dim: partition}, self.partials)
 
     def notation(self, ndim: int = 1) -> str:
@@ -181,6 +221,7 @@ def check_shape(shape: object) -> Shape:
 
 
 def _assembled(mesh: Mesh, dims: Mapping[int, Partition], partials: Iterable[tuple[str, str]]) -> Layout:
+    """Make a layout without checking it. Stored pickles name this function, so its name and arguments must stay."""
     layout = Layout.__new__(Layout)
     layout._store(mesh, dims, partials)
     return layout

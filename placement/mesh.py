@@ -1,4 +1,4 @@
-"""A grid of ranks with named axes."""
+"""Defines `Mesh`, a grid of ranks with named axes."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,12 +17,17 @@ from meshwright.base.printable import excerpt
 
 @dataclass(frozen=True, init=False, repr=False)
 class Mesh:
-    """Ranks in a grid, row-major.
+    """Arranges ranks in a grid with named axes, in row-major order. Making one starts no communication.
 
-    >>> Mesh({"dp": 2, "tp": 2}).coordinate(2)
-    {'dp': 1, 'tp': 0}
-    >>> Mesh({"tp": 2}, ranks=[5, 4]).coordinate(4)
-    {'tp': 1}
+    Args:
+        axes: The name and size of each axis, outermost first.
+        ranks: The ranks that fill the grid. By default they are 0, 1, 2 and so on.
+
+    >>> mesh = mw.Mesh({"dp": 2, "tp": 4})
+    >>> mesh.axes, mesh.shape, mesh.size
+    (('dp', 'tp'), (2, 4), 8)
+    >>> mw.Mesh({"tp": 2}, ranks=[5, 4]).ranks
+    (5, 4)
     """
 
     axes: tuple[str, ...]
@@ -51,21 +56,35 @@ class Mesh:
         return len(self.ranks)
 
     def coordinate(self, rank: int) -> dict[str, int]:
-        """A rank's position along each axis."""
+        """Return a rank's position along each axis.
+
+        Args:
+            rank: One of the mesh's ranks.
+
+        >>> mw.Mesh({"dp": 2, "tp": 4}).coordinate(6)
+        {'dp': 1, 'tp': 2}
+        """
         return {axis: self.index((axis,), rank) for axis in self.axes}
 
     def reshape(self, axes: Mapping[str, int]) -> "Mesh":
-        """The same ranks, in the same order, under other axes. One size may be -1.
+        """Return a mesh of the same ranks, in the same order, under other axes.
 
-        >>> Mesh({"x": 8}).reshape({"dp": -1, "tp": 4})
+        Args:
+            axes: The name and size of each new axis. One size may be -1.
+
+        >>> mw.Mesh({"x": 8}).reshape({"dp": -1, "tp": 4})
         Mesh({"dp": 2, "tp": 4})
         """
         return Mesh(_fitted(axes, self.size, str(self)), self.ranks)
 
     def split(self, axis: str, into: Mapping[str, int]) -> "Mesh":
-        """One axis as several, outer first. One size may be -1.
+        """Return a mesh in which one axis has become several.
 
-        >>> Mesh({"dp": 4, "tp": 2}).split("dp", {"dp": 2, "cp": -1})
+        Args:
+            axis: The axis to replace.
+            into: The name and size of each new axis, outermost first. One size may be -1.
+
+        >>> mw.Mesh({"dp": 4, "tp": 2}).split("dp", {"dp": 2, "cp": -1})
         Mesh({"dp": 2, "cp": 2, "tp": 2})
         """
         self.check_axis(axis, "split")
@@ -74,9 +93,13 @@ class Mesh:
         return Mesh(_distinct(sizes), self.ranks)
 
     def flatten(self, *axes: str, name: str | None = None) -> "Mesh":
-        """These axes, or all, as one, outer first. It stands where the first stood, and is named after them all.
+        """Return a mesh in which several axes have become one, which stands where the first of them stood.
 
-        >>> Mesh({"dp": 2, "cp": 2, "tp": 2}).flatten("dp", "tp")
+        Args:
+            *axes: The axes to merge, outermost first. By default all are merged.
+            name: The new axis's name. By default it joins the old names with "_".
+
+        >>> mw.Mesh({"dp": 2, "cp": 2, "tp": 2}).flatten("dp", "tp")
         Mesh({"dp_tp": 4, "cp": 2}, ranks=[0, 2, 1, 3, 4, 6, 5, 7])
         """
         axes = axes or self.axes
@@ -88,9 +111,13 @@ class Mesh:
         return Mesh(_distinct(sizes), self.group([axis for group in groups for axis in group], self.ranks[0]))
 
     def submesh(self, /, **positions: int | slice) -> "Mesh":
-        """The ranks at these positions. A slice narrows its axis; an index removes it, unless no other is left.
+        """Return the mesh of the ranks at some positions.
 
-        >>> Mesh({"dp": 2, "tp": 4}).submesh(dp=1, tp=slice(2, None))
+        Args:
+            **positions: An index or a slice for each named axis. A slice narrows its axis. An index removes it, unless
+                no other axis is left.
+
+        >>> mw.Mesh({"dp": 2, "tp": 4}).submesh(dp=1, tp=slice(2, None))
         Mesh({"tp": 2}, ranks=[6, 7])
         """
         chosen = {axis: range(size) for axis, size in zip(self.axes, self.shape, strict=True)}
@@ -102,15 +129,15 @@ class Mesh:
         return Mesh({axis: len(chosen[axis]) for axis in kept}, [self.ranks[sum(parts)] for parts in offsets])
 
     def place(self, rank: int) -> int:
-        """A rank's position in `ranks`."""
+        """Return a rank's position in `ranks`."""
         return self._places[rank]
 
     def count(self, axes: Iterable[str]) -> int:
-        """How many ranks these axes span together."""
+        """Return how many ranks these axes span together."""
         return prod(self._grid[axis][0] for axis in axes)
 
     def index(self, axes: Iterable[str], rank: int) -> int:
-        """A rank's position along these axes taken as one, outer first."""
+        """Return a rank's position along these axes taken as one, outermost first."""
         if rank not in self:
             raise LayoutError(f"Rank {rank} is not in {self}.")
         place, index = self._places[rank], 0
@@ -120,7 +147,7 @@ class Mesh:
         return index
 
     def group(self, axes: Sequence[str], rank: int) -> tuple[int, ...]:
-        """The ranks that differ from `rank` only along these axes, in the order of `index`."""
+        """Return the ranks that differ from `rank` only along these axes, in the order of `index`."""
         places = [self._places[rank]]
         for axis in axes:
             size, stride = self._grid[axis]
@@ -165,7 +192,7 @@ class Mesh:
 
 
 def _fitted(axes: Mapping[str, int], count: int, whole: str) -> dict[str, int]:
-    """Axis sizes that multiply to `count`, with a -1 filled in."""
+    """Return the axis sizes with a -1 filled in, or raise unless they multiply to `count`."""
     if not isinstance(axes, Mapping):
         raise LayoutError(f'Give axis names and their sizes, as in {{"dp": 2, "tp": -1}}, not {axes!r}.')
     sizes = {axis: integer(size, f'The size of mesh axis "{axis}"', -1) for axis, size in axes.items()}

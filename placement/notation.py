@@ -1,4 +1,4 @@
-"""Layouts as text: one entry per tensor dim, then the pending reductions.
+"""Parses and formats layouts as text: one entry for each tensor dim, and then the Partial axes.
 
 layout   entry, entry, ...  [ | sum(axis), ... ]
 entry    splits                        a dim
@@ -33,9 +33,9 @@ _TOKEN = re.compile(r"[^\s,|*:.()\[\]]+|\.\.\.|\S")
 
 
 def parse_layout(text: str) -> tuple[dict[int, Partition], list[tuple[str, str]]]:
-    """The partition of each dim, and each pending (axis, reduction)."""
+    """Return the partition of each split dim, and the (axis, reduction) pair of each Partial axis."""
     limits.NOTATION_LENGTH.check(len(text), "The number of characters in a layout")
-    reader = _Reader(text)
+    reader = _NotationParser(text)
     entries = [] if reader.token in ("", "|") else reader.separated(",", reader.entry)
     partials = reader.separated(",", reader.reduction) if reader.accept("|") else []
     reader.expect("")
@@ -49,7 +49,7 @@ def parse_layout(text: str) -> tuple[dict[int, Partition], list[tuple[str, str]]
 
 
 def format_layout(dims: Mapping[int, Partition], partials: Iterable[tuple[str, str]], ndim: int = 1) -> str:
-    """The text that `parse_layout` reads, with at least `ndim` entries."""
+    """Return the text that `parse_layout` reads, with at least `ndim` entries."""
     first, last = min(dims, default=0), max(dims, default=-1)
     entries = [format_partition(dims.get(i, WHOLE)) for i in range(last + 1 if first < 0 else max(last + 1, ndim))]
     if first < 0:
@@ -68,15 +68,15 @@ def format_partition(partition: Partition) -> str:
 def _format_split(split: Split) -> str:
     axes = "*".join(split.axes)
     if split.kind == "ranges":
-        pieces = (" ".join(f"{part.start}:{part.stop}" for part in span) or "0:0" for span in split.ranges)
-        return f"ranges({axes})[{', '.join(pieces)}]"
+        spans = (" ".join(f"{part.start}:{part.stop}" for part in span) or "0:0" for span in split.ranges)
+        return f"ranges({axes})[{', '.join(spans)}]"
     block = f", {split.block}" if split.block > 1 else ""
     name = axes if split.kind in ("chunk", "sizes") else f"{split.kind}({axes}{block})"
     return f"{name}{list(split.sizes)}" if split.sizes else name
 
 
-class _Reader:
-    """Recursive descent, one method per line of the grammar. The empty token is the end."""
+class _NotationParser:
+    """Parses by recursive descent, with one method for each line of the grammar. The empty token marks the end."""
 
     def __init__(self, text: str) -> None:
         self.text, self.rest = text, _TOKEN.finditer(text)

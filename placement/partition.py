@@ -1,7 +1,7 @@
-"""How one tensor dim is divided among ranks.
+"""Describes how one tensor dim is divided among ranks.
 
-A split cuts a length over a mesh axis. Splits nest: each cuts the pieces that the one before it left. A dim that
-came from merging dims is a product of factors, each with its own splits, so that a merge never has to move data.
+A split cuts a length over a mesh axis. Splits nest: each cuts the shards that the one before it left. A dim that came
+from merging dims is a product of factors, each with its own splits, so that a merge never has to move data.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from meshwright.placement.region import Span, length, select_each, span_of, unio
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    """One cut. "ranges", which lists every piece outright, and "sections" may span several axes."""
+    """Cuts a length over a mesh axis. "ranges", which lists every shard outright, and "sections" may span several."""
 
     kind: Literal["chunk", "zigzag", "striped", "sizes", "sections", "ranges"]
     axes: tuple[str, ...]
@@ -29,7 +29,7 @@ class Split:
     block: int = 1
 
     def cut(self, size: int, count: int) -> Sequence[Span]:
-        """The `count` pieces of range(size)."""
+        """Return the `count` shards of range(size)."""
         whole = range(size)
         if self.kind == "chunk" or (self.kind == "striped" and count == 1):
             return [span_of([part]) for part in _chunks(whole, count)]
@@ -55,7 +55,7 @@ class Split:
         return self.ranges
 
     def range_count(self, size: int, count: int) -> int:
-        """How many ranges `cut` goes through, without making them."""
+        """Count the ranges that `cut` goes through, without making them."""
         if self.kind == "striped" and count > 1:
             return max(-(-size // self.block), count)
         if self.kind == "ranges":
@@ -65,7 +65,7 @@ class Split:
 
 @dataclass(frozen=True, slots=True)
 class Factor:
-    """One of the dims that were merged into a dim. A lone factor has no size: it fits any length."""
+    """Stands for one of the dims that were merged into a dim. A lone factor has no size, and fits any length."""
 
     size: int | None
     splits: tuple[Split, ...] = ()
@@ -73,7 +73,7 @@ class Factor:
 
 @dataclass(frozen=True, slots=True)
 class Partition:
-    """A dim's factors, outer first. It is false where every rank holds the whole dim."""
+    """Holds a dim's factors, outermost first. It is false if every rank holds the whole dim."""
 
     factors: tuple[Factor, ...] = ()
 
@@ -90,14 +90,14 @@ class Partition:
         return tuple(axis for factor in self.factors for split in factor.splits for axis in split.axes)
 
     def spans(self, size: int, mesh: Mesh) -> tuple[Span, ...]:
-        """Every piece of a dim of this size. A rank holds piece `mesh.index(self.axes, rank)`."""
+        """Return every shard of a dim of this size. A rank holds the one at `mesh.index(self.axes, rank)`."""
         return _spans(self, size, mesh)
 
     def span(self, size: int, mesh: Mesh, rank: int) -> Span:
         return _spans(self, size, mesh)[mesh.index(self.axes, rank)]
 
     def refined(self, inner: "Partition") -> "Partition":
-        """This partition with each piece cut again by the splits of `inner`."""
+        """Return this partition with each shard cut again by the splits of `inner`."""
         if not (self and inner):
             return self or inner
         splits = tuple(split for factor in inner.factors for split in factor.splits)
@@ -114,7 +114,7 @@ WHOLE = Partition()
 
 
 def partition_with(spans: Sequence[Span], axes: tuple[str, ...], mesh: Mesh) -> Partition:
-    """The plainest partition over `axes` whose pieces are `spans`."""
+    """Return the simplest partition over `axes` whose shards are `spans`."""
     spans = tuple(spans)
     sizes = tuple(map(length, spans))
     size = sum(sizes)
@@ -133,24 +133,24 @@ def partition_with(spans: Sequence[Span], axes: tuple[str, ...], mesh: Mesh) -> 
 
 
 def partition_of_sizes(sizes: Sequence[int], axes: tuple[str, ...], mesh: Mesh) -> Partition:
-    """The partition into consecutive pieces of these sizes."""
+    """Return the partition into consecutive shards of these sizes."""
     return partition_with([span_of([part]) for part in _consecutive(sizes)], axes, mesh)
 
 
 def even_parts(size: int, count: int) -> list[range]:
-    """range(size) as `torch.tensor_split` cuts it: lengths differ by one at most, and the longer come first."""
+    """Cut range(size) as `torch.tensor_split` does: lengths differ by one at most, and the longer come first."""
     small, extra = divmod(size, count)
     return _consecutive([small + (i < extra) for i in range(count)])
 
 
 def _chunks_and_zigzags(spans: Sequence[Span], size: int, axes: tuple[str, ...], mesh: Mesh) -> Partition:
-    """The only one worth trying of those that nest these two: chunks, for each axis at which chunks are right."""
+    """Return the only nesting of chunks and zigzags that could give `spans`. It takes chunks wherever those fit."""
     splits: list[Split] = []
     for depth, axis in enumerate(axes, 1):
         inner = mesh.count(axes[depth:])
-        pieces = tuple(union(spans[start : start + inner]) for start in range(0, len(spans), inner))
+        shards = tuple(union(spans[start : start + inner]) for start in range(0, len(spans), inner))
         chunks = Partition.of(*splits, Split("chunk", (axis,))).spans(size, mesh)
-        splits.append(Split("chunk" if chunks == pieces else "zigzag", (axis,)))
+        splits.append(Split("chunk" if chunks == shards else "zigzag", (axis,)))
     return Partition.of(*splits)
 
 
@@ -172,22 +172,22 @@ def _spans(partition: Partition, size: int, mesh: Mesh) -> tuple[Span, ...]:
         raise LayoutError(f"A dim merged from sizes {sizes} has length {prod(sizes)}, not {size}.")
     spans: list[Span] = [span_of([range(min(size, 1))])]
     for factor, factor_size in zip(partition.factors, sizes, strict=True):
-        pieces = [span_of([range(factor_size)])]
+        shards = [span_of([range(factor_size)])]
         for split in factor.splits:
-            pieces = _cut_again(pieces, split, mesh.count(split.axes))
-        spans = _merged(spans, pieces, factor_size)
+            shards = _cut_again(shards, split, mesh.count(split.axes))
+        spans = _merged(spans, shards, factor_size)
     return tuple(spans)
 
 
-def _cut_again(pieces: Sequence[Span], split: Split, count: int) -> list[Span]:
-    lengths, what = list(map(length, pieces)), f'The number of ranges that mesh axis "{"*".join(split.axes)}" cuts'
+def _cut_again(shards: Sequence[Span], split: Split, count: int) -> list[Span]:
+    lengths, what = list(map(length, shards)), f'The number of ranges that mesh axis "{"*".join(split.axes)}" cuts'
     limits.RANGES.check(sum(split.range_count(size, count) for size in lengths), what)
     cuts = {size: split.cut(size, count) for size in dict.fromkeys(lengths)}
-    return [part for piece, size in zip(pieces, lengths, strict=True) for part in select_each(piece, cuts[size])]
+    return [part for shard, size in zip(shards, lengths, strict=True) for part in select_each(shard, cuts[size])]
 
 
 def _merged(outers: Sequence[Span], inners: Sequence[Span], inner_size: int) -> list[Span]:
-    """For each pair of spans, the flat indices i * inner_size + j, with i in the outer and j in the inner."""
+    """Return, for each pair of spans, the flat indices i * inner_size + j, with i in the outer and j in the inner."""
     whole = (range(inner_size),)
     repeated = sum(len(inner) for inner in inners if inner != whole)
     limits.RANGES.check(sum(map(length, outers)) * repeated, "The number of ranges in the merged dim")

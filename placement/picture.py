@@ -1,4 +1,4 @@
-"""Pictures for the terminal and as SVG."""
+"""Defines `Picture`, a grid of labelled cells, and draws it for the terminal and as SVG."""
 
 import colorsys
 import io
@@ -16,11 +16,11 @@ from meshwright.base.printable import printable
 from meshwright.base.terminal import Terminal
 
 _CHARACTER, _LINE, _MARGIN, _SIDE = 7.3, 20, 16, 160
-"""In pixels: a character's width, a line's height, the space around a picture, and the side of a grid."""
+"""These are in pixels: a character's width, a line's height, the space around a picture, and the side of a grid."""
 
 
 class Band(NamedTuple):
-    """A row or a column: indices that the same ranks hold."""
+    """Describes a row or a column, whose indices are all held by the same ranks."""
 
     label: str
     size: int
@@ -39,17 +39,18 @@ Cell = PictureCell
 
 @dataclass(frozen=True, repr=False)
 class Picture:
-    """Print it, show it in a notebook, or save its `svg()`."""
+    """Shows which ranks hold each part of a tensor. Print it, show it in a notebook, or save its `svg()`."""
 
     title: str
     corner: str
-    """The dims of the rows and of the columns."""
+    """This text names the dims of the rows and of the columns."""
     rows: Sequence[Band]
     columns: Sequence[Band]
     cells: Sequence[Sequence[PictureCell]]
     notes: Sequence[str]
 
     def svg(self) -> str:
+        """Return the picture as the text of an SVG file."""
         return draw_svg([self])
 
     _repr_svg_ = svg
@@ -83,7 +84,7 @@ def _as_text(picture: Picture) -> str:
 
 
 def draw_svg(pictures: Sequence[Picture], footer: Sequence[str] = ()) -> str:
-    """The pictures from left to right, with arrows between them and lines of text below."""
+    """Draw the pictures from left to right, with arrows between them and lines of text below."""
     parts, left, bottom = [], float(_MARGIN), 0.0
     for number, picture in enumerate(pictures):
         if number:
@@ -107,7 +108,7 @@ def draw_svg(pictures: Sequence[Picture], footer: Sequence[str] = ()) -> str:
 
 
 def _grid(picture: Picture) -> tuple[str, float, float]:
-    """One picture's elements, width and height."""
+    """Return one picture's SVG elements, its width and its height."""
     left = _CHARACTER * (max((len(row.label) for row in picture.rows), default=0) + 1)
     xs = _edges(picture.columns, left, _CHARACTER * (_widest(picture) + 2))
     ys = _edges(picture.rows, 3 * _LINE, _LINE if any(row.label for row in picture.rows) else 2 * _LINE)
@@ -127,7 +128,7 @@ def _grid(picture: Picture) -> tuple[str, float, float]:
 
 
 def _edges(bands: Sequence[Band], start: float, least: float) -> list[float]:
-    """Bands are to scale, but none is too small for its label."""
+    """Return the positions of the borders between bands. Bands are to scale, but none is too small for its label."""
     total = sum(band.size for band in bands) or 1
     side = _SIDE if any(band.label for band in bands) else 0
     return list(accumulate((max(least, side * band.size / total) for band in bands), initial=start))
@@ -143,7 +144,7 @@ def _text(x: float, y: float, content: str, style: str = "") -> str:
 
 
 def _colour(number: int | None) -> str:
-    """Light colours whose hues step by the golden ratio, so that neighbours differ."""
+    """Return a light colour. Hues step by the golden ratio, so that neighbours differ."""
     if number is None:
         return "#eeeeee"
     channels = colorsys.hls_to_rgb((0.58 + number * 0.618) % 1, 0.8, 0.65)

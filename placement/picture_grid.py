@@ -1,4 +1,4 @@
-"""Who holds what, as a grid of cells. `drawing` turns it into text and SVG."""
+"""Works out the rows, columns and cells of a picture from the regions that ranks hold."""
 
 from collections.abc import Mapping, Sequence
 from heapq import nsmallest
@@ -14,13 +14,17 @@ MOST_BANDS = 16
 """Rows or columns beyond these are left out, and a last one says so."""
 
 SpanHolders = dict[Span, list[int]]
-"""The spans into which one dim is cut, each with the ranks that hold it."""
+"""This maps each span into which one dim is cut to the ranks that hold it."""
 
 
 def picture_of(
     title: str, ndim: int, regions: Mapping[int, Region], mesh: Mesh, replicated_axes: Sequence[str] | None
 ) -> Picture:
-    """A matrix is drawn as it lies. Of more dims, the last that is split makes the columns, and the others the rows."""
+    """Return the picture of these regions. `replicated_axes` is None unless the layout has Partial axes.
+
+    A matrix is drawn as it lies. With more dims, the last that is split makes the columns, and the others make the
+    rows.
+    """
     holders = {rank: region for rank, region in regions.items() if all(region)}
     span_holders = [_span_holders(dim, holders) for dim in range(ndim)]
     dims = list(range(ndim))
@@ -36,7 +40,7 @@ def picture_of(
 
     notes = []
     if replicated_axes is not None:
-        notes.append("+ joins a reduction's terms.")
+        notes.append("+ joins partial values.")
     if idle := sorted(regions.keys() - holders.keys()):
         notes.append(f"Empty on rank{'s' * (len(idle) > 1)} {_listed(idle, ',')}.")
     corner = " \\ ".join(f"dim {', '.join(map(str, part))}" for part in (dims[:-1], dims[-1:]) if part)
@@ -44,7 +48,7 @@ def picture_of(
 
 
 def example_shape(dims: Mapping[int, Partition], mesh: Mesh) -> tuple[int, ...]:
-    """A small shape that shows a layout's pattern."""
+    """Return a small shape that shows the pattern of a layout with these partitions."""
     ndim = max(2, max([*dims, -1]) + 1 - min([*dims, 0]))
     sizes = {dim % ndim: prod(_example_size(f, mesh) for f in dims[dim].factors) for dim in dims}
     return tuple(sizes.get(dim, 1) for dim in range(ndim))
@@ -71,7 +75,7 @@ def _span_holders(dim: int, holders: Mapping[int, Region]) -> SpanHolders:
 
 
 def _runs(span_holders: SpanHolders) -> list[tuple[range, frozenset[int]]]:
-    """The first runs of indices that the same ranks hold, with those ranks."""
+    """Return the first runs of indices that the same ranks hold, each with those ranks."""
     edges = nsmallest(
         MOST_BANDS + 2, {edge for span in span_holders for part in span for edge in (part.start, part.stop)}
     )
@@ -89,6 +93,7 @@ def _bands(dims: Sequence[SpanHolders], holders: frozenset[int]) -> list[Band]:
 
 
 def _holders(ranks: frozenset[int], mesh: Mesh, replicated_axes: Sequence[str] | None) -> str:
+    """Label a cell. Ranks whose partial values add up are joined by "+", and replicas by commas."""
     if replicated_axes is None:
         return _listed(sorted(ranks), ",")
     copies: dict[int, list[int]] = {}
@@ -99,7 +104,7 @@ def _holders(ranks: frozenset[int], mesh: Mesh, replicated_axes: Sequence[str] |
 
 
 def _listed(ranks: Sequence[int], separator: str) -> str:
-    """Dots stand only for ranks that go on at the same distance."""
+    """Join ranks into a short text. Dots stand only for ranks that go on at the same distance."""
     if len(ranks) <= 4:
         return separator.join(map(str, ranks))
     if len({b - a for a, b in pairwise(ranks)}) == 1:

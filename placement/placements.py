@@ -1,4 +1,4 @@
-"""What one mesh axis does to a tensor."""
+"""Defines the placements, each of which says what one mesh axis does to a tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +12,28 @@ REDUCTIONS = ("sum", "avg", "max", "min")
 
 @dataclass(frozen=True, slots=True)
 class Replicate:
-    """Every rank along the axis holds the same values."""
+    """Gives every rank along the mesh axis the same values.
+
+    >>> mw.Layout(mw.Mesh({"dp": 2}), [mw.Replicate()]).regions((4,))
+    {0: ((range(0, 4),),), 1: ((range(0, 4),),)}
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """Consecutive pieces of `dim`: of the given `sizes`, or as `torch.chunk` cuts, so the last may be empty."""
+    """Gives each rank along the mesh axis a consecutive part of a tensor dim.
+
+    Args:
+        dim: The tensor dim to split. A negative one counts from the end.
+        sizes: The length of each rank's shard. By default the dim is cut as `torch.chunk` cuts it, so the last shards
+            may be shorter or empty.
+
+    >>> mesh = mw.Mesh({"tp": 2})
+    >>> mw.Layout(mesh, [mw.Shard(1)]).local_shape((3, 8), rank=0)
+    (3, 4)
+    >>> mw.Layout(mesh, [mw.Shard(1, sizes=[7, 1])]).local_shape((3, 8), rank=0)
+    (3, 7)
+    """
 
     dim: int
     sizes: Sequence[int] | None = None
@@ -33,9 +49,15 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Zigzag:
-    """`dim` in 2n pieces, as `torch.tensor_split` cuts; rank i holds pieces i and 2n-1-i.
+    """Gives each rank an early and a late part of a dim, so that all have the same work under a causal mask.
 
-    Under a causal mask this gives every rank the same work.
+    For n ranks, the dim is cut into 2n chunks as `torch.tensor_split` cuts it. Rank i holds chunks i and 2n-1-i.
+
+    Args:
+        dim: The tensor dim to split, usually the sequence.
+
+    >>> mw.Layout(mw.Mesh({"cp": 2}), [mw.Zigzag(0)]).region((8,), rank=0)
+    ((range(0, 2), range(6, 8)),)
     """
 
     dim: int
@@ -49,7 +71,15 @@ class Zigzag:
 
 @dataclass(frozen=True, slots=True)
 class Striped:
-    """`dim` dealt out in turns, `block` indices at a time: of n ranks, rank i holds blocks i, i+n, i+2n and so on."""
+    """Deals a dim out in turns. Of n ranks, rank i holds blocks i, i+n, i+2n and so on.
+
+    Args:
+        dim: The tensor dim to split.
+        block: The number of consecutive indices in a block.
+
+    >>> mw.Layout(mw.Mesh({"cp": 2}), [mw.Striped(0, block=2)]).region((8,), rank=1)
+    ((range(2, 4), range(6, 8)),)
+    """
 
     dim: int
     block: int = 1
@@ -65,9 +95,16 @@ class Striped:
 
 @dataclass(frozen=True, slots=True)
 class Sections:
-    """`dim` as consecutive sections of these `sizes`, each cut as `Shard` would cut it alone.
+    """Treats a dim as consecutive sections, and cuts each as `Shard` would cut it alone.
 
-    A rank's piece of a fused QKV weight is then its queries, its keys and its values, in that order.
+    A rank's shard of a fused QKV weight is then its queries, its keys and its values, in that order.
+
+    Args:
+        dim: The tensor dim to split.
+        sizes: The length of each section. They add up to the dim's length.
+
+    >>> mw.Layout(mw.Mesh({"tp": 2}), [mw.Sections(0, [8, 2, 2])]).region((12,), rank=0)
+    ((range(0, 4), range(8, 9), range(10, 11)),)
     """
 
     dim: int
@@ -83,7 +120,15 @@ class Sections:
 
 @dataclass(frozen=True, slots=True)
 class Partial:
-    """The tensor is the sum, avg, max or min of what the ranks along the axis hold."""
+    """Says that each rank along the mesh axis holds a partial value, and that the tensor is their reduction.
+
+    Args:
+        op: The reduction: "sum", "avg", "max" or "min".
+
+    >>> layout = mw.Layout(mw.Mesh({"tp": 2}), [mw.Partial("sum")])
+    >>> mw.simulate(lambda: mw.from_local(torch.tensor([1 + mw.rank()]), layout).full(), 2)
+    [tensor([3]), tensor([3])]
+    """
 
     op: str = "sum"
 

@@ -1,4 +1,4 @@
-"""Sets of indices. A span is a set along one dim; a region is one span per dim.
+"""Computes with sets of indices. A span is a set along one dim, and a region has one span for each dim.
 
 A rank's local tensor is its region's ranges joined in order: the span (range(0, 2), range(6, 8)) puts global
 indices 0, 1, 6, 7 at local positions 0, 1, 2, 3.
@@ -10,7 +10,7 @@ from math import prod
 from operator import attrgetter
 
 Span = tuple[range, ...]
-"""Non-empty ranges that ascend and do not touch, so equal sets are equal tuples."""
+"""A span's ranges are not empty, ascend and do not touch, so equal sets are equal tuples."""
 
 Region = tuple[Span, ...]
 
@@ -39,7 +39,7 @@ def length(span: Span) -> int:
 
 
 def extent(region: Region) -> tuple[int, ...]:
-    """The shape of the tensor that holds a region."""
+    """Return the shape of the tensor that holds a region."""
     return tuple(map(length, region))
 
 
@@ -60,18 +60,18 @@ def overlap(first: Region, second: Region) -> Region:
 
 
 def locate(span: Span, part: Span) -> Span:
-    """The local positions at which the holder of `span` keeps the indices of `part`."""
+    """Return the local positions at which the holder of `span` keeps the indices of `part`."""
     offsets = _offsets(span)
     return span_of(range(found.start - offsets[i], found.stop - offsets[i]) for i, found in _overlaps(span, part))
 
 
 def select(span: Span, positions: Span) -> Span:
-    """The indices that the holder of `span` keeps at these local positions: the inverse of `locate`."""
+    """Return the indices that the holder of `span` keeps at these local positions. This is the inverse of `locate`."""
     return select_each(span, [positions])[0]
 
 
 def select_each(span: Span, choices: Iterable[Span]) -> list[Span]:
-    """`select` for several sets of positions, with one pass over `span` for them all."""
+    """Do `select` for several sets of positions, with one pass over `span` for them all."""
     offsets = _offsets(span)
     local = tuple(range(part.start - offset, part.stop - offset) for part, offset in zip(span, offsets, strict=True))
     return [
@@ -81,7 +81,7 @@ def select_each(span: Span, choices: Iterable[Span]) -> list[Span]:
 
 
 def _offsets(span: Span) -> list[int]:
-    """For each range, its global index minus its local position."""
+    """Return, for each range, its global index minus its local position."""
     offsets, position = [], 0
     for part in span:
         offsets.append(part.start - position)
@@ -90,7 +90,7 @@ def _offsets(span: Span) -> list[int]:
 
 
 def _overlaps(first: Span, second: Span) -> Iterator[tuple[int, range]]:
-    """Each shared range, with the number of the range of `first` that contains it."""
+    """Yield each shared range, with the number of the range of `first` that contains it."""
     i = j = 0
     while i < len(first) and j < len(second):
         a, b = first[i], second[j]

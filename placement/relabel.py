@@ -1,4 +1,4 @@
-"""One layout in the words of another mesh over the same ranks."""
+"""Expresses a layout in the axes of another mesh over the same ranks."""
 
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
@@ -6,7 +6,7 @@ from meshwright.placement.partition import WHOLE, partition_with
 
 
 def relabelled(layout: Layout, shape: Shape, mesh: Mesh) -> Layout | None:
-    """The layout on `mesh` that gives every rank the same region and term, if each axis of `mesh` has one role.
+    """Return the layout on `mesh` that gives every rank the same data, or None if an axis of `mesh` has two roles.
 
     >>> print(relabelled(Layout(Mesh({"x": 2, "y": 4}), "x | sum(y)"), (6,), Mesh({"a": 2, "b": 2, "c": 2})))
     a | sum(b), sum(c)

@@ -1,4 +1,4 @@
-"""Which ranks share a host, and how fast the links are."""
+"""Describes which ranks share a host, and how fast the links are."""
 
 import os
 from dataclasses import dataclass
@@ -10,10 +10,24 @@ from meshwright.base.integers import integer
 
 @dataclass(frozen=True, slots=True)
 class Topology:
-    """Hosts of consecutive ranks. Each rank has a link to the others of its host, and one to the other hosts.
+    """Describes hosts of consecutive ranks, so that reshards can spare the slow links between them.
 
-    Bandwidths are in bytes per second, for one rank in one direction. Latencies are in seconds, for a round of
-    messages. The default bandwidths are the nominal ones of NVLink 4 and of a 400 Gb/s network card.
+    Each rank has one link to the others of its host, and one to the other hosts. The default bandwidths are the nominal
+    ones of NVLink 4 and of a 400 Gb/s network card.
+
+    Args:
+        ranks_per_host: The number of ranks on each host.
+        intra_bandwidth: The bytes per second that one rank receives from its own host.
+        inter_bandwidth: The bytes per second that one rank receives from other hosts.
+        intra_latency: The seconds that a round of messages inside a host takes at least.
+        inter_latency: The same between hosts.
+
+    In an all-gather on two hosts, each byte crosses between them only once:
+
+    >>> mesh = mw.Mesh({"dp": 16})
+    >>> src, dst = mw.Layout(mesh, "dp"), mw.Layout(mesh, "_")
+    >>> mw.plan_reshard((1024,), src, dst, torch.int8, mw.Topology(ranks_per_host=8)).bytes_between_hosts
+    1024
     """
 
     ranks_per_host: int
@@ -34,9 +48,15 @@ class Topology:
 
     @staticmethod
     def detect() -> "Topology | None":
-        """The hosts that torchrun started, with nominal links; None unless there are several, of one size.
+        """Return the hosts that torchrun started, with nominal links, or None unless there are several of one size.
 
         It reads only what all ranks are told alike. Hosts may differ in LOCAL_WORLD_SIZE, and so would their plans.
+
+        >>> import os
+        >>> from unittest import mock
+        >>> with mock.patch.dict(os.environ, WORLD_SIZE="16", GROUP_WORLD_SIZE="2"):  # As torchrun sets them.
+        ...     mw.Topology.detect().ranks_per_host
+        8
         """
         ranks, hosts = (os.environ.get(name, "") for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE"))
         if not (ranks.isdecimal() and hosts.isdecimal()) or not 1 < int(hosts) <= int(ranks) or int(ranks) % int(hosts):
@@ -45,7 +65,7 @@ class Topology:
 
 
 def nominal(ranks_per_host: int) -> Topology:
-    """The links to assume where nobody gave any. The latencies are round guesses, not measurements."""
+    """Return the links to assume where nobody gave any. The latencies are round guesses, not measurements."""
     return Topology(ranks_per_host, intra_latency=5e-6, inter_latency=20e-6)
 
 

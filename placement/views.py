@@ -1,4 +1,4 @@
-"""The layout of a view, chosen so that every rank keeps exactly the elements that it has."""
+"""Finds the layout of a view, such that every rank keeps exactly the elements that it has."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,12 +11,12 @@ from meshwright.placement.partition import WHOLE, Factor, Partition, Split, part
 from meshwright.placement.region import intersect, shift, span_of, union
 
 _Sized = tuple[int, tuple[Split, ...]]
-"""A factor whose size is known."""
+"""This is a factor whose size is known, with its splits."""
 
 
 @lru_cache(maxsize=4096)
 def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
-    """The layout under which each rank's piece, reshaped, is its piece of the reshaped tensor; None if there is none.
+    """Return the layout in which each rank's shard, reshaped, is its shard of the reshaped tensor, or else None.
 
     >>> layout = Layout(Mesh({"dp": 2, "cp": 2}), "dp, zigzag(cp), _")
     >>> print(merged := reshaped(layout, (4, 7, 8), (28, 8)))
@@ -44,7 +44,7 @@ def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
 
 
 def sliced(partition: Partition, size: int, window: range, mesh: Mesh) -> Partition:
-    """The partition of `window`, a run of a dim's indices, in which each index stays where it is."""
+    """Return the partition of `window`, a run of a dim's indices, in which each index stays on its rank."""
     if not partition or len(window) == size:
         return partition
     spans = [shift(intersect(span, span_of([window])), -window.start) for span in partition.spans(size, mesh)]
@@ -52,7 +52,7 @@ def sliced(partition: Partition, size: int, window: range, mesh: Mesh) -> Partit
 
 
 def padded(partition: Partition, size: int, window: range, mesh: Mesh) -> Partition:
-    """The way back from `sliced`: the holders of the window's two ends take the indices beyond them."""
+    """Undo `sliced`. The holders of the window's two ends take the indices beyond them."""
     if not partition or len(window) == size:
         return partition
     if not window:
@@ -66,7 +66,7 @@ def padded(partition: Partition, size: int, window: range, mesh: Mesh) -> Partit
 
 
 def concatenated(parts: Sequence[tuple[Partition, int]], mesh: Mesh) -> Partition:
-    """The partition of dims of these sizes, laid end to end, in which each index stays where it is.
+    """Return the partition of dims of these sizes, laid end to end, in which each index stays on its rank.
 
     All parts are split over the same axes.
     """
@@ -79,7 +79,7 @@ def concatenated(parts: Sequence[tuple[Partition, int]], mesh: Mesh) -> Partitio
 
 
 def coarsened(partition: Partition, size: int, block: int, mesh: Mesh) -> Partition | None:
-    """The partition of a dim's blocks, if no block is shared between ranks."""
+    """Return the partition of a dim's blocks, or None if some block is divided between ranks."""
     spans = partition.spans(size, mesh)
     if any(part.start % block or part.stop % block for span in spans for part in span):
         return None

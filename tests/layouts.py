@@ -27,7 +27,7 @@ class Drawn:
         return dict(zip(self.sizes, np.unravel_index(self.ranks.index(rank), list(self.sizes.values())), strict=True))
 
     def shard(self, whole, rank):
-        """What `rank` holds of `whole`, leaving pending reductions aside."""
+        """Return what `rank` holds of `whole`, ignoring Partial axes."""
         if rank not in self.ranks:
             return whole.flatten()[:0]
         for dim, splits in enumerate(self.splits):
@@ -46,13 +46,13 @@ class Drawn:
         return whole
 
     def partial_value(self, whole, rank):
-        """A piece that differs along each pending axis, and reduces exactly to that of `whole`."""
-        piece = self.shard(whole, rank)
+        """Return a local tensor that differs along each Partial axis, and reduces exactly to the shard of `whole`."""
+        local = self.shard(whole, rank)
         for axis, op in self.partials.items() if rank in self.ranks else ():
             n, i = self.sizes[axis], int(self.coordinate(rank)[axis])
             noise = 1 - n if i == 0 else 1
-            piece = {"sum": piece * (i == 0) + noise, "avg": piece + noise, "max": piece - i, "min": piece + i}[op]
-        return piece
+            local = {"sum": local * (i == 0) + noise, "avg": local + noise, "max": local - i, "min": local + i}[op]
+        return local
 
     def tensor(self, whole):
         return mw.from_local(self.partial_value(whole, mw.rank()).clone(), self.layout, whole.shape)
@@ -61,7 +61,7 @@ class Drawn:
         return frozenset(self.shard(numbered(shape), rank).flatten().tolist())
 
     def check(self, tensor, whole, tolerance=0):
-        """That `tensor` has this layout and the value `whole`. Only an average taken in stages needs a tolerance."""
+        """Assert that `tensor` has this layout and the value `whole`. Only a staged average needs a tolerance."""
         assert tensor.layout == self.layout
         found = tensor.reshard(self.layout.with_partials()).to_local()
         if mw.rank() not in self.ranks:
@@ -75,7 +75,7 @@ def layouts(mesh, shape, reductions=()):
 
 
 def rounding(layout):
-    """The terms of an average are whole numbers here, but their partial averages are not."""
+    """Return the tolerance for a layout. Partial values are whole numbers here, but averages of some are not."""
     return 1e-12 if "avg" in str(layout) else 0
 
 
@@ -88,7 +88,7 @@ def on(sizes, notation, ranks=None):
 
 
 def messages_to(fn):
-    """What `fn` returns, and the (peer, bytes) of each message that this rank received meanwhile."""
+    """Return the result of `fn`, and the (peer, bytes) of each message that this rank received meanwhile."""
     here, seen = communicator(), []
 
     def start(sends, receives, *rest):
@@ -103,7 +103,7 @@ def messages_to(fn):
 
 
 def bytes_moved(fn):
-    """What `fn` returns, and the bytes that this rank received meanwhile."""
+    """Return the result of `fn`, and the bytes that this rank received meanwhile."""
     before = mw.counters()
     result = fn()
     return result, (mw.counters() - before).bytes_received

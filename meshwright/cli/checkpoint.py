@@ -1,4 +1,4 @@
-"""`meshwright inspect`."""
+"""Implements `meshwright inspect`, which lists a checkpoint's tensors and verifies their checksums."""
 
 import sys
 from argparse import ArgumentParser, Namespace

@@ -165,7 +165,7 @@ def contents(path):
     [
         ('"extra/x/0" is a range', lambda: {"extra": {"x": [range(2) if mw.rank() else 0]}}),
         ('for "extra/x", the first has nothing', lambda: {"extra": {"x": 1} if mw.rank() else {}}),
-        ("pending reduction", lambda: {"extra": {"x": mw.from_local(torch.ones(1), on({"x": 2}, "| sum(x)"), [1])}}),
+        ("is Partial", lambda: {"extra": {"x": mw.from_local(torch.ones(1), on({"x": 2}, "| sum(x)"), [1])}}),
         ("torch.complex128", lambda: {"extra": {"x": torch.ones(1, dtype=torch.complex128)}}),
         ("that the model lacks", lambda: {"optimizer": torch.optim.SGD(Net().parameters())}),
         ("Other state goes in extra=", lambda: {"optimizer": {"step": 1}}),
@@ -231,13 +231,16 @@ def test_of_two_saves_to_one_path_the_later_stays_and_the_other_says_so(tmp_path
     assert model.x == 2
 
 
-@pytest.mark.long
-def test_kills_and_full_disks_leave_a_whole_checkpoint(tmp_path):
-    command = [sys.executable, "-m", "tests.checkpoint.kills", tmp_path, "1000"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=3000)
+@pytest.mark.parametrize(
+    ("points", "least"), [pytest.param(6, 8, marks=pytest.mark.slow), pytest.param(1000, 100, marks=pytest.mark.long)]
+)
+def test_kills_and_full_disks_leave_a_whole_checkpoint(points, least, tmp_path):
+    """A save has fewer than 1000 lines, so the long run kills a rank at every one."""
+    command = [sys.executable, "-m", "tests.checkpoint.kills", tmp_path, str(points)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout)
-    assert outcomes["killed, old"] >= 100
+    assert outcomes["killed, old"] >= least
     assert outcomes["killed, new"] >= 4
     assert (outcomes["killed in a write, old"], outcomes["full, old"]) == (4, 4)
 

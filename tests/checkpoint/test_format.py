@@ -78,9 +78,9 @@ def read_as_documented(path, key):
     whole = np.full(entry["shape"], np.nan)
     for spans, name in zip(product(*entry["cuts"]), entry["files"], strict=True):
         with safe_open(path / manifest["save"] / name, "np") as file:
-            piece, metadata = file.get_tensor(key), file.metadata()
-        whole[np.ix_(*([i for run in span for i in range(*run)] for span in spans))] = piece
-        blocks = [piece.tobytes()[start : start + 2**20] for start in range(0, piece.nbytes, 2**20)]
+            shard, metadata = file.get_tensor(key), file.metadata()
+        whole[np.ix_(*([i for run in span for i in range(*run)] for span in spans))] = shard
+        blocks = [shard.tobytes()[start : start + 2**20] for start in range(0, shard.nbytes, 2**20)]
         assert metadata[f"adler32/{key}"] == "".join(f"{zlib.adler32(block):08x}" for block in blocks)
         assert metadata["file"] == f"{manifest['save']}/{name}"
     return torch.from_numpy(whole)

@@ -15,7 +15,7 @@ from meshwright.checkpoint import storage
 from tests.checkpoint.runs import Net, assert_identical, error_of, holding, snapshot, start, train
 
 
-def test_a_failed_save_keeps_a_checkpoint_that_was_copied_with_its_draft_manifest(tmp_path, monkeypatch):
+def test_a_failed_save_keeps_a_checkpoint_that_was_copied_with_its_uncommitted_manifest(tmp_path, monkeypatch):
     def full(*args):
         raise OSError("No space left on device")
 
@@ -37,7 +37,7 @@ def test_a_save_replaces_a_damaged_manifest_but_not_the_users_json(tmp_path):
     mw.load(tmp_path, Net())
 
 
-def test_background_saves_of_two_teams_overlap(tmp_path):
+def test_background_saves_of_two_groups_overlap(tmp_path):
     def run():
         model, _ = start({"fsdp": 2})
         mw.save(tmp_path / "all", model, background=True)

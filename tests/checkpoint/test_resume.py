@@ -250,12 +250,12 @@ def test_a_meta_model_keeps_its_tie_and_counts_as_filled_on_a_rank_with_no_rows(
 
     def run():
         with torch.device("meta"):
-            blank = Net().double()
-        blank = mw.parallelize(blank, mw.Mesh({"fsdp": 5}))
-        assert '"model/scale" came from meta' in error_of(mw.save, tmp_path / "blank", blank)
-        mw.load(tmp_path / "full", blank)
-        blank(torch.arange(5)).backward()
-        return blank.head.weight.grad.full()
+            uninitialized = Net().double()
+        uninitialized = mw.parallelize(uninitialized, mw.Mesh({"fsdp": 5}))
+        assert '"model/scale" came from meta' in error_of(mw.save, tmp_path / "blank", uninitialized)
+        mw.load(tmp_path / "full", uninitialized)
+        uninitialized(torch.arange(5)).backward()
+        return uninitialized.head.weight.grad.full()
 
     model(torch.arange(5)).backward()
     torch.testing.assert_close(mw.simulate(run, 5), [model.head.weight.grad] * 5)

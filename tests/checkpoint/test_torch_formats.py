@@ -89,7 +89,7 @@ def through_dcp(path):
     return {key: x.full() for key, x in loaded.items()}
 
 
-def test_pieces_with_gaps_and_empty_ones(four_processes, tmp_path):
+def test_shards_with_gaps_and_empty_ones(four_processes, tmp_path):
     expected = {str(i): numbered(case[0]) + 1 for i, case in enumerate(CASES)}
     assert_identical(four_processes(through_dcp, tmp_path), [expected] * 4)
     dcp.load(plain := {key: x * 0 for key, x in expected.items()}, checkpoint_id=tmp_path)
@@ -101,21 +101,21 @@ def test_a_meta_model_counts_as_filled_on_every_rank(tmp_path):
     model.weight = nn.Parameter(numbered((5,)))
     dcp.save(model.state_dict(), checkpoint_id=tmp_path)
 
-    def run(blank):
-        blank = mw.parallelize(blank, mw.Mesh({"fsdp": 4}))
-        dcp.load(blank.state_dict(), checkpoint_id=tmp_path)
-        return blank(torch.ones(4, 5).double()).full()[0]
+    def run(uninitialized):
+        uninitialized = mw.parallelize(uninitialized, mw.Mesh({"fsdp": 4}))
+        dcp.load(uninitialized.state_dict(), checkpoint_id=tmp_path)
+        return uninitialized(torch.ones(4, 5).double()).full()[0]
 
     class Bare(nn.Module):
         def forward(self, x):
             return x * self.weight
 
-    blank = Bare()
-    blank.weight = nn.Parameter(model.weight.to("meta"))
-    assert_identical(mw.simulate(run, 4, blank), [numbered((5,))] * 4)
+    uninitialized = Bare()
+    uninitialized.weight = nn.Parameter(model.weight.to("meta"))
+    assert_identical(mw.simulate(run, 4, uninitialized), [numbered((5,))] * 4)
 
 
-def test_a_pending_sum_is_refused(tmp_path):
+def test_a_partial_sum_is_refused(tmp_path):
     partials = mw.from_local(torch.ones(2), on({"x": 1}, "| sum(x)"))
     with pytest.raises(dcp.CheckpointException, match="Reshard the tensor first"):
         dcp.save({"x": partials}, checkpoint_id=tmp_path)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshwright.comm.world import communicator
 
 
-class Call(NamedTuple):
+class BackendCall(NamedTuple):
     kind: str
     """A collective's name, "messages" for a batch of sends and receives, or "check"."""
     ranks: tuple
@@ -20,15 +20,15 @@ def calls_made():
     own = type(here)
 
     def start(sends, receives, tag, group):
-        calls.append(Call("messages", group.ranks, group.channel.split()[0], tag[0]))
+        calls.append(BackendCall("messages", group.ranks, group.channel.split()[0], tag[0]))
         return own._start(here, sends, receives, tag, group)
 
     def start_collective(call, tag, group, nbytes):
-        calls.append(Call(call.kind, group.ranks, group.channel.split()[0], tag[0]))
+        calls.append(BackendCall(call.kind, group.ranks, group.channel.split()[0], tag[0]))
         return own._start_collective(here, call, tag, group, nbytes)
 
     def trade(targets, sources, ranks, *text):
-        calls.append(Call("check", tuple(ranks), "checks", next(iter(targets.values()))[0]))
+        calls.append(BackendCall("check", tuple(ranks), "checks", next(iter(targets.values()))[0]))
         return own._trade(here, targets, sources, ranks, *text)
 
     vars(here).update(_start=start, _start_collective=start_collective, _trade=trade)

@@ -14,8 +14,8 @@ import meshwright as mw
 
 def pass_on(source):
     here, there = (mw.Layout(mw.Mesh({"x": 1}, [rank]), "_") for rank in (source, source - 1))
-    piece = torch.ones(4 * (mw.rank() == source))
-    return mw.from_local(piece, here, (4,)).reshard(there)
+    shard = torch.ones(4 * (mw.rank() == source))
+    return mw.from_local(shard, here, (4,)).reshard(there)
 
 
 def load_batch(how):

@@ -110,10 +110,10 @@ def test_even_reshards_are_right_and_move_the_planned_bytes(problem, topology, t
     plan = mw.plan_reshard(*problem, whole.dtype, topology)
 
     def program():
-        term = Drawn(src).partial_value(whole, mw.rank())
-        term = term.transpose(0, -1).contiguous().transpose(0, -1) if transposed else term.clone()
-        result, counted = mw.from_local(term, src, shape).reshard(dst, topology=topology), mw.counters()
-        assert torch.equal(term, Drawn(src).partial_value(whole, mw.rank()))
+        partial = Drawn(src).partial_value(whole, mw.rank())
+        partial = partial.transpose(0, -1).contiguous().transpose(0, -1) if transposed else partial.clone()
+        result, counted = mw.from_local(partial, src, shape).reshard(dst, topology=topology), mw.counters()
+        assert torch.equal(partial, Drawn(src).partial_value(whole, mw.rank()))
         Drawn(dst).check(result, whole, rounding(src))
         return counted.bytes_received
 
@@ -136,8 +136,8 @@ def test_random_reshards_on_real_processes(four_processes, problems):
 
 
 def reductions_that_back_ends_get_wrong():
-    def reduced(term, op, dst):
-        x = mw.from_local(term.expand(4).clone(), on({"x": 4}, f"| {op}(x)"), (4,))
+    def reduced(partial, op, dst):
+        x = mw.from_local(partial.expand(4).clone(), on({"x": 4}, f"| {op}(x)"), (4,))
         return x.reshard(on({"x": 4}, dst)).full()[0].item()
 
     rank, found = mw.rank(), []

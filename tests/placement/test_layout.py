@@ -16,11 +16,11 @@ MESH = mw.Mesh({"dp": 2, "tp": 2})
 def test_regions_are_what_chunk_and_tensor_split_give(data, mesh, shape):
     drawn, whole = data.draw(layouts(mesh, shape)), numbered(shape)
     for rank in drawn.ranks:
-        piece = whole
+        shard = whole
         for dim, span in enumerate(drawn.layout.region(shape, rank)):
-            piece = piece.index_select(dim, torch.tensor([i for part in span for i in part], dtype=torch.long))
-        assert torch.equal(piece, drawn.shard(whole, rank))
-        assert drawn.layout.local_shape(shape, rank) == piece.shape
+            shard = shard.index_select(dim, torch.tensor([i for part in span for i in part], dtype=torch.long))
+        assert torch.equal(shard, drawn.shard(whole, rank))
+        assert drawn.layout.local_shape(shape, rank) == shard.shape
     assert drawn.layout.regions(shape) == {rank: drawn.layout.region(shape, rank) for rank in drawn.ranks}
 
 

@@ -38,8 +38,8 @@ SPLITS = st.just("_") | joined(
     2,
 )
 ENTRIES = SPLITS | st.just("...") | written("({}: {}, {}: {})", NUMBERS, SPLITS, NUMBERS, SPLITS)
-PENDING = written("| {}({})", st.sampled_from(["sum", "avg", "max"]), joined(AXES, "*", 2))
-GRAMMATICAL = written("{}{}", joined(ENTRIES, ", "), st.just("") | PENDING)
+PARTIALS = written("| {}({})", st.sampled_from(["sum", "avg", "max"]), joined(AXES, "*", 2))
+GRAMMATICAL = written("{}{}", joined(ENTRIES, ", "), st.just("") | PARTIALS)
 
 
 @st.composite
@@ -68,8 +68,8 @@ def test_any_text(text, data):
         assert layout.picture().svg().startswith("<svg")
     shape = data.draw(st.lists(st.sampled_from([0, 1, 4, 6, 10**9, 2**63 - 1]), min_size=3, max_size=3))
     with suppress(mw.LayoutError):
-        pieces = [layout.local_shape(shape, rank) for rank in MESH.ranks]
-        assert all(max(sizes) <= size <= sum(sizes) for size, *sizes in zip(shape, *pieces, strict=True))
+        shards = [layout.local_shape(shape, rank) for rank in MESH.ranks]
+        assert all(max(sizes) <= size <= sum(sizes) for size, *sizes in zip(shape, *shards, strict=True))
 
 
 @given(st.integers(0x80, 0x2200).map(lambda code: f"x{chr(code)}").filter(str.isidentifier))
@@ -84,7 +84,7 @@ def test_names_with_marks(axis):
 
 
 @given(st.data(), meshes(), st.integers(0, 70))
-def test_nested_chunks_and_zigzags_are_known_by_their_pieces(data, mesh, size):
+def test_nested_chunks_and_zigzags_are_known_by_their_shards(data, mesh, size):
     layout = data.draw(layouts(mesh, [size], splits=["chunk", "zigzag"]))
     [partition] = layout.partitions(1)
     found = partition_with(spans := partition.spans(size, mesh), partition.axes, mesh)

@@ -44,14 +44,14 @@ def test_a_large_picture_is_cut_short():
     assert "..." in texts(picture.svg())
 
 
-def test_terms_replicas_and_idle_ranks_are_told_apart():
+def test_partial_values_replicas_and_idle_ranks_are_told_apart():
     assert "0+1, 2+3" in texts(on({"x": 2, "y": 2}, "| sum(y)").picture((4,)).svg())
     assert "0,1,2,(5 more)" in texts(on({"a": 2, "b": 2, "c": 4}, "b").picture().svg())
     assert "0,2,..,14" in texts(on({"a": 8, "b": 2}, "b").picture().svg())
     assert "Empty on rank 3." in str(on({"x": 4}, "x").picture((3,)))
 
 
-def test_a_plan_draws_each_stop():
+def test_a_plan_draws_each_layout():
     plan = mw.plan_reshard((8, 8), on({"x": 4}, "| sum(x)"), on({"x": 4}, "_"))
     found = texts(plan._repr_svg_())
     assert [text for text in found if text.endswith('"')] == ['"_, _ | sum(x)"', '1. "x, _"', '2. "_, _"']

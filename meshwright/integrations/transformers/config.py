@@ -1,4 +1,4 @@
-"""The config of a transformers model, from a config.json that may have been edited by hand."""
+"""Reads the config of a transformers model from a config.json that may have been edited by hand."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def import_transformers(needed_by: str) -> ModuleType:
 
 
 def read_config(name: str) -> Any:
-    """`name` is a file, a folder or a hub name. Code that comes with a model is never run."""
+    """Read a config from a file, a folder or a hub name. Code that comes with a model is never run."""
     from transformers import AutoConfig
     from transformers.utils import cached_file
 
@@ -47,12 +47,12 @@ def read_config(name: str) -> Any:
 
 
 def short_message(error: Exception) -> str:
-    """An error of transformers, some of which list every model that it knows, on one line."""
+    """Shorten an error of transformers to one line. Some of them list every model that it knows."""
     return shorten(str(error) or type(error).__name__, 600)
 
 
 def _check_layers(fields: dict[str, Any], file: Path) -> None:
-    """Layers are the one number whose cost is not saved by building on meta. Even a config makes a list of them."""
+    """Limit the number of layers. They take time and memory even on meta, and even a config makes a list of them."""
     for key, value in fields.items():
         if isinstance(value, dict):
             _check_layers(value, file)

@@ -1,4 +1,4 @@
-"""`export`. The first rank gathers one file's worth of tensors at a time, and writes them as transformers would."""
+"""Implements `export`. The first rank gathers one file's worth of tensors at a time, and writes them."""
 
 import copy
 import json
@@ -39,13 +39,26 @@ def export(
     max_file_size: int = 2 * 10**9,
     progress: bool = True,
 ) -> None:
-    """Write the folder `path` so that `from_pretrained` opens it. All ranks of the model's mesh call it.
+    """Write a model to a folder that `from_pretrained` opens. All ranks of the model's mesh call it.
 
-    A model that is not of transformers gets its state dict as safetensors, and no config.
+    A model that is not from transformers gets its state dict as safetensors, and no config.
 
-    dtype          what float parameters are stored as; by default, as they are
-    max_file_size  in bytes; the first rank gathers one file at a time, and a larger tensor has a file to itself
-    progress       False keeps a long export quiet
+    Args:
+        path: The folder. Weights that are there already are replaced.
+        model: The model, sharded or plain.
+        dtype: The dtype in which to store float parameters. By default they keep their own.
+        max_file_size: The bytes in one file, and so the most that the first rank gathers at a time. A larger tensor has
+            a file to itself.
+        progress: With False, a long export prints nothing.
+
+    >>> from safetensors.torch import load_file
+    >>> def finish():
+    ...     model = mw.parallelize(nn.Linear(4, 6), mw.Mesh({"fsdp": 2}))
+    ...     mw.export("tuned", model, dtype=torch.bfloat16)
+    >>> _ = mw.simulate(finish, 2)
+    >>> weight = load_file("tuned/model.safetensors")["weight"]
+    >>> weight.shape, weight.dtype
+    (torch.Size([6, 4]), torch.bfloat16)
     """
     group = CheckpointGroup.of("mw.export", model := uncompiled(model))
     with group.stage("collecting the weights"):
@@ -124,7 +137,7 @@ def _write(file: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """Without those that `from_pretrained` ties again, or that the model asks to leave out."""
+    """Return the state dict without what `from_pretrained` ties again, and what the model asks to leave out."""
     state = model.state_dict(keep_vars=True)
     if weight_names.is_pretrained(model):
         ties: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
@@ -152,7 +165,7 @@ def _batches(groups: list[list[str]], sizes: dict[str, int], limit: float) -> li
 
 
 def _gathered(tensor: Tensor, dtype: torch.dtype, group: CheckpointGroup) -> Tensor:
-    """The whole tensor, in the first rank's host memory."""
+    """Gather the whole tensor into the first rank's host memory."""
     local = local_of(tensor).detach()
     if isinstance(tensor, DistTensor):
         plan = plan_for(tensor._spec.shape, tensor.layout, first_rank_layout(group.ranks), dtype)
@@ -180,7 +193,10 @@ def _write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
 
 
 def _move_into_place(staging: Path, root: Path) -> None:
-    """The file that leads a reader to the weights goes first and comes last, so old and new ones never mix."""
+    """Replace the old files. The file that leads a reader to the weights is removed first and added last.
+
+    So a reader never finds a mix of old and new weights.
+    """
     new = sorted(staging.iterdir(), key=lambda file: file.name in (WEIGHTS, WEIGHTS_INDEX))
     for file in new:
         flush(file)

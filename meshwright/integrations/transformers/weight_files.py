@@ -25,7 +25,7 @@ _SAMPLED_TENSORS = 1024
 
 
 class HuggingFaceWeights:
-    """The `WeightsReader` for a Hugging Face folder, a safetensors file or a hub name. Opening reads only headers."""
+    """Implements `WeightsReader` for a Hugging Face folder, a safetensors file or a hub name."""
 
     def __init__(self, path: PathLike) -> None:
         self.storage, self.tensors = _open_files(path)
@@ -55,7 +55,7 @@ class HuggingFaceWeights:
 
 
 def _open_files(given: PathLike) -> tuple[StorageReader, dict[str, StoredTensor]]:
-    """Every tensor by its stored name. Only headers are read."""
+    """Return a reader, and every tensor by its stored name. Only the files' headers are read."""
     path = as_path(given)
     if not path.exists():
         if not isinstance(given, str) or not _HUB_NAME.fullmatch(given):
@@ -91,7 +91,7 @@ def _keys_by_file(index: Path) -> dict[str, list[str]]:
 
 
 def _download(name: str) -> Path:
-    """The file or the index in the hub's cache, whose locks let the ranks of a host share one download."""
+    """Download weights to the hub's cache, and return their file or index. Its locks let a host's ranks share that."""
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError as error:

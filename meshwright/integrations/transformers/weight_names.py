@@ -1,4 +1,4 @@
-"""Between a transformers model's parameters and the tensors that it stores, by transformers' own tables."""
+"""Maps between a transformers model's parameters and the tensors that it stores, by transformers' own tables."""
 
 import copy
 import sys
@@ -17,7 +17,7 @@ from meshwright.checkpoint.stored_tensor import StoredTensor, concatenated, full
 from meshwright.integrations.transformers import compat
 
 ConverterInputs = dict[str, dict[str, StoredTensor]]
-"""A converter's stored tensors, by the pattern that they match and then by name."""
+"""This holds a converter's stored tensors, by the pattern that they match and then by name."""
 
 
 def is_pretrained(model: nn.Module) -> bool:
@@ -26,7 +26,7 @@ def is_pretrained(model: nn.Module) -> bool:
 
 
 def as_in_model(model: Any, tensors: dict[str, StoredTensor], reader: StorageReader) -> dict[str, TensorSource]:
-    """Stored tensors under the model's names, and in its shapes. What fits none of them keeps its own name."""
+    """Return the stored tensors under the model's names and in its shapes. One that fits no name keeps its own."""
     if not is_pretrained(model):
         return dict(tensors)
     from transformers import core_model_loading as loading
@@ -55,12 +55,12 @@ def as_in_model(model: Any, tensors: dict[str, StoredTensor], reader: StorageRea
 
 
 def reported_keys(model: nn.Module, missing: list[str], extra: list[str]) -> tuple[Collection[str], Collection[str]]:
-    """The missing and extra names that `from_pretrained` would report."""
+    """Return the missing and the unexpected names that `from_pretrained` would report."""
     return compat.reported_keys(model, missing, extra) if is_pretrained(model) else (missing, extra)
 
 
 def stored_together(model: nn.Module, names: Iterable[str]) -> list[list[str]]:
-    """The model's names, in the groups that `as_stored` needs to see at once."""
+    """Divide the model's names into the groups that `as_stored` needs to see at once."""
     if not is_pretrained(model):
         return [[name] for name in names]
     from transformers import core_model_loading as loading
@@ -73,7 +73,7 @@ def stored_together(model: nn.Module, names: Iterable[str]) -> list[list[str]]:
 
 
 def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Whole tensors, as `save_pretrained` would store them."""
+    """Convert whole tensors to the names and shapes in which `save_pretrained` would store them."""
     if not is_pretrained(model):
         return tensors
     from transformers.core_model_loading import revert_weight_conversion
@@ -90,7 +90,10 @@ def _transforms(model: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _as_grid(name: str, converter: Any, inputs: ConverterInputs) -> dict[str, TensorSource]:
-    """Experts are stored one by one and only joined. Each is then a cell, and a rank reads just its own."""
+    """Describe a tensor that only joins stored ones, as experts do, so that a rank reads just its own chunks.
+
+    The result is empty if the converter does anything else.
+    """
     from transformers.core_model_loading import Concatenate, MergeModulelist
 
     if len(converter.target_patterns) > 1 or not {*map(type, converter.operations)} <= {Concatenate, MergeModulelist}:
@@ -108,6 +111,8 @@ def _as_grid(name: str, converter: Any, inputs: ConverterInputs) -> dict[str, Te
 def _computed(
     model: Any, name: str, converter: Any, inputs: ConverterInputs, reader: StorageReader
 ) -> dict[str, TensorSource]:
+    """Describe the results of any converter. Each is computed whole when a rank reads it."""
+
     def convert(get: Callable[[StoredTensor], Tensor]) -> dict[str, Tensor]:
         own = copy.deepcopy(converter)
         for pattern, group in inputs.items():
