@@ -352,3 +352,22 @@ def test_a_scalar_formats_as_its_number():
     assert (
         mw.simulate(lambda: f"expert_{mw.distribute(torch.arange(3), on({'x': 2}, 'x')).sum()}", 2) == ["expert_3"] * 2
     )
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda weight: weight * 2,
+        lambda weight: mw.ones(weight.shape, weight.layout).add(weight),
+        lambda weight: pickle.loads(pickle.dumps(weight)),
+        lambda weight: weight.reshard(mw.Layout(weight.layout.mesh, "_")),
+    ],
+)
+def test_what_comes_from_a_parameter_of_fully_shard_refuses_each_ranks_own_batch_too(derive):
+    @torch.no_grad()
+    def program():
+        weight = mw.fully_shard(torch.nn.Linear(4, 4), mw.Mesh({"fsdp": 2})).weight.detach()
+        with pytest.raises(mw.LayoutError, match="may differ by rank"):
+            derive(weight) @ torch.full((4,), float(mw.rank()))
+
+    mw.simulate(program, 2)

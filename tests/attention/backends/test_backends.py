@@ -107,3 +107,18 @@ def test_the_trial_catches_a_kernel_that_is_wrong_or_does_not_run(fault, message
         with pytest.warns(UserWarning, match=message):
             assert not trial(CPU, torch.bfloat16, 16, 8)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_auto_asks_the_back_end_that_was_registered_last_first(sandbox):
+    served = []
+
+    class Own(Portable):
+        def forward(self, *arguments):
+            served.append(self)
+            super().forward(*arguments)
+
+    earlier, later = Own(), Own()
+    register_backend("earlier", earlier)
+    register_backend("later", later)
+    mw.ring_attention(*torch.ones(3, 1, 4, 1, 4))
+    assert served == [later]

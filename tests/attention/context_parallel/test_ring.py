@@ -225,7 +225,7 @@ def test_ulysses_deals_out_heads_that_do_not_divide(heads, kv_heads, each, monke
 
 
 @pytest.mark.parametrize("layout", [on({"ring": 3, "heads": 2}, "_, ring*heads"), on({"cp": 4}, "_, cp")])
-def test_a_hybrid_trades_heads_along_the_inner_axis_and_rings_along_the_outer(layout):
+def test_a_hybrid_shards_heads_along_the_inner_axis_and_rings_along_the_outer(layout):
     for rank, messages in enumerate(communication(sized(24), layout, messages_to, strategy="hybrid")):
         assert {peer for peer, _ in messages} == {rank ^ 1, *range(rank % 2, layout.mesh.size, 2)} - {rank}
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from meshwright.attention.context_parallel.zigzag import from_zigzag, to_zigzag
-from meshwright.base.errors import LayoutError
+from meshwright import LayoutError
+from meshwright.attention import from_zigzag, to_zigzag
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])

@@ -164,8 +164,11 @@ def test_dropout_is_unbiased_and_independent_along_every_dim():
 
 def test_dropout_follows_the_seed_and_may_drop_everything():
     q = torch.randn(1, 9, 2, 4)
+    torch.manual_seed(1)
     first, second = (mw.ring_attention(q, q, q, dropout_p=0.5) for _ in range(2))
     assert not torch.equal(first, second)
+    torch.manual_seed(1)
+    assert torch.equal(mw.ring_attention(q, q, q, dropout_p=0.5), first)
     assert not mw.ring_attention(q, q, q, dropout_p=1.0).any()
 
 

@@ -263,3 +263,11 @@ def test_linear_on_shards_that_fit_to_the_second_derivative(x, weight, bias, gra
         return [each.full() for each in derivatives(inputs, mw.distribute(seed, layout(grad)))]
 
     torch.testing.assert_close(mw.simulate(program, 6)[5], derivatives(wholes, seed))
+
+
+def test_a_maximum_over_a_sharded_dim_is_reduced_once_and_not_by_each_use():
+    def program():
+        top = mw.distribute(numbered((4, 3)), on({"x": 2}, "x")).amax(0)
+        return bytes_moved(lambda: (top + top.exp()).to_local())[1], top.to_local().tolist()
+
+    assert mw.simulate(program, 2) == [(0, [9, 10, 11])] * 2
