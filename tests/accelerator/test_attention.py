@@ -182,7 +182,7 @@ def test_flash_attns_packed_sequences(on_device):
 
 def test_a_packed_sequence_longer_than_a_tile_sees_all_its_keys(on_device):
     """The host knows only max_seqlen, and from that alone it chooses the tiles to skip."""
-    x, kept = torch.randn(2, 600, 1, 4, dtype=torch.float64), torch.arange(600) < torch.tensor([[40], [600]])
+    x, kept = torch.randn(2, 1000, 1, 4, dtype=torch.float64), torch.arange(1000) < torch.tensor([[40], [1000]])
     expected = attention_ref(x, x, x, kept, kept, causal=True)[0]
     assert_close(on_device(packed, x, kept, torch.zeros(2, 1, dtype=torch.float64))[0], expected)
 
