@@ -25,7 +25,7 @@ from meshwright.checkpoint import commit, save, storage
 from tests.checkpoint.runs import holding
 
 WATCHED = {module.__file__ for module in (commit, save, storage)}
-SERIES = 16
+SERIES = 32
 """This many series of trials run at once."""
 CASES = [(0, False), (1, False), (0, True), (1, True)]
 """Each case names the rank that fails, and says whether the save runs in the background."""

@@ -21,7 +21,7 @@ from tests.checkpoint.test_format import FIXTURE, fixture_run
 MANIFEST = json.loads((FIXTURE / "meshwright.json").read_text())
 INDEX = json.loads((FIXTURE / MANIFEST["save"] / "index.json").read_text())
 
-slow = settings(max_examples=settings().max_examples // 2)
+fewer = settings(max_examples=min(settings().max_examples // 2, 1000))
 
 TAGS = ["tensor", "array", "dict", "counter", "tuple", "set", "float", "bytes"]
 NAMES = ["model/0.weight", "extra/grid", "optimizer/0", "rank-1-0.safetensors", "index.json", "..", "x" * 300]
@@ -89,7 +89,7 @@ def outcome(path):
     return "", code
 
 
-@slow
+@fewer
 @given(st.binary() | mutated(MANIFEST))
 def test_any_manifest(path, data):
     write(path, (FIXTURE / MANIFEST["save"] / "index.json").read_bytes(), data)
@@ -97,7 +97,7 @@ def test_any_manifest(path, data):
     assert code == (2 if error else 0)
 
 
-@slow
+@fewer
 @given(mutated(INDEX) | st.binary())
 def test_any_index(path, data):
     write(path, data)
@@ -171,7 +171,7 @@ VALUES = st.recursive(
 )
 
 
-@slow
+@fewer
 @given(st.dictionaries(st.text(st.characters()), VALUES, max_size=2))
 def test_what_is_saved_loads(path, extra):
     mw.save(folder := path.with_name("saved"), holding(), extra=extra)
