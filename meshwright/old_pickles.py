@@ -34,7 +34,7 @@ _MOVED = {
     "reshard.tiling": {"Tiling": "reshard.planner.tiling:Tiling"},
     "reshard.topology": {"Topology": "placement.topology:Topology"},
     "reshard.window": {"Window": "old_pickles:_DroppedCache", "_Runs": "old_pickles:_DroppedCache"},
-    "tensor.watching": {"Event": "tensor.debug:Event", "Trace": "tensor.debug:Trace"},
+    "tensor.watching": {"Event": "tensor.debug:TraceEvent", "Trace": "tensor.debug:Trace"},
 }
 """For each old module under `meshwright`, this gives the class that now takes the place of each old name."""
 
