@@ -86,3 +86,13 @@ def test_bad_arguments_are_named():
         mw.check(nn.Linear(2, 2), torch.ones(2, 2), TP)
     with pytest.raises(mw.LayoutError, match="must return a Module"):
         mw.check(lambda: None, torch.ones(2, 2), TP)
+
+
+def test_a_loss_that_differs_is_reported_although_the_gradients_are_equal():
+    class Offset(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sum() + 100 * isinstance(x, mw.DistTensor)
+
+    report = mw.check(lambda: Offset(3, 2), torch.randn(4, 3), mw.Mesh({"fsdp": 2}))
+    assert not report and report.worst_gradient.error < 1e-6
+    assert report.loss - report.expected_loss == pytest.approx(100)

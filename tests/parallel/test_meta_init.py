@@ -93,3 +93,25 @@ def test_what_no_method_fills_is_named_until_it_has_values_and_real_tensors_are_
         return model(torch.ones(2, 3)).round().tolist()
 
     assert mw.simulate(program, 2) == [[[0, 1, 2]] * 2] * 2
+
+
+class AssignsNewTensors(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.empty(5))
+        self.register_buffer("steps", torch.empty(5))
+
+    def reset_parameters(self):
+        self.scale, self.steps = nn.Parameter(torch.full((5,), 2.0)), torch.arange(5.0)
+
+    def forward(self, x):
+        return x * self.scale + self.steps
+
+
+def test_an_init_may_assign_new_tensors_and_not_fill_the_old():
+    def program():
+        with torch.device("meta"):
+            model = AssignsNewTensors()
+        return mw.fully_shard(model, mw.Mesh({"fsdp": 2}))(torch.ones(5)).tolist()
+
+    assert mw.simulate(program, 2) == [[2, 3, 4, 5, 6]] * 2

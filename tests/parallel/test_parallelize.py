@@ -289,3 +289,16 @@ def test_a_rank_can_pickle_its_wrapped_model(wrapper):
 
     model, ids = tiny_llama(), torch.arange(10).view(2, 5)
     assert mw.simulate(program, 2, model) == pytest.approx([model(input_ids=ids, labels=ids).loss.item()] * 2)
+
+
+def test_a_gradient_from_a_use_outside_the_model_has_its_parameters_layout():
+    def program(model):
+        mesh = mw.Mesh({"fsdp": 2})
+        weight = mw.parallelize(model, mesh).weight
+        (mw.distribute(batch, mw.Layout(mesh, "fsdp")) @ weight).sum().backward()
+        return str(weight.grad.layout), weight.grad.full()
+
+    batch = torch.randn(600, 4)
+    layout, grad = mw.simulate(program, 2, torch.nn.Linear(4, 4))[0]
+    assert layout == "fsdp"
+    torch.testing.assert_close(grad, batch.sum(0)[:, None].expand(4, 4))

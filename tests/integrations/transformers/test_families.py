@@ -153,3 +153,14 @@ def test_each_rank_may_load_its_own_share():
         return step(model, joined)
 
     assert_same_step(mw.simulate(program, 4, model)[2], step(model, batch))
+
+
+def test_an_attention_that_cannot_take_dist_tensors_is_refused_before_the_model_changes():
+    def program():
+        model = build("Llama")
+        model.set_attn_implementation("flex_attention")
+        with pytest.raises(mw.UnsupportedError, match=r'"flex_attention" cannot take .*attn_implementation="sdpa"'):
+            mw.parallelize(model, mw.Mesh({"cp": 2}))
+        return {type(parameter) for parameter in model.parameters()}
+
+    assert mw.simulate(program, 2)[0] == {torch.nn.Parameter}

@@ -204,3 +204,15 @@ class Clamping(nn.Embedding):
 def test_a_forward_that_writes_to_its_parameters_is_refused(wrap):
     with pytest.raises(mw.UnsupportedError, match="writes to a parameter"):
         mw.simulate(lambda: wrap(Clamping(4, 4), PAIR)(torch.tensor([1])), 2)
+
+
+def test_batch_norm_keeps_the_dtype_of_its_statistics_under_a_compute_dtype():
+    def program():
+        model, seen = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), []
+        mw.fully_shard(model, PAIR, units=[], compute_dtype=torch.bfloat16)
+        for layer in model:
+            layer.register_forward_hook(lambda layer, *_: seen.append(layer.weight.dtype))
+        model(torch.randn(3, 4)).sum().backward()
+        return seen
+
+    assert mw.simulate(program, 2)[0] == [torch.bfloat16, torch.float32]

@@ -152,3 +152,27 @@ def test_clipping_and_a_step_with_replicated_norms_and_experts_on_their_own_mesh
     expected = clipped(build(family))
     assert expected[0] > 0.5
     assert_same_step(found[0], expected)
+
+
+class ChangesTheSharedInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(6, 10), nn.Linear(6, 10), nn.Linear(10, 6)
+
+    def forward(self, x):
+        x = x + 1
+        gate = self.gate(x)
+        return self.down(gate * self.up(x.mul_(3)))
+
+
+def test_a_column_parallel_layer_sees_a_write_to_an_input_that_another_has_gathered():
+    def program(model):
+        mw.parallelize(model, mw.Mesh({"tp": 2}), sequence_parallel=True)
+        with torch.no_grad():
+            return model(x).full(), str(model[1].up.weight.layout)
+
+    model, x = nn.Sequential(ChangesTheSharedInput(), ChangesTheSharedInput()).double(), torch.randn(2, 5, 6).double()
+    found, layout = mw.simulate(program, 2, model)[0]
+    assert layout == "tp"
+    with torch.no_grad():
+        torch.testing.assert_close(found, model(x))
