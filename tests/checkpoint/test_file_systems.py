@@ -45,3 +45,17 @@ def test_bytes_that_may_not_be_on_the_disk_fail_the_save(operation, number, tmp_
     assert os.strerror(number) in error_of(mw.save, tmp_path, holding(x=torch.zeros(2)))
     mw.load(tmp_path, model := holding(x=torch.zeros(2)))
     assert model.x.tolist() == [1, 1]
+
+
+def test_all_of_a_save_is_on_the_disk_before_it_is_committed(tmp_path, monkeypatch):
+    """Killing a process cannot show this, since only a power cut loses what has not been flushed."""
+    flushed, manifest = set(), tmp_path / "meshwright.json"
+
+    def state(file):
+        status = os.stat(file)
+        return status.st_ino, frozenset(os.listdir(file)) if stat.S_ISDIR(status.st_mode) else status.st_size
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add((state(descriptor), manifest.exists())))
+    mw.save(tmp_path, holding(x=torch.ones(2)))
+    assert [file.name for file in tmp_path.rglob("*") if (state(file), False) not in flushed] == []
+    assert (state(tmp_path), True) in flushed

@@ -127,3 +127,11 @@ def test_an_export_that_cannot_be_moved_into_place_is_kept(tmp_path):
     assert str(kept) in message
     mw.load(kept, again := Net())
     assert_identical(again.state_dict(), model.state_dict())
+
+
+def test_an_export_leaves_no_file_of_the_weights_that_it_replaces(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("mine")
+    mw.export(tmp_path, Net(), max_file_size=100)
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
+    mw.export(tmp_path, Net())
+    assert {file.name for file in tmp_path.iterdir()} == {"model.safetensors", "tokenizer.json"}

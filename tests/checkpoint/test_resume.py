@@ -363,3 +363,12 @@ def test_only_long_jobs_show_progress(terminal, tmp_path, monkeypatch, capsys):
     shown = capsys.readouterr().err
     assert all(f"{verb} {tmp_path}" in shown for verb in ("Saving", "Loading", "Exporting"))
     assert ("━" in shown) if terminal else (shown.count("\n") == 3)
+
+
+def test_replicas_share_the_writing(tmp_path):
+    def run():
+        mw.save(tmp_path, holding(**{name: mw.ones(100, layout=on({"x": 3}, "_")) for name in "abcdef"}))
+
+    mw.simulate(run, 3)
+    files = sorted(tmp_path.glob("*/*.safetensors"))
+    assert [sum(key.startswith("model/") for key in load_file(file)) for file in files] == [2, 2, 2]

@@ -1,5 +1,7 @@
+import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -35,6 +37,13 @@ def test_each_rank_keeps_its_own_state_across_waits():
     assert torch.get_default_dtype() == torch.float32
     for rank, dtype in enumerate([torch.float32, torch.float64]):
         assert torch.equal(results[rank], torch.rand(2, dtype=dtype, generator=torch.Generator().manual_seed(rank)))
+
+
+def test_each_rank_draws_from_its_own_copy_of_pythons_and_numpys_generators():
+    def draw():
+        return random.random(), np.random.rand()
+
+    assert mw.simulate(draw, 2) == [draw()] * 2
 
 
 def test_each_rank_gets_its_own_arguments():
