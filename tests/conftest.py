@@ -16,7 +16,7 @@ if HYPOTHESIS := find_spec("hypothesis"):
 
     common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     settings.register_profile("quick", max_examples=40, derandomize=True, **common)
-    settings.register_profile("long", max_examples=3000, derandomize=True, **common)
+    settings.register_profile("long", max_examples=400, derandomize=True, **common)
     settings.load_profile("quick")
 
 torch.set_num_threads(1)

@@ -101,7 +101,9 @@ def check(on_device, run, expected, **tolerance):
             found = found | {"losses": sum(other["losses"] for other, _ in ranks) / len(ranks)}
         assert_close(found, expected, **tolerance or {"rtol": 1e-3, "atol": 1e-5})
         added = added_waits(waits, unwrapped_waits)
-        reads_of_counts = [wait for wait in added if wait.line.startswith("meshwright/parallel/routing.py")]
+        reads_of_counts = [
+            wait for wait in added if wait.line.startswith("meshwright/parallel/expert_parallel/routing.py")
+        ]
         assert Counter(wait for wait in added if wait not in reads_of_counts) == {}
         assert len(reads_of_counts) <= 2 * run.micro_batches * (1 + run.options.get("recompute", 0))
 

@@ -59,7 +59,7 @@ def test_bytes_between_hosts_and_the_summary_that_large_meshes_use(monkeypatch):
 
     listed = predicted()
     assert sum(listed) == mw.simulate(program, 4, model)[0] and 0 < listed[1] < listed[0]
-    monkeypatch.setattr(fake_backend, "_LISTED", 0)
+    monkeypatch.setattr(fake_backend, "_MOST_LISTED_RANKS", 0)
     assert sum(predicted()) == sum(listed) and predicted() == pytest.approx(listed, rel=0.01)
 
 

@@ -21,7 +21,7 @@ from tests.checkpoint.test_format import FIXTURE, fixture_run
 MANIFEST = json.loads((FIXTURE / "meshwright.json").read_text())
 INDEX = json.loads((FIXTURE / MANIFEST["save"] / "index.json").read_text())
 
-fewer = settings(max_examples=min(settings().max_examples // 2, 1000))
+fewer = settings(max_examples=settings().max_examples // 2)
 
 TAGS = ["tensor", "array", "dict", "counter", "tuple", "set", "float", "bytes"]
 NAMES = ["model/0.weight", "extra/grid", "optimizer/0", "rank-1-0.safetensors", "index.json", "..", "x" * 300]

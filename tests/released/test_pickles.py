@@ -63,8 +63,8 @@ def test_traces_counters_and_pictures(opened):
     found = opened("results")
     [event], counters = found["trace"].events, found["counters"]
     assert (event.operator, event.bytes_received, event.shape) == ("reshard", 24, (4, 3))
-    assert (str(event.src), str(event.dst), Path(event.source).name) == ("x", "_", "write_fixtures.py:82")
-    assert "reshard write_fixtures.py:82 (4, 3) x, _ _, _ 1 24" in " ".join(str(found["trace"]).split())
+    assert (str(event.src), str(event.dst), event.source) == ("x", "_", "<stdin>:83")
+    assert "reshard <stdin>:83 (4, 3) x, _ _, _ 1 24" in " ".join(str(found["trace"]).split())
     assert (counters.bytes_sent, counters.bytes_received, counters.messages_sent) == (24, 24, 1)
     assert (counters - counters).messages_received == 0
     assert "│ 2:4 │ 1 │" in " ".join(str(found["picture"]).split())

@@ -3,8 +3,9 @@
 Run it with the release's code, never with the checkout's, and never over a folder that is already stored:
 
     mkdir release && git archive 735d672 | tar -x -C release
-    PYTHONPATH=release python tests/released/write_fixtures.py tests/released/735d672
+    PYTHONPATH=release python -P - tests/released/735d672 < tests/released/write_fixtures.py
 
+It is read from stdin so that the stored traces name no path.
 The tests import nothing from this script. They state the expected values themselves.
 """
 
