@@ -91,7 +91,7 @@ def test_reports_and_candidates(opened):
     report, candidate, memory = found["report"], found["candidate"], found["candidate"].memory
     assert report
     assert str(report).startswith("Equal to one device, within 0.125")
-    assert (report.loss, report.expected_loss) == pytest.approx([0.5218783] * 2)
+    assert (report.loss, report.expected_loss) == pytest.approx([0.2365379] * 2)
     assert (report.worst_gradient.name, report.worst_gradient.error) == ("weight", 0)
     assert (report.first_difference, report.fallbacks, report.tolerance) == (None, [], 0.125)
     assert [event.bytes_received for event in report.reshards] == [24, 24, 8, 8, 4]

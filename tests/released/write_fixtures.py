@@ -86,6 +86,7 @@ def traced_gather():
 
 def results():
     """Return one of each kind of value that a public function hands back."""
+    torch.manual_seed(0)
     mesh, batch = mw.Mesh({"fsdp": 2}), torch.ones(2, 3)
     split, whole = mw.Layout(mesh, "fsdp"), mw.Layout(mesh, "_")
     plan = mw.plan_reshard((4, 3), split, whole)
