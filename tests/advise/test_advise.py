@@ -92,6 +92,46 @@ def test_checkpointing_is_taken_when_needed_and_then_the_shortfall_is_named():
     assert mw.advise(model, **job, memory=enough)[0].peak_bytes <= enough
 
 
+def test_candidates_come_fastest_first_in_whatever_order_they_were_tried():
+    model = nn.Sequential(nn.Linear(512, 2048), nn.Linear(2048, 512))
+    meshes, job = [mw.Mesh({axis: 2}) for axis in ("dp", "tp", "fsdp")], {"world_size": 2, "batch": torch.ones(2, 512)}
+    first, second, third = found = mw.advise(model, **job, meshes=meshes)
+    assert first.seconds < second.seconds < third.seconds
+    assert mw.advise(model, **job, meshes=meshes[::-1]) == found
+    assert mw.advise(model, **job, meshes=[third.mesh, first.mesh], count=1) == [first]
+
+
+@pytest.mark.parametrize(("advised", "asked"), [(False, False), (True, False), (False, True)])
+def test_a_model_recomputes_if_its_candidate_or_the_caller_says_so(advised, asked):
+    model, batch = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))), torch.ones(2, 4)
+    [candidate] = mw.advise(model, world_size=2, batch=batch, meshes=[mw.Mesh({"dp": 2})])
+
+    def forwards(model):
+        calls = []
+        model[0][1].register_forward_hook(lambda *_: calls.append(None))
+        mw.parallelize(model, replace(candidate, recompute=advised), recompute=asked)(batch).sum().backward()
+        return len(calls)
+
+    assert mw.simulate(forwards, 2, model) == [2 if advised or asked else 1] * 2
+
+
+def test_auto_recomputes_if_the_model_fits_no_other_way():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 4)) for _ in range(8)))
+    batch = torch.ones(512, 4)
+    [roomy] = mw.advise(model, world_size=1, batch=batch, count=1)
+
+    def forwards(model, memory):
+        calls = []
+        model[0][1].register_forward_hook(lambda *_: calls.append(None))
+        mw.parallelize(model, "auto", batch=batch, memory=memory)
+        calls.clear()  # The dry runs have called the hook too.
+        model(batch).sum().backward()
+        return len(calls)
+
+    assert mw.simulate(forwards, 1, model, roomy.peak_bytes) == [1]
+    assert mw.simulate(forwards, 1, model, 0.7 * roomy.peak_bytes) == [2]
+
+
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
 def test_experts_are_dealt_out_evenly(implementation):
     model = build("Qwen3-MoE", num_experts=4, experts_implementation=implementation).float()
