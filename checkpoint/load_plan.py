@@ -77,7 +77,7 @@ class LoadPlan:
 
     @property
     def total_bytes(self) -> int:
-        """This rank's bytes. Checking them counts as one half of the work, and copying them as the other."""
+        """Count this rank's bytes. Checking them is one half of the work, and copying them is the other."""
         return sum(local_of(target).nbytes for _, target in self._all())
 
     def check(self, advance: Callable[[int], None]) -> None:

@@ -47,7 +47,7 @@ class Group(NamedTuple):
 
     @property
     def key(self) -> tuple[tuple[int, ...], str, str]:
-        """The part of the group that is equal on all members, whose devices have different numbers."""
+        """Return the part of the group that is equal on all members, whose devices have different numbers."""
         return self.ranks, self.device.type, self.channel
 
 

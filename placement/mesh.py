@@ -164,7 +164,7 @@ class Mesh:
 
     @cached_property
     def _grid(self) -> dict[str, tuple[int, int]]:
-        """Each axis's size and stride."""
+        """Return each axis's size and stride."""
         return {axis: (self.shape[i], prod(self.shape[i + 1 :])) for i, axis in enumerate(self.axes)}
 
     @cached_property

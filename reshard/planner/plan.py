@@ -85,7 +85,7 @@ class Plan:
 
     @cached_property
     def weight(self) -> int:
-        """The cost as one number, in which the bytes to the busiest rank count most."""
+        """Return the cost as one number, in which the bytes to the busiest rank count most."""
         return sum(weight(*step.cost) for step in self.steps)
 
     def pictures(self) -> list[Picture]:

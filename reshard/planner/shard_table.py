@@ -66,7 +66,7 @@ class DimCut:
 
     @cached_property
     def _runs(self) -> tuple[list[int], list[list[int]]]:
-        """The indices at which the holders change, and the spans that hold the run that starts at each."""
+        """Return the indices at which the holders change, and the spans that hold the run that starts at each."""
         edges = sorted({edge for span in self.spans for part in span for edge in (part.start, part.stop)})
         owners: list[list[int]] = [[] for _ in edges]
         for number, span in enumerate(self.spans):
@@ -77,7 +77,7 @@ class DimCut:
 
     @cached_property
     def ends(self) -> Numbers | None:
-        """The start and stop of each span, if none has gaps."""
+        """Return the start and stop of each span, if none has gaps."""
         if any(len(span) > 1 for span in self.spans):
             return None
         return np.array([(span[0].start, span[0].stop) if span else (0, 0) for span in self.spans], np.int64)
@@ -142,7 +142,7 @@ class ShardTable:
 
     @property
     def reduces_in_node(self) -> bool:
-        """Whether the intra-node shards are those of partial values that have been reduced inside each host."""
+        """Return whether the intra-node shards hold partial values that have been reduced inside each host."""
         return self.intra_node is not None and self.intra_node.axes[0] in dict(self.layout.partials)
 
     def region(self, rank: int) -> Region | None:

@@ -76,7 +76,7 @@ class Step:
 
     @property
     def direct_axes(self) -> set[str]:
-        """Within one mesh, the axes along which the two ends of one of its point-to-point messages may differ."""
+        """Return the axes along which the two ends of a point-to-point message may differ, within one mesh."""
         if self.collective or not self.cost.rounds:
             return set()
         src, dst = self.src, self.dst

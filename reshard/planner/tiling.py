@@ -26,7 +26,7 @@ class Tiling:
 
     @property
     def first(self) -> Region:
-        """The largest tile. No other has more of any bundle."""
+        """Return the largest tile. No other has more of any bundle."""
         return self._tile([0] * len(self.counts))
 
     def __iter__(self) -> Iterator[Region]:

@@ -14,7 +14,7 @@ from meshwright.tensor import random
 from tests.accelerator.test_operators import GPU_OPERATORS, GRADIENTS, INDEXING, compare, draw_layouts, ints, unscale
 from tests.layouts import on
 
-pytestmark = pytest.mark.skipif("config.getoption('--mock-gpu')", reason="these have no stand-ins")
+pytestmark = pytest.mark.skipif("config.getoption('--mock-gpu')", reason="these have no mocks")
 few = settings(max_examples=settings().max_examples // 8)
 
 

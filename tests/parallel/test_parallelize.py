@@ -127,7 +127,7 @@ def test_a_cp_step_moves_only_weights_keys_values_and_their_gradients(length):
         return sum(p[0].nbytes * (len(p) + len(p) % 2) for p in module.parameters())
 
     weights = 2 * padded(model) + padded(model.model.layers)
-    # Of the four zigzag pieces, no query of the other rank sees the last.
+    # Of the four zigzag chunks, no query of the other rank sees the last.
     tokens = length - len(torch.arange(length).tensor_split(4)[3])
     keys_and_values = 2 * (2 * tokens * 3 * 4) * 4
     layers, passes = 2, 3  # They travel forward and backward, and their gradients come back.

@@ -8,7 +8,7 @@ from meshwright.attention.backends.triton.operands import BlockOperands, DeviceV
 from meshwright.attention.backends.triton.scores import after_dropout, product, scores_of, weights_of
 
 FLOOR = tl.constexpr(-1e38)
-"""Stands in for the peak of a row that has seen no key, so that no step subtracts -inf from -inf."""
+"""This is taken as the peak of a row that has seen no key, so that no step subtracts -inf from -inf."""
 
 
 @triton.jit

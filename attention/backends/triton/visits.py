@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class Visits(NamedTuple):
-    """For each row of the mask, and each tile of the side that owns the result, ranges of tiles of the other side.
+    """It lists ranges of the other side's tiles, for each row of the mask and each tile that owns a result.
 
     Owner n has the interior ranges firsts[2n] to firsts[2n + 1], in which all pairs are visible, and from there to
     firsts[2n + 2] the boundary ranges, in which some are.

@@ -86,7 +86,7 @@ def test_an_order_that_changes_on_all_ranks(sizes, second):
 
 @pytest.mark.parametrize(("wrap", "axis"), [(mw.fully_shard, "fsdp"), (mw.parallelize, "fsdp"), (mw.parallelize, "dp")])
 @pytest.mark.parametrize("second", [[0, 2], [0, 1], [0, 1, 2, 0]])
-def test_a_rank_that_leaves_the_foreseen_order_is_named_on_all(wrap, axis, second):
+def test_a_rank_that_leaves_the_recorded_order_is_named_on_all(wrap, axis, second):
     def program():
         model = wrap(Ordered([0, 1, 2], second if mw.rank() else [0, 1, 2]), mw.Mesh({axis: 3}))
         model(torch.ones(3, 4)).sum().backward()
