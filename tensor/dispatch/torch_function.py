@@ -12,7 +12,6 @@ from meshwright.placement.layout import Layout
 from meshwright.tensor import convert
 from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor
 from meshwright.tensor.redistribute import reshard_for
-from meshwright.tensor.spec import spec_for
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -74,22 +73,6 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
         return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
     with torch_compat.without_torch_function():
         return function(*args, **kwargs)
-
-
-@torch_function_override(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
-def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """Implement `x.data = y`. Like any write it keeps the layout of x, unless the shape changes."""
-    if not isinstance(tensor, DistTensor) or not (isinstance(value, DistTensor) or value.shape == tensor.shape):
-        raise UnsupportedError("`x.data = y` cannot turn a plain tensor into a DistTensor, or the other way round.")
-    if value is tensor:
-        return
-    value = value.detach()
-    value = reshard_for("x.data = y", value, tensor.layout) if value.shape == tensor.shape else value
-    assert isinstance(value, DistTensor)
-    spec = spec_for(value._spec.shape, value._spec.stride, value.layout, tensor._spec.own_batches)
-    with torch_compat.without_torch_function():
-        tensor.data = value
-    tensor._local, tensor._spec, tensor._aliases = value._local, spec, value._aliases
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> None:

@@ -3,6 +3,7 @@
 from meshwright.tensor.rules import (  # noqa: F401
     aligned_products,
     along,
+    assignment,
     factories,
     foreach,
     indexing,

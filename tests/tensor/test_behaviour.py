@@ -120,7 +120,6 @@ def test_a_module_converts_its_shards(x):
 def test_what_cannot_be_right_is_refused(x):
     for attempt, message in [
         (lambda: x.as_strided((2,), (1,)), "addresses a tensor's memory"),
-        (lambda: setattr(x, "data", torch.ones(2)), "cannot turn a plain tensor"),
         (lambda: torch.sin(x, out=x.new_empty(2)), "would resize"),
         (x.data_ptr, "one block of memory"),
         (x.share_memory_, "one block of memory"),
