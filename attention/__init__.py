@@ -19,7 +19,15 @@ from meshwright.attention.flash.functions import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from meshwright.attention.flash.padding import index_first_axis, index_put_first_axis, pad_input, unpad_input
+from meshwright.attention.flash.kv_cache import flash_attn_with_kvcache
+from meshwright.attention.flash.padding import (
+    index_first_axis,
+    index_first_axis_residual,
+    index_put_first_axis,
+    pad_input,
+    unpad_input,
+    unpad_input_for_concatenated_sequences,
+)
 from meshwright.base.torch_compat import keep_from_compiler as _keep_from_compiler
 
 __all__ = [
@@ -31,14 +39,17 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "from_zigzag",
     "index_first_axis",
+    "index_first_axis_residual",
     "index_put_first_axis",
     "pad_input",
     "register_backend",
     "ring_attention",
     "to_zigzag",
     "unpad_input",
+    "unpad_input_for_concatenated_sequences",
 ]
 
 for _name in __all__:

@@ -51,8 +51,9 @@ def ring_attention(
         q: The queries, (batch, seq, heads, dim).
         k: The keys, (batch, seq, KV heads, dim). The number of KV heads must divide the number of heads.
         v: The values, (batch, seq, KV heads, value dim).
-        causal: Whether a query sees only the keys up to p.
-        window_size: A pair (left, right): a query sees the keys from p - left to p + right. -1 or None is unbounded.
+        causal: Whether a query sees only the keys up to p. It replaces the window's right side by 0.
+        window_size: A pair or tensor (left, right): a query sees the keys from p - left to p + right. -1 or None is
+            unbounded, and any other negative side moves that end of the window past p.
         sink_token_length: How many of the first keys escape the window's left limit.
         attention_chunk: If it is not 0, a query sees only the keys in p's own chunk of this size.
         cu_seqlens: The boundaries of packed documents, from 0. There is one row for the whole batch, or one for each of

@@ -37,7 +37,8 @@ class FusedOnCpu(Backend):
             forward_tiles([tile], block, out, lse)
 
     def backward(self, block: Block, upstream: Upstream, gradients: Gradients) -> None:
-        grad, q, k, v, out = backward_operands(block, upstream)
+        # The kernel sums dk and dv in its inputs' dtype, over blocks of queries and the heads that share a KV head.
+        grad, q, k, v, out = (x.to(gradients.q.dtype) for x in backward_operands(block, upstream))
         for tile, mask in _masked_tiles(block):
             if _is_shifted(block, tile):
                 backward_tiles([tile], block, upstream, gradients)

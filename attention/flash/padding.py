@@ -44,6 +44,33 @@ def unpad_input(
     return index_first_axis(hidden_states.flatten(0, 1), indices), indices, cu_seqlens, longest, seqused
 
 
+def unpad_input_for_concatenated_sequences(
+    hidden_states: torch.Tensor, attention_mask_in_length: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int]:
+    """Do `unpad_input` on rows that each hold several sequences, and return (tokens, indices, cu_seqlens, max_seqlen).
+
+    Args:
+        hidden_states: The padded batch, (batch, seqlen, ...).
+        attention_mask_in_length: (batch, seqlen): the lengths of each row's sequences, and zeros to fill it up.
+
+    Example:
+        >>> batch, lengths = torch.tensor([[5, 6, 7], [8, 0, 0]]), torch.tensor([[2, 1, 0], [1, 0, 0]])
+        >>> tokens, _, cu_seqlens, longest = mw.attention.unpad_input_for_concatenated_sequences(batch, lengths)
+        >>> tokens.tolist(), cu_seqlens.tolist(), longest
+        ([5, 6, 7, 8], [0, 2, 3, 4], 2)
+    """
+    given = _selected(attention_mask_in_length, "attention_mask_in_length", hidden_states)
+    lengths, totals, seqlen = attention_mask_in_length[given], attention_mask_in_length.sum(1), given.shape[1]
+    if lengths.is_floating_point() or (lengths < 0).any() or (totals > seqlen).any():
+        raise LayoutError(
+            f"attention_mask_in_length has dtype {lengths.dtype}, and its rows add up to {totals.tolist()}; "
+            f"pass integers from 0 on that add up to at most {seqlen} in each row."
+        )
+    tokens, indices, *_ = unpad_input(hidden_states, torch.arange(seqlen, device=totals.device) < totals[:, None])
+    cu_seqlens = to_device(F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)), hidden_states.device)
+    return tokens, indices, cu_seqlens, int(lengths.max()) if len(lengths) else 0
+
+
 def pad_input(hidden_states: torch.Tensor, indices: torch.Tensor, batch: int, seqlen: int) -> torch.Tensor:
     """Undo `unpad_input`: return a batch of shape (batch, seqlen, ...), with zeros for padding.
 
@@ -76,6 +103,19 @@ def index_first_axis(input: torch.Tensor, indices: torch.Tensor) -> torch.Tensor
         raise LayoutError("input has shape (), so it has no rows to pick; pass a tensor of shape (rows, ...).")
     indices = _row_indices(indices, len(input), input.device)
     return _indexable(input).index_select(0, indices).to(input.dtype)
+
+
+def index_first_axis_residual(input: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `index_first_axis` of a tensor, and the tensor itself for a residual connection.
+
+    Args:
+        input, indices: As in `index_first_axis`.
+
+    Example:
+        >>> mw.attention.index_first_axis_residual(torch.tensor([5, 6, 7]), torch.tensor([2]))
+        (tensor([7]), tensor([5, 6, 7]))
+    """
+    return index_first_axis(input, indices), input
 
 
 def index_put_first_axis(values: torch.Tensor, indices: torch.Tensor, first_axis_dim: int) -> torch.Tensor:

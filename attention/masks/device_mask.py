@@ -130,7 +130,7 @@ def _documents(rules: Mask, q_edges: Tensor, k_edges: Tensor) -> DeviceDocuments
     first, last = k_edges.gather(1, own), k_edges.gather(1, following)
     diagonal = index + (first - q_edges.gather(1, own) if rules.top_left else last - q_edges.gather(1, following))
     start = first if rules.left is None else (diagonal - rules.left).clamp_(first, last)
-    stop = last if rules.right is None else (diagonal + (rules.right + 1)).clamp_(first, last)
+    stop = last if rules.right is None else (diagonal + (rules.right + 1)).clamp_(start, last)
     keys = torch.arange(rules.keys, device=k_edges.device) < k_edges[:, -1:]
     return DeviceDocuments(torch.stack([start, stop], 2).int(), index < q_edges[:, -1:], keys)
 

@@ -56,7 +56,10 @@ class _DocumentOffsets(NamedTuple):
 
 @dataclass(frozen=True)
 class Mask:
-    """The query at position p sees the keys p - left to p + right of its document. None is unbounded."""
+    """The query at position p sees the keys p - left to p + right of its document.
+
+    None is unbounded. A negative side moves that end of the window past p.
+    """
 
     queries: int
     keys: int

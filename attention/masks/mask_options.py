@@ -15,7 +15,7 @@ from meshwright.placement.layout import Layout
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_for
 
-WindowSize = Sequence[int | None] | None
+WindowSize = Tensor | Sequence[int | None] | None
 CuSeqlens = Tensor | Sequence[int] | Sequence[Sequence[int]] | None
 
 
@@ -43,7 +43,7 @@ def mask_for(
     if alignment not in (None, "bottom-right", "top-left"):
         raise LayoutError(f'alignment must be "bottom-right" or "top-left", not {alignment!r}.')
     reach = 2 * (queries + keys) + 1
-    left, right = _window(window_size, reach)
+    left, right = (side and max(-reach, min(side, reach)) for side in window_sides(window_size))
     sinks = min(integer(sink_token_length or 0, "sink_token_length", 0), reach)
     chunk = min(integer(attention_chunk or 0, "attention_chunk", 0), reach)
     q_edges, k_edges = (
@@ -107,13 +107,21 @@ def not_boolean_message(name: str) -> str:
     return f"{name} must hold only True or 1, which keep, and False or 0. For documents use cu_seqlens."
 
 
-def _window(window: WindowSize, reach: int) -> tuple[int | None, int | None]:
-    if window is None:
+def window_sides(window: WindowSize) -> tuple[int | None, int | None]:
+    """Return how far a window reaches to the left and to the right, with None for no limit."""
+
+    def plain(x: Any) -> Any:
+        if not isinstance(x, Tensor | np.ndarray):
+            return x
+        found = integer_array("window_size", x)
+        return None if found is None else found.tolist()
+
+    if (sides := plain(window)) is None:
         return None, None
-    if not isinstance(window, Sequence) or len(window) != 2:
+    if not isinstance(sides, Sequence) or len(sides) != 2:
         raise LayoutError(f"window_size must be a pair (left, right), with -1 for no limit, not {window!r}.")
-    left, right = (integer(-1 if side is None else side, "Each side of window_size", -1) for side in window)
-    return None if left < 0 else min(left, reach), None if right < 0 else min(right, reach)
+    left, right = (-1 if side is None else integer(side, "Each side of window_size") for side in map(plain, sides))
+    return None if left == -1 else left, None if right == -1 else right
 
 
 def _edges(name: str, value: CuSeqlens, batch: int, size: int, side: str) -> FrozenArray | None:

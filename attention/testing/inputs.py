@@ -17,6 +17,7 @@ def generate_random_padding_mask(
     device: torch.device | str | None,
     mode: str = "random",
     zero_lengths: bool = False,
+    min_seqlen: int | None = None,
 ) -> torch.Tensor:
     """Return a mask of shape (batch_size, max_seqlen) whose rows are True up to a random length.
 
@@ -24,9 +25,9 @@ def generate_random_padding_mask(
         max_seqlen: The padded length of a row.
         batch_size: The number of rows.
         device: The mask's device.
-        mode: "full" keeps every token, "random" drops up to 20 but not all, and "third" keeps at least `max_seqlen //
-            3`.
-        zero_lengths: Whether to empty every fifth row, from the first, and the last. It also lets "random" drop all.
+        mode: "full" keeps every token, "random" drops up to 20, and "third" keeps at least `max_seqlen // 3`.
+        zero_lengths: Whether to empty every fifth row, from the first, and the last.
+        min_seqlen: The shortest length to draw. The default is 1, or 0 with `zero_lengths`.
 
     Example:
         >>> from meshwright.attention.testing import generate_random_padding_mask
@@ -34,13 +35,16 @@ def generate_random_padding_mask(
         [0, 4, 0]
     """
     max_seqlen, batch_size = integer(max_seqlen, "max_seqlen", 0), integer(batch_size, "batch_size", 0)
-    shortest = {"full": max_seqlen, "random": max(max_seqlen - 20, int(not zero_lengths)), "third": max_seqlen // 3}
+    shortest = {"full": max_seqlen, "random": max_seqlen - 20, "third": max_seqlen // 3}
     if mode not in shortest:
         raise LayoutError(f'mode is {mode!r}; pass "full", "random" or "third".')
+    least = min(int(not zero_lengths), max_seqlen) if min_seqlen is None else integer(min_seqlen, "min_seqlen", 0)
+    if least > max_seqlen and mode != "full":
+        raise LayoutError(f"min_seqlen is {least}; pass at most max_seqlen, which is {max_seqlen}.")
     if mode == "full" or max_seqlen == 0:
         lengths = torch.full((batch_size, 1), max_seqlen, device=device)
     else:
-        lengths = torch.randint(shortest[mode], max_seqlen + 1, (batch_size, 1), device=device)
+        lengths = torch.randint(max(shortest[mode], least), max_seqlen + 1, (batch_size, 1), device=device)
     if zero_lengths:
         lengths[::5] = lengths[-1:] = 0
     return torch.arange(max_seqlen, device=device) < lengths

@@ -17,7 +17,7 @@ from meshwright.base.integers import integer, integers
 
 Boundaries = torch.Tensor | Sequence[int] | Sequence[Sequence[int]]
 Device = torch.device | str | None
-WindowLimits = Sequence[int | None]
+WindowLimits = torch.Tensor | Sequence[int | None]
 
 PADDING = -1
 """This is the document number of a token that is not kept."""
@@ -39,10 +39,12 @@ class TokenPositions:
         """Return how far each key lies after each query."""
         return self.key_position - self.query_position
 
-    def in_window(self, window_size: WindowLimits, sink_token_length: int) -> torch.Tensor:
-        if not isinstance(window_size, Sequence) or len(window_size) != 2:
+    def in_window(self, window_size: WindowLimits, sink_token_length: int, causal: bool = False) -> torch.Tensor:
+        sides = window_size.tolist() if hasattr(window_size, "tolist") else window_size
+        if not isinstance(sides, Sequence) or len(sides) != 2:
             raise LayoutError(f"window_size is {window_size!r}; pass (left, right), with -1 or None for no limit.")
-        left, right = (-1 if side is None else integer(side, "Each of window_size", -1) for side in window_size)
+        left, right = (-1 if side is None else integer(side, "Each of window_size") for side in sides)
+        right = 0 if causal else right
         is_sink = self.key_position < integer(sink_token_length, "sink_token_length", 0)
         within_left = (self.offset() >= -left) | (left == -1)
         within_right = (self.offset() <= right) | (right == -1)
@@ -70,7 +72,8 @@ def construct_local_mask(
 
     Args:
         seqlen_q, seqlen_k: The numbers of queries and of keys.
-        window_size: How many keys a query sees to its (left, right). -1 or None is unbounded.
+        window_size: How many keys a query sees to its (left, right). -1 or None is unbounded, and any other
+            negative side moves that end of the window past the query.
         sink_token_length: How many of the first keys escape the window's left limit.
         query_padding_mask, key_padding_mask: (batch, seq), with True for the tokens to keep. They only place the
             diagonal. Masking the tokens that they drop is left to the caller.

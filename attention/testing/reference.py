@@ -10,8 +10,8 @@ from meshwright.base.errors import LayoutError
 
 
 def attention_ref(
-    q: torch.Tensor,
-    k: torch.Tensor,
+    q: torch.Tensor | None,
+    k: torch.Tensor | None,
     v: torch.Tensor,
     query_padding_mask: torch.Tensor | None = None,
     key_padding_mask: torch.Tensor | None = None,
@@ -32,6 +32,8 @@ def attention_ref(
     upcast: bool = True,
     reorder_ops: bool = False,
     intermediate_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+    gather_kv_indices: torch.Tensor | None = None,
     *,
     softmax_scale: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
@@ -40,7 +42,6 @@ def attention_ref(
     cu_seqlens_q: Boundaries | None = None,
     cu_seqlens_k: Boundaries | None = None,
     alignment: str = "bottom-right",
-    return_lse: bool = False,
 ) -> tuple[torch.Tensor, ...]:
     """Compute attention densely, and return (out, probabilities), or (out, probabilities, lse) with `return_lse`.
 
@@ -58,17 +59,18 @@ def attention_ref(
 
     Args:
         q: The queries, (batch, seq_q, heads, dim).
-        k: The keys, (batch, seq_k, kv_heads, dim).
+        k: The keys, (batch, seq_k, kv_heads, dim). With `qv`, both q and k may be None, and count as having a dim of 0.
         v: The values, (batch, seq_k, kv_heads, dim_v).
         query_padding_mask, key_padding_mask: (batch, seq), with True for the tokens to keep.
         key_leftpad: (batch,): so many keys at the start are padding, and positions count from the next.
         attn_bias: Floats that are added to the scores. They broadcast to (batch, heads, seq_q, seq_k).
         dropout_p: The probability with which `dropout_mask` was drawn.
         dropout_mask: True for the weights to keep. The reference draws nothing itself.
-        causal: Whether a query sees only the keys up to p.
+        causal: Whether a query sees only the keys up to p. It replaces the window's right side by 0.
         qv: A second query, (batch, seq_q, heads, dim_v), whose product with v is added to the scores.
         q_descale, k_descale, v_descale: (batch, kv_heads): factors of q, k and v. That of q applies to qv too.
-        window_size: A pair (left, right): a query sees the keys from p - left to p + right. -1 or None is unbounded.
+        window_size: A pair (left, right): a query sees the keys from p - left to p + right. -1 or None is unbounded,
+            and any other negative side moves that end of the window past p.
         attention_chunk: If it is not 0, a query sees only the keys in p's own chunk of this size.
         sink_token_length: How many of the first keys escape the window's left limit.
         learnable_sink: (heads,): one more logit in each row.
@@ -76,6 +78,9 @@ def attention_ref(
         upcast: Whether to compute in float32 at least, and not in out's dtype.
         reorder_ops: Whether to scale the keys and not the queries.
         intermediate_dtype: A dtype to round the probabilities to before they multiply v.
+        return_lse: Whether to return the log-sum-exp too.
+        gather_kv_indices: (batch, seq_q, count): the only keys that each query may see. An index that names no key is
+            skipped. As in flash-attn's reference, lists of seq_k or more entries stand for all keys.
         softmax_scale: The factor of the scores. The default is 1/sqrt(dim), or with `qv` 1/sqrt(dim + dim_v).
         alibi_slopes: The ALiBi slopes, (heads,) or (batch, heads).
         attn_mask: A mask that broadcasts like `attn_bias`. True keeps, and floats are added.
@@ -83,7 +88,6 @@ def attention_ref(
             boundary are padding.
         cu_seqlens_q, cu_seqlens_k: Separate boundaries for the queries or the keys.
         alignment: "bottom-right" aligns a document's last query with its last key, and "top-left" the first ones.
-        return_lse: Whether to return the log-sum-exp too.
 
     Example:
         >>> from meshwright.attention.testing import attention_ref
@@ -94,6 +98,10 @@ def attention_ref(
         >>> probabilities[0, 0, 0].tolist()
         [1.0, 0.0, 0.0, 0.0, 0.0, 0.0]
     """
+    if q is None or k is None:
+        if q is not None or k is not None or qv is None:
+            raise LayoutError("q or k is None; pass both, or leave out both and pass qv.")
+        q, k, k_descale, qv = qv, v, v_descale, None
     check_qkv(q, k, v, qv)
     (batch, seq_q, heads, dim), (_, seq_k, kv_heads, dim_v) = q.shape, v.shape
     for name, x in {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}.items():
@@ -112,9 +120,10 @@ def attention_ref(
 
     queries, keys = side("cu_seqlens_q", cu_seqlens_q, seq_q), side("cu_seqlens_k", cu_seqlens_k, seq_k)
     pairs = locate(queries, keys, seq_q, seq_k, query_padding_mask, key_padding_mask, key_leftpad, alignment, q.device)
-    visible = pairs.in_document() & pairs.in_window(window_size, sink_token_length) & pairs.in_chunk(attention_chunk)
-    if causal:
-        visible = visible & (pairs.offset() <= 0)
+    visible = pairs.in_window(window_size, sink_token_length, causal) & pairs.in_chunk(attention_chunk)
+    visible = visible & pairs.in_document()
+    if gather_kv_indices is not None:
+        visible = visible & _listed_keys(gather_kv_indices, batch, seq_q, seq_k)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         visible = visible & attn_mask
 
@@ -160,6 +169,19 @@ def attention_ref(
     out = (weights @ v / (1 - dropout_p)).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
     results = out.transpose(1, 2).contiguous().to(out_dtype), probabilities.to(out_dtype)
     return (*results, lse) if return_lse else results
+
+
+def _listed_keys(indices: torch.Tensor, batch: int, seq_q: int, seq_k: int) -> torch.Tensor:
+    """Return True for the keys that `gather_kv_indices` lets each query see, as (batch, 1, seq_q, seq_k)."""
+    if indices.shape[:-1] != (batch, seq_q) or indices.dtype not in (torch.int32, torch.int64):
+        raise LayoutError(
+            f"gather_kv_indices has shape {tuple(indices.shape)} and dtype {indices.dtype}; "
+            f"pass int32 or int64 of shape ({batch}, {seq_q}, count)."
+        )
+    listed = indices.new_full((batch, seq_q, seq_k), indices.shape[2] >= seq_k, dtype=torch.bool)
+    rows, queries, entries = ((indices >= 0) & (indices < seq_k)).nonzero().unbind(1)
+    listed[rows, queries, indices[rows, queries, entries].long()] = True
+    return listed[:, None]
 
 
 def _softmax(scores: torch.Tensor, sink: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -66,6 +66,8 @@ NEVER_READ = {
 DOCUMENTS = {
     "self-attention": {"causal": True, "cu_seqlens": EDGES, "alibi_slopes": HEADS, "with_lse": True},
     "with padding": {"window_size": (2, 1), "cu_seqlens": EDGES[0], "attn_mask": BIAS, **BOTH},
+    "offset window": {"window_size": (-2, 4), "cu_seqlens": EDGES},
+    "empty window": {"window_size": (1, -4), "cu_seqlens": EDGES},
     "bottom-right": {"window_size": (3, 0), "cu_seqlens_q": EDGES, "cu_seqlens_k": EDGES[1]},
     "top-left": {"causal": True, "alignment": "top-left", "cu_seqlens_q": EDGES[1], "cu_seqlens_k": EDGES},
 }

@@ -16,7 +16,7 @@ def masks(draw, batch, q_len, k_len):
     generator, most = torch.Generator().manual_seed(draw(st.integers(0, 99))), max(q_len, k_len, 1)
     options = {"causal": draw(st.booleans()), "alignment": draw(st.sampled_from(["bottom-right", "top-left"]))}
     if sometimes(draw, 2):
-        options["window_size"] = draw(st.tuples(*[st.none() | st.integers(-1, most)] * 2))
+        options["window_size"] = draw(st.tuples(*[st.none() | st.integers(-4, most)] * 2))
         options["sink_token_length"] = draw(st.sampled_from([0, 1, most // 4]))
     if sometimes(draw):
         options["attention_chunk"] = draw(st.integers(1, most))

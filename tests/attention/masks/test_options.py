@@ -206,7 +206,7 @@ def test_bad_calls_are_named_on_every_rank_before_anything_is_sent():
             ({"cu_seqlens": [[0, 8], [0]]}, "tensor or list of integers"),
             ({"cu_seqlens": [[0, 8]] * 3}, r"not \(3, 2\)"),
             ({"window_size": 4}, "a pair"),
-            ({"window_size": (-2, 0)}, "at least -1"),
+            ({"window_size": (0.5, 0)}, "must be an integer"),
             ({"attention_chunk": -1}, "attention_chunk"),
             ({"key_padding_mask": torch.ones(2, 7, dtype=torch.bool)}, r"here \(2, 8\)"),
             ({"key_padding_mask": torch.full((2, 8), 2)}, "only True or 1"),
