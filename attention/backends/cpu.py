@@ -22,7 +22,7 @@ class FusedOnCpu(Backend):
         width = max(block.q.shape[3], block.v.shape[3])
         q, k, v = (at_width(x, width) for x in block[:3])
         for tile, mask in _masked_tiles(block):
-            if not _is_shifted(block, tile):
+            if not _is_portable(block, tile):
                 inputs = rows_of(q, tile), keys_of(k, tile), keys_of(v, tile)
                 part, part_lse = torch_compat.cpu_attention(
                     *inputs, 0.0, tile.kind == "causal", attn_mask=mask, scale=block.scores.scale
@@ -40,7 +40,7 @@ class FusedOnCpu(Backend):
         # The kernel sums dk and dv in its inputs' dtype, over blocks of queries and the heads that share a KV head.
         grad, q, k, v, out = (x.to(gradients.q.dtype) for x in backward_operands(block, upstream))
         for tile, mask in _masked_tiles(block):
-            if _is_shifted(block, tile):
+            if _is_portable(block, tile):
                 backward_tiles([tile], block, upstream, gradients)
                 continue
             inputs = rows_of(grad, tile), rows_of(q, tile), keys_of(k, tile), keys_of(v, tile), rows_of(out, tile)
@@ -97,6 +97,11 @@ def _masked_tiles(block: Block) -> Iterator[tuple[Tile, Tensor | None]]:
                 yield tile, at_width(torch.where(unseen, -torch.inf, bias), unseen.shape[3])
 
 
-def _is_shifted(block: Block, tile: Tile) -> bool:
-    """Return whether a tile's scores have a shift. The fused kernel cannot subtract one after it adds its mask."""
-    return block.scores.shift is not None and bool(rows_of(block.scores.shift, tile).any())
+def _is_portable(block: Block, tile: Tile) -> bool:
+    """Return whether a tile goes to the portable kernel.
+
+    The fused kernel cannot subtract a shift after it adds its mask. And its forward and backward round scores
+    differently, so that a lone key's weight would not be exactly 1, as it is in plain attention.
+    """
+    shifted = block.scores.shift is not None and bool(rows_of(block.scores.shift, tile).any())
+    return shifted or tile.keys.stop - tile.keys.start == 1

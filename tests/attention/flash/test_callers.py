@@ -172,6 +172,15 @@ def test_half_precision_errs_at_most_twice_as_much_as_plain_attention_in_it(dtyp
         assert (found - expected).abs().max() <= 2 * (baseline - expected).abs().max()
 
 
+def test_a_lone_key_has_a_weight_of_exactly_one():
+    inputs, grad = problem(339, 1, heads=4, kv_heads=4, dim=111, dtype=torch.float16)
+    grad, slopes = (4 * grad).round(), torch.linspace(0.1, 0.3, 4)
+    grad[:, 0] -= grad.sum(1)
+    out, _, _, dv = with_gradients(lambda *x: fa.flash_attn_func(*x, alibi_slopes=slopes), inputs, grad)
+    assert torch.equal(out, inputs[2].expand_as(out))
+    assert not dv.any()
+
+
 def test_the_testing_module_has_flash_attns_helpers():
     for mode in ("random", "third"):
         lengths = testing.generate_random_padding_mask(12, 200, "cpu", mode, False, 10).sum(1)
