@@ -11,6 +11,7 @@ from torch import nn
 
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
+from meshwright.integrations.transformers.recompute import enable_recompute
 from meshwright.integrations.transformers.save_pretrained import guard_save_pretrained
 from meshwright.parallel.strategy import Strategy
 
@@ -54,7 +55,6 @@ class TransformersAdapter:
     def prepare(self, model: Any, strategy: Strategy) -> None:
         guard_save_pretrained(model)
         if strategy.model_recomputes:
-            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
+            enable_recompute(model)
         if not strategy.own_batches:
             use_distributed_attention(model)

@@ -1,6 +1,13 @@
-"""Makes a model of transformers call our attention, with its masks in compact form."""
+"""Makes a model of transformers call our attention, with its masks in compact form.
 
-import sys
+Models branch on the name of their attention, so no config is changed and no name is registered. Instead, the two
+lookups that turn a name into a function are extended. What they return differs only for a parallelized model.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -12,60 +19,152 @@ from meshwright.attention.api import ring_attention
 from meshwright.base.errors import UnsupportedError
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.masks import CompactMask, compact_mask
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method
 from meshwright.tensor.dist_tensor import DistTensor
 
-PREFIX = "meshwright_"
+_NAMES = ("eager", "sdpa")
+
+_OPERANDS = ("query", "key", "value", "attention_mask")
+
+_MARK = "_meshwright_attention"
+"""Modules whose attention we may run have this attribute. Backward can repeat a layer outside its model's forward."""
+
+_KNOWN = frozenset({"dropout", "scaling", "softcap", "s_aux", "is_causal", "sliding_window", "output_attentions"})
+"""These keywords of an attention function mean the same in all models."""
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.configs: tuple[Any, ...] = ()
+        """This thread is inside a parallelized model, and the masks for these of its configs may be compact."""
+
+
+_running = _Running()
 
 
 def check_attention(model: nn.Module) -> None:
     """Raise if a part of the model was loaded with an attention that cannot take DistTensors."""
-    for module in _pretrained_models(model):
-        name, _ = compat.attention_of(module)
-        if name.removeprefix(PREFIX) not in ("eager", "sdpa"):
-            raise UnsupportedError(
-                f'The attention "{name}" cannot take DistTensors. Load the model with attn_implementation="sdpa" '
-                'or "eager"; Meshwright then runs its own kernels.'
-            )
+    for part in compat.pretrained_models(model):
+        _check_name(part.config)
+
+
+def _check_name(config: Any) -> None:
+    if (name := compat.attention_name(config)) not in _NAMES:
+        raise UnsupportedError(
+            f'The attention "{name}" cannot take DistTensors. Load the model with attn_implementation="sdpa" '
+            'or "eager"; Meshwright then runs its own kernels.'
+        )
 
 
 def use_distributed_attention(model: nn.Module) -> None:
-    """Switch each part of the model that allows it to our version of the attention that it was loaded with."""
-    for module in _pretrained_models(model):
-        name, replaceable = compat.attention_of(module)
-        if replaceable:
-            compat.set_attention(module.config, _registered(name.removeprefix(PREFIX)))
+    """Give each part of the model that allows it our version of the attention that its config names."""
+    parts = compat.pretrained_models(model)
+    replaceable = {part: compat.attention_is_replaceable(part) for part in parts}
+    for part in parts:  # An inner part comes later, and has the last word on its own modules.
+        for module in part.modules():
+            vars(module)[_MARK] = replaceable[part]
+        configs = tuple(inner.config for inner in compat.pretrained_models(part) if replaceable[inner])
+        for name in ("forward", "generate") if hasattr(type(part), "generate") else ("forward",):
+            wrap_method(part, name, _WithCompactMasks(part, configs))
 
 
-def _pretrained_models(model: nn.Module) -> list[Any]:
-    """Return the modules that are a `PreTrainedModel`. There can be none if transformers was never imported."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return [module for module in model.modules() if modeling and isinstance(module, modeling.PreTrainedModel)]
+@dataclass(eq=False)
+class _WithCompactMasks:
+    """A wrapper of a model's method, inside which transformers builds compact masks for the model's `configs`."""
+
+    model: Any
+    configs: tuple[Any, ...]
+
+    def __call__(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
+        _extend_lookups()  # The model may have been unpickled in this process.
+        _check_name(self.model.config)
+        outer, _running.configs = _running.configs, self.configs
+        try:
+            return method(*args, **kwargs)
+        finally:
+            _running.configs = outer
 
 
 @cache
-def _registered(original: str) -> str:
-    """Register our attention and mask functions for "eager" or "sdpa" with transformers, and return their name."""
+def _extend_lookups() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    name, eager = PREFIX + original, original == "eager"
-    AttentionInterface.register(name, partial(_attention, eager))
-    AttentionMaskInterface.register(name, partial(compact_mask, AttentionMaskInterface()[original], eager))
-    return name
+    find_attention, find_mask = AttentionInterface.get_interface, AttentionMaskInterface.__getitem__
+
+    def get_interface(self: Any, attn_implementation: str | None, default: Callable[..., Any]) -> Callable[..., Any]:
+        own = find_attention(self, attn_implementation, default)
+        name = attn_implementation or "eager"
+        return partial(_attention, own, name == "eager") if name in _NAMES else own
+
+    def get_mask(self: Any, key: str) -> Callable[..., Any]:
+        own = find_mask(self, key)
+        return partial(_mask, own, key == "eager") if _running.configs and key in _NAMES else own
+
+    AttentionInterface.get_interface = get_interface  # type: ignore[method-assign, assignment]
+    AttentionMaskInterface.__getitem__ = get_mask  # type: ignore[method-assign]
 
 
-def _attention(
-    eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
-) -> tuple[Tensor, Tensor | None]:
-    """Run a layer's attention. Inputs are (batch, heads, seq, dim), and the result is (batch, seq, heads, dim)."""
-    weights = eager and given.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", 0))
-    if weights or given.get("position_bias") is not None or not isinstance(query, DistTensor):
-        from transformers import AttentionInterface
+def _mask(own: Callable[..., Any], eager: bool, *args: Any, **given: Any) -> Any:
+    ours = any(given.get("config") is config for config in _running.configs)
+    if ours and not args and _home(own) == "transformers.masking_utils":
+        return compact_mask(own, eager, **given)
+    return own(*args, **given)
 
-        own = sys.modules[type(module).__module__].eager_attention_forward if eager else AttentionInterface()["sdpa"]
-        mask = attention_mask.dense() if isinstance(attention_mask, CompactMask) else attention_mask
-        return own(module, query, key, value, mask, **given)
+
+def _attention(own: Callable[..., Any], eager: bool, module: Any, *args: Any, **given: Any) -> Any:
+    """Run a layer's attention. `own` is the function that transformers would run, and serves wherever ours cannot."""
+    if getattr(module, _MARK, False):
+        query, key, value, mask = (*args, *(given.get(name) for name in _OPERANDS[len(args) :]))[:4]
+        sharded = len(args) <= 4 and isinstance(query, DistTensor) and key is not None and value is not None
+        if sharded and _is_standard(own, eager, module, mask, given):
+            return _distributed_attention(eager, module, query, key, value, mask, given)
+        args = tuple(map(_dense, args))
+        given = {name: _dense(x) for name, x in given.items()}
+    return own(module, *args, **given)
+
+
+def _dense(value: Any) -> Any:
+    return value.dense() if isinstance(value, CompactMask) else value
+
+
+def _is_standard(own: Callable[..., Any], eager: bool, module: Any, mask: Any, given: dict[str, Any]) -> bool:
+    """Return whether `own` would compute what `_distributed_attention` does, and return nothing more."""
+    # A function that the user has put in the library's place may do anything.
+    if not (_home(own).startswith("transformers.") or _home(own) == type(module).__module__):
+        return False
+    parameters, words = _vocabulary(own)
+    if any(given.get(name) is not None for name in (*parameters, "position_bias")):
+        return False
+    if not eager:
+        return given.get("softcap") is None and given.get("s_aux") is None
+    has_sinks = "s_aux" in words or ("sinks" in words and getattr(module, "sinks", None) is not None)
+    return (
+        not given.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False))
+        and (given.get("softcap") is None or "softcap" in words)
+        and (given.get("s_aux") is not None) == has_sinks
+        and (mask is None or mask.dtype.is_floating_point)  # Eager attention adds even a bool mask to the scores.
+    )
+
+
+def _home(function: Callable[..., Any]) -> str:
+    """Return the name of the module that has a function's code. `functools.wraps` would copy `__module__`."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+@cache
+def _vocabulary(function: Callable[..., Any]) -> tuple[frozenset[str], frozenset[object]]:
+    """Return an attention function's options that we do not know, and all names and strings that its code uses."""
+    options, code = list(inspect.signature(function).parameters)[5:], function.__code__
+    return frozenset(options) - _KNOWN, frozenset((*code.co_varnames, *code.co_names, *code.co_consts))
+
+
+def _distributed_attention(
+    eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, given: dict[str, Any]
+) -> tuple[Tensor, None]:
+    """Attend with our kernels. Inputs are (batch, heads, seq, dim), and the result is (batch, seq, heads, dim)."""
     options = _mask_options(eager, module, attention_mask, query.shape[2], key.shape[2], given.get("is_causal"))
     dropout, scale, sink = given.get("dropout", 0.0), given.get("scaling"), given.get("s_aux")
+    dropout = 0.0 if eager and not module.training else dropout
     scores = {"softmax_scale": scale, "softcap": given.get("softcap"), "dropout_p": dropout}
     causal = options.get("causal", False) and (options["alignment"] == "top-left" or query.shape[2] > 1)
     # A device's padding mask is never found to be all ones, and torch's kernels suit one query better than ours do.

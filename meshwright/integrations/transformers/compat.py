@@ -1,6 +1,7 @@
 """Every use of a private name of transformers, each with its reason."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -14,15 +15,26 @@ def init_weights_method(model: torch.nn.Module) -> Callable[[torch.nn.Module], A
     return method if callable(method) and len(inspect.signature(method).parameters) == 1 else None
 
 
-def attention_of(model: Any) -> tuple[str, bool]:
-    """Return the name of a model's attention, and whether the model says that another can take its place."""
+def pretrained_models(model: torch.nn.Module) -> list[Any]:
+    """Return the modules that are a `PreTrainedModel`, outer ones first. It never imports transformers."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return [module for module in model.modules() if modeling and isinstance(module, modeling.PreTrainedModel)]
+
+
+def attention_name(config: Any) -> str:
+    """Return the name of the attention that a model was loaded with. Nothing public reads it."""
+    return config._attn_implementation or "eager"
+
+
+def attention_is_replaceable(model: Any) -> bool:
+    """Return whether a model says that another attention can take the place of its own."""
     able = any(getattr(model, f"_supports_{name}", False) for name in ("attention_backend", "sdpa", "flash_attn"))
-    return model.config._attn_implementation or "eager", able and model._can_set_attn_implementation()
+    return able and bool(model._can_set_attn_implementation())
 
 
-def set_attention(config: Any, name: str) -> None:
-    """Set one config's attention. The public setter also changes the configs of parts that cannot take another."""
-    config._attn_implementation_internal = name
+def input_grad_hooks(model: Any) -> object:
+    """Return the hooks that `enable_input_require_grads` has last added to a model. Nothing public says if it has."""
+    return getattr(model, "_require_grads_hooks", None)
 
 
 def reported_keys(model: Any, missing: list[str], extra: list[str]) -> tuple[set[str], set[str]]:

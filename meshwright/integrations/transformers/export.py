@@ -20,7 +20,6 @@ from meshwright.checkpoint.progress import show_progress
 from meshwright.checkpoint.storage import DTYPES, flush, write_tensors
 from meshwright.checkpoint.values import check_source
 from meshwright.integrations.transformers import compat, weight_names
-from meshwright.integrations.transformers.attention import PREFIX
 from meshwright.integrations.transformers.weight_files import WEIGHTS, WEIGHTS_INDEX
 from meshwright.parallel.first_rank import first_rank_layout
 from meshwright.reshard.executor import execute
@@ -180,7 +179,6 @@ def _write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
     config = copy.deepcopy(model.config, copies)
     for part in filter(weight_names.is_pretrained, model.modules()):
         if (own := copies.get(id(part.config))) is not None:
-            compat.set_attention(own, compat.attention_of(part)[0].removeprefix(PREFIX))
             own.dtype = dtype or part.dtype
     config.architectures = [type(model).__name__]
     if model.is_remote_code():

@@ -1,6 +1,7 @@
 """Turns transformers' attention masks into options of `ring_attention`, so that no queries x keys tensor is built."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,22 +10,39 @@ from torch import Tensor
 from meshwright.base import torch_compat
 from meshwright.tensor.dist_tensor import DistTensor
 
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class _Contents:
+    """What a `CompactMask` shares with its aliases."""
+
+    options: dict[str, Any] | None
+    make: Callable[[], Tensor]
+    dense: Tensor | None = None
+
 
 class CompactMask(Tensor):
     """A tensor with the shape of the dense mask, which is built only if the model computes with it."""
 
-    options: dict[str, Any] | None
-    """The mask as options of `ring_attention`. It is None once the dense mask exists, as that may have been changed."""
-    _make: Callable[[], Tensor]
-    _dense: Tensor | None
+    _contents: _Contents
+
+    @property
+    def options(self) -> dict[str, Any] | None:
+        """This is the mask as options of `ring_attention`, or None if the model may have written to it.
+
+        Reading the mask must not change this, or a layer would take another path when backward repeats it.
+        """
+        uncounted = self._contents.dense is not None and self.is_inference()
+        return None if uncounted or torch_compat.version(self) else self._contents.options
 
     def dense(self) -> Tensor:
-        if self._dense is None:
-            self._dense, self.options = self._make(), None
-        return self._dense
+        if self._contents.dense is None:
+            self._contents.dense = self._contents.make()
+        return self._contents.dense
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"CompactMask({self.options or self._dense})"
+        return f"CompactMask({self.options or self._contents.dense})"
 
     __torch_function__ = torch_compat.no_torch_function
 
@@ -35,9 +53,20 @@ class CompactMask(Tensor):
                 return type(value)(map(dense, value))
             return value.dense() if isinstance(value, CompactMask) else value
 
-        if op is torch.ops.aten.detach.default and (mask := args[0]).options:
-            return _compact(mask.shape, mask.dtype, mask.device, mask.options, mask.dense)
+        if args and isinstance(mask := args[0], CompactMask):
+            if _is_alias(op, *args):
+                return _compact(mask.shape, mask.dtype, mask.device, mask._contents)
+            if torch_compat.arguments(op)[0].written:
+                mask._contents.options = None
         return op(*dense(args), **{name: dense(value) for name, value in (kwargs or {}).items()})
+
+
+def _is_alias(op: Any, mask: Tensor, *args: Any) -> bool:
+    """Return whether an operator gives a view of the whole mask, as `mask[:, :, 0:]` does."""
+    if op is aten.slice.Tensor:
+        dim, *bounds = (*args, *(0, None, None, 1)[len(args) :])
+        return len(range(mask.shape[dim])[slice(*bounds)]) == mask.shape[dim]
+    return op in (aten.detach.default, aten.alias.default)
 
 
 def compact_mask(dense: Callable[..., Any], additive: bool, **given: Any) -> Any:
@@ -49,12 +78,12 @@ def compact_mask(dense: Callable[..., Any], additive: bool, **given: Any) -> Any
     given |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
     dtype = given.get("dtype", torch.float32) if additive else torch.bool
-    return _compact(shape, dtype, given.get("device", "cpu"), options, lambda: dense(**given))
+    return _compact(shape, dtype, given.get("device", "cpu"), _Contents(options, lambda: dense(**given)))
 
 
-def _compact(shape: Any, dtype: torch.dtype, device: Any, options: dict[str, Any], make: Any) -> CompactMask:
+def _compact(shape: Any, dtype: torch.dtype, device: Any, contents: _Contents) -> CompactMask:
     mask: CompactMask = torch_compat.make_wrapper(CompactMask, shape, dtype=dtype, device=device)
-    mask.options, mask._make, mask._dense = options, make, None
+    mask._contents = contents
     return mask
 
 

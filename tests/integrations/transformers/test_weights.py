@@ -255,7 +255,7 @@ def test_an_export_does_not_mention_or_change_the_attention_in_use(tmp_path):
         mw.export(tmp_path, mw.parallelize(model, mw.Mesh({"cp": 2})))
         return model.config._attn_implementation
 
-    assert mw.simulate(run, 2, build("Llama")) == ["meshwright_eager"] * 2
+    assert mw.simulate(run, 2, build("Llama")) == ["eager"] * 2
     assert "meshwright" not in (tmp_path / "config.json").read_text()
 
 
