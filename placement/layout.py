@@ -9,6 +9,7 @@ from meshwright.base import limits
 from meshwright.base.errors import LayoutError
 from meshwright.base.integers import integers
 from meshwright.base.printable import excerpt
+from meshwright.placement.dim_cut import DimCut, dim_cut
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.notation import format_layout, format_partition, parse_layout
 from meshwright.placement.partition import WHOLE, Partition, Split
@@ -140,11 +141,16 @@ class Layout:
         └───────────────┴─────┘
         """
         sizes = example_shape(dict(self.dims), self.mesh) if shape is None else check_shape(shape)
-        return self.draw(f'{sizes} as "{self.notation(len(sizes))}" on {self.mesh}', len(sizes), self.regions(sizes))
+        title = f'{sizes} as "{excerpt(self.notation(len(sizes)))}" on {excerpt(str(self.mesh))}'
+        return self.draw(title, self.bind(sizes).cuts(sizes))
 
-    def draw(self, title: str, ndim: int, regions: Mapping[int, Region]) -> Picture:
-        """Return a picture of any regions on this mesh, with the ranks of each partial reduction joined by "+"."""
-        return picture_of(title, ndim, regions, self.mesh, self.replicated_axes if self.partials else None)
+    def cuts(self, shape: Shape) -> list[DimCut]:
+        """Return what each rank holds of each dim under a bound layout, as arrays."""
+        return [dim_cut(p, size, self.mesh) for p, size in zip(self.partitions(len(shape)), shape, strict=True)]
+
+    def draw(self, title: str, cuts: Sequence[DimCut]) -> Picture:
+        """Return a picture of any cuts on this mesh, with the ranks of each partial reduction joined by "+"."""
+        return picture_of(title, cuts, self.mesh, self.replicated_axes if self.partials else None)
 
     def _repr_svg_(self) -> str | None:
         try:
@@ -295,7 +301,7 @@ def _bind(layout: Layout, shape: Shape) -> Layout:
     bound = layout.resolve(len(shape := check_shape(shape)))
     for dim, partition in bound.dims:
         try:
-            partition.spans(shape[dim], layout.mesh)
+            partition.runs(shape[dim], layout.mesh)
         except LayoutError as error:
             raise LayoutError(f'"{excerpt(str(layout))}" does not fit dim {dim} of shape {shape}. {error}') from None
     return bound

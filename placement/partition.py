@@ -4,18 +4,22 @@ A split cuts a length over a mesh axis. Splits nest: each cuts the shards that t
 from merging dims is a product of factors, each with its own splits, so that a merge never has to move data.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Literal
+
+import numpy as np
 
 from meshwright.base import limits
 from meshwright.base.errors import LayoutError
 from meshwright.base.printable import excerpt
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.region import Span, length, select_each, span_of, union
+from meshwright.placement.region import Span, length, span_of, union
+from meshwright.placement.runs import Numbers, Runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,31 +32,36 @@ class Split:
     ranges: tuple[Span, ...] = ()
     block: int = 1
 
-    def cut(self, size: int, count: int) -> Sequence[Span]:
-        """Return the `count` shards of range(size)."""
-        whole = range(size)
-        if self.kind == "chunk" or (self.kind == "striped" and count == 1):
-            return [span_of([part]) for part in _chunks(whole, count)]
+    def cut(self, size: int, count: int) -> Runs:
+        """Divide range(size) into `count` shards."""
+        if self.kind in ("chunk", "striped"):
+            block = max(-(-size // count), 1) if self.kind == "chunk" or count == 1 else self.block
+            # There may be millions of stripes, so the arrays are filled in place.
+            edges = np.arange(-(-size // block) + 1)
+            shards = edges[:-1] % count
+            edges[:-1] *= block
+            edges[-1] = size
+            return Runs(edges, shards, count)
         if self.kind == "zigzag":
-            parts = even_parts(size, 2 * count)
-            return [span_of([parts[i], parts[-1 - i]]) for i in range(count)]
-        if self.kind == "striped":
-            starts = whole[:: self.block]
-            return [span_of(whole[start : start + self.block] for start in starts[i::count]) for i in range(count)]
+            numbers = np.arange(min(2 * count, size))
+            starts = even_starts(size, 2 * count, numbers)
+            return Runs.of(starts, np.minimum(numbers, 2 * count - 1 - numbers), size, count)
         axes = "*".join(self.axes)
-        if self.kind != "ranges" and sum(self.sizes) != size:
+        if self.kind == "ranges":
+            if union(self.ranges) != span_of([range(size)]):
+                raise LayoutError(f'The ranges on "{axes}" must hold each index of a length of {size} exactly once.')
+            listed = sorted((part.start, shard) for shard, span in enumerate(self.ranges) for part in span)
+            return Runs.of([start for start, _ in listed], [shard for _, shard in listed], size, count)
+        if sum(self.sizes) != size:
             raise LayoutError(
                 f'The {self.kind} {excerpt(str(list(self.sizes)))} on mesh axis "{axes}" add up to {sum(self.sizes)}, '
                 f"but they split a length of {size}."
             )
+        sizes, numbers = np.array(self.sizes, np.int64), np.arange(count)
         if self.kind == "sizes":
-            return [span_of([part]) for part in _consecutive(self.sizes)]
-        if self.kind == "sections":
-            sections = [_chunks(section, count) for section in _consecutive(self.sizes)]
-            return [span_of(parts) for parts in zip(*sections, strict=True)]
-        if union(self.ranges) != span_of([range(size)]):
-            raise LayoutError(f'The ranges on "{axes}" must hold each index of a length of {size} exactly once.')
-        return self.ranges
+            return Runs.of(sizes.cumsum() - sizes, numbers, size, count)
+        starts = (sizes.cumsum() - sizes)[:, None] + np.minimum(-(-sizes // count)[:, None] * numbers, sizes[:, None])
+        return Runs.of(starts.ravel(), np.tile(numbers, len(sizes)), size, count)
 
     def range_count(self, size: int, count: int) -> int:
         """Count the ranges that `cut` goes through, without making them."""
@@ -91,10 +100,28 @@ class Partition:
 
     def spans(self, size: int, mesh: Mesh) -> tuple[Span, ...]:
         """Return every shard of a dim of this size. A rank holds the one at `mesh.index(self.axes, rank)`."""
-        return _spans(self, size, mesh)
+        return _runs(self, size, mesh).spans
 
     def span(self, size: int, mesh: Mesh, rank: int) -> Span:
-        return _spans(self, size, mesh)[mesh.index(self.axes, rank)]
+        return _runs(self, size, mesh).spans[mesh.index(self.axes, rank)]
+
+    def runs(self, size: int, mesh: Mesh) -> Runs:
+        """Return what `spans` does as arrays, or raise if a dim of this size does not fit."""
+        return _runs(self, size, mesh)
+
+    def most_ranges(self, size: int, mesh: Mesh) -> int:
+        """Return an upper bound on the ranges of all shards together, without making them."""
+        total = outer = 1
+        for factor in self.factors:
+            factor_size, shards, ranges = size if factor.size is None else factor.size, 1, 0
+            for split in factor.splits:
+                count = mesh.count(split.axes)
+                ranges += split.range_count(factor_size, count) * (1 if split.kind == "striped" else shards)
+                shards *= count
+            if shards > 1 and factor_size > 1:
+                total = outer * min(ranges, factor_size)
+            outer *= factor_size
+        return total
 
     def refined(self, inner: "Partition") -> "Partition":
         """Return this partition with each shard cut again by the splits of `inner`."""
@@ -143,6 +170,11 @@ def even_parts(size: int, count: int) -> list[range]:
     return _consecutive([small + (i < extra) for i in range(count)])
 
 
+def even_starts(size: int | Numbers, count: int, numbers: Numbers) -> Numbers:
+    """Return where the `even_parts` with these numbers start."""
+    return numbers * (size // count) + np.minimum(numbers, size % count)
+
+
 def _chunks_and_zigzags(spans: Sequence[Span], size: int, axes: tuple[str, ...], mesh: Mesh) -> Partition:
     """Return the only nesting of chunks and zigzags that could give `spans`. It takes chunks wherever those fit."""
     splits: list[Split] = []
@@ -154,48 +186,36 @@ def _chunks_and_zigzags(spans: Sequence[Span], size: int, axes: tuple[str, ...],
     return Partition.of(*splits)
 
 
-def _chunks(whole: range, count: int) -> list[range]:
-    step = -(-len(whole) // count)
-    return [whole[i * step : (i + 1) * step] for i in range(count)]
-
-
 def _consecutive(sizes: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 @lru_cache(maxsize=4096)
-def _spans(partition: Partition, size: int, mesh: Mesh) -> tuple[Span, ...]:
+def _runs(partition: Partition, size: int, mesh: Mesh) -> Runs:
     sizes = [size if factor.size is None else factor.size for factor in partition.factors]
     if not sizes:
-        return (span_of([range(size)]),)
+        return Runs.whole(size)
     if prod(sizes) != size:
         raise LayoutError(f"A dim merged from sizes {sizes} has length {prod(sizes)}, not {size}.")
-    spans: list[Span] = [span_of([range(min(size, 1))])]
+    factors = []
     for factor, factor_size in zip(partition.factors, sizes, strict=True):
-        shards = [span_of([range(factor_size)])]
+        runs = Runs.whole(factor_size)
         for split in factor.splits:
-            shards = _cut_again(shards, split, mesh.count(split.axes))
-        spans = _merged(spans, shards, factor_size)
-    return tuple(spans)
+            runs = _cut_again(runs, split, mesh.count(split.axes))
+        factors.append(runs)
+    if not size:
+        return Runs.of([], [], 0, mesh.count(partition.axes))
+    return reduce(_merged, factors)
 
 
-def _cut_again(shards: Sequence[Span], split: Split, count: int) -> list[Span]:
-    lengths, what = list(map(length, shards)), f'The number of ranges that mesh axis "{"*".join(split.axes)}" cuts'
-    limits.RANGES.check(sum(split.range_count(size, count) for size in lengths), what)
-    cuts = {size: split.cut(size, count) for size in dict.fromkeys(lengths)}
-    return [part for shard, size in zip(shards, lengths, strict=True) for part in select_each(shard, cuts[size])]
+def _cut_again(runs: Runs, split: Split, count: int) -> Runs:
+    shards = Counter([runs.size] if runs.count == 1 else runs.lengths.tolist())
+    ranges = sum(split.range_count(size, count) * times for size, times in shards.items())
+    limits.RANGES.check(ranges, f'The number of ranges that mesh axis "{"*".join(split.axes)}" cuts')
+    return runs.cut_again(lambda size: split.cut(size, count))
 
 
-def _merged(outers: Sequence[Span], inners: Sequence[Span], inner_size: int) -> list[Span]:
-    """Return, for each pair of spans, the flat indices i * inner_size + j, with i in the outer and j in the inner."""
-    whole = (range(inner_size),)
-    repeated = sum(len(inner) for inner in inners if inner != whole)
-    limits.RANGES.check(sum(map(length, outers)) * repeated, "The number of ranges in the merged dim")
-
-    def flat(outer: Span, inner: Span) -> Span:
-        if inner == whole:
-            return span_of(range(part.start * inner_size, part.stop * inner_size) for part in outer)
-        starts = (i * inner_size for part in outer for i in part) if inner else ()
-        return span_of(range(start + part.start, start + part.stop) for start in starts for part in inner)
-
-    return [flat(outer, inner) for outer in outers for inner in inners]
+def _merged(outer: Runs, inner: Runs) -> Runs:
+    if len(inner.shards) > 1:
+        limits.RANGES.check(outer.size * len(inner.shards), "The number of ranges in the merged dim")
+    return outer.merged(inner)

@@ -24,7 +24,8 @@ class Band(NamedTuple):
 
     label: str
     size: int
-    ranks: frozenset[int]
+    ranks: frozenset[int] = frozenset()
+    """Only stored pickles of a picture fill this in."""
 
 
 class PictureCell(NamedTuple):

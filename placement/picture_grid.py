@@ -1,50 +1,62 @@
 """Works out the rows, columns and cells of a picture from the regions that ranks hold."""
 
 from collections.abc import Mapping, Sequence
-from heapq import nsmallest
+from functools import cache
 from itertools import islice, pairwise, product
 from math import prod
 
+import numpy as np
+
+from meshwright.placement.dim_cut import DimCut, indices, ranks_of
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Factor, Partition
 from meshwright.placement.picture import Band, Picture, PictureCell
-from meshwright.placement.region import Region, Span, intersect
+from meshwright.placement.runs import Numbers
 
 MOST_BANDS = 16
 """Rows or columns beyond these are left out, and a last one says so."""
 
-SpanHolders = dict[Span, list[int]]
-"""This maps each span into which one dim is cut to the ranks that hold it."""
+BandSpans = tuple[tuple[DimCut, tuple[int, ...]], ...] | None
+"""For each dim of a row or a column, this has the numbers of the spans that hold it. It is None for those left out."""
 
 
-def picture_of(
-    title: str, ndim: int, regions: Mapping[int, Region], mesh: Mesh, replicated_axes: Sequence[str] | None
-) -> Picture:
-    """Return the picture of these regions. `replicated_axes` is None unless the layout has Partial axes.
+def picture_of(title: str, cuts: Sequence[DimCut], mesh: Mesh, replicated_axes: Sequence[str] | None) -> Picture:
+    """Return the picture of a tensor whose dims are cut so. `replicated_axes` is None unless there are Partial axes.
 
     A matrix is drawn as it lies. With more dims, the last that is split makes the columns, and the others make the
     rows.
     """
-    holders = {rank: region for rank, region in regions.items() if all(region)}
-    span_holders = [_span_holders(dim, holders) for dim in range(ndim)]
-    dims = list(range(ndim))
-    if ndim > 2:
-        dims = [dim for dim in dims if len(span_holders[dim]) > 1] or dims[-1:]
-    rows, columns = (_bands([span_holders[dim] for dim in part], frozenset(holders)) for part in (dims[:-1], dims[-1:]))
-    cells: dict[frozenset[int], PictureCell] = {}
+    ranks, holds = ranks_of(mesh), np.ones(mesh.size, np.bool_)
+    for cut in cuts:
+        holds &= cut.lengths > 0
+    by_rank = ranks.argsort(kind="stable")
+    holders, idle = by_rank[holds[by_rank]], ranks[by_rank[~holds[by_rank]]]
+    dims = list(range(len(cuts)))
+    if len(dims) > 2:
+        dims = [dim for dim in dims if len(holders) and len(_first_runs(cuts[dim])) > 1] or dims[-1:]
+    rows, columns = (_bands([cuts[dim] for dim in part]) if len(holders) else [] for part in (dims[:-1], dims[-1:]))
+    cells: dict[int, PictureCell] = {}
 
-    def cell(ranks: frozenset[int]) -> PictureCell:
-        if ranks and ranks not in cells:
-            cells[ranks] = PictureCell(_holders(ranks, mesh, replicated_axes), len(cells))
-        return cells.get(ranks, PictureCell("...", None))
+    @cache
+    def places(band: BandSpans) -> Numbers:
+        return _holding(band, holders)
+
+    @cache
+    def cell(row: BandSpans, column: BandSpans) -> PictureCell:
+        if not len(found := _holding(column, places(row))):
+            return PictureCell("...", None)
+        if (key := hash(found.tobytes())) not in cells:
+            cells[key] = PictureCell(_holders(found, mesh, replicated_axes), len(cells))
+        return cells[key]
 
     notes = []
     if replicated_axes is not None:
         notes.append("+ joins partial values.")
-    if idle := sorted(regions.keys() - holders.keys()):
+    if len(idle):
         notes.append(f"Empty on rank{'s' * (len(idle) > 1)} {_listed(idle, ',')}.")
     corner = " \\ ".join(f"dim {', '.join(map(str, part))}" for part in (dims[:-1], dims[-1:]) if part)
-    return Picture(title, corner, rows, columns, [[cell(r.ranks & c.ranks) for c in columns] for r in rows], notes)
+    grid = [[cell(row, column) for _, column in columns] for _, row in rows]
+    return Picture(title, corner, [band for band, _ in rows], [band for band, _ in columns], grid, notes)
 
 
 def example_shape(dims: Mapping[int, Partition], mesh: Mesh) -> tuple[int, ...]:
@@ -63,50 +75,52 @@ def _example_size(factor: Factor, mesh: Mesh) -> int:
     return size if factor.size is None else factor.size
 
 
-def _span_holders(dim: int, holders: Mapping[int, Region]) -> SpanHolders:
-    # Replicas share one object, and a long span is slow to hash.
-    by_id: dict[int, tuple[Span, list[int]]] = {}
-    for rank, region in holders.items():
-        by_id.setdefault(id(region[dim]), (region[dim], []))[1].append(rank)
-    span_holders: SpanHolders = {}
-    for span, ranks in by_id.values():
-        span_holders.setdefault(span, []).extend(ranks)
-    return span_holders
+def _first_runs(cut: DimCut) -> list[tuple[range, tuple[int, ...]]]:
+    """Return the first runs of indices that the same ranks hold, each with the numbers of the spans that have it."""
+    edges = sorted({edge for _, runs in cut.divisions for edge in runs.edges[: MOST_BANDS + 2].tolist()})
+
+    def spans(index: int) -> tuple[int, ...]:
+        return tuple(
+            first + int(runs.shards[runs.edges.searchsorted(index, "right") - 1]) for first, runs in cut.divisions
+        )
+
+    return [(range(start, stop), spans(start)) for start, stop in pairwise(edges[: MOST_BANDS + 2])]
 
 
-def _runs(span_holders: SpanHolders) -> list[tuple[range, frozenset[int]]]:
-    """Return the first runs of indices that the same ranks hold, each with those ranks."""
-    edges = nsmallest(
-        MOST_BANDS + 2, {edge for span in span_holders for part in span for edge in (part.start, part.stop)}
-    )
-    near = [span for span in span_holders if span[0].start < edges[-1]]
-    runs = [range(*pair) for pair in pairwise(edges)]
-    return [(run, frozenset(r for span in near if intersect(span, (run,)) for r in span_holders[span])) for run in runs]
+def _bands(cuts: Sequence[DimCut]) -> list[tuple[Band, BandSpans]]:
+    bands: list[tuple[Band, BandSpans]] = []
+    for runs in islice(product(*map(_first_runs, cuts)), MOST_BANDS + 1):
+        band = Band(", ".join(f"{run.start}:{run.stop}" for run, _ in runs), prod(len(run) for run, _ in runs))
+        bands.append((band, tuple(zip(cuts, (spans for _, spans in runs), strict=True))))
+    return bands if len(bands) <= MOST_BANDS else [*bands[:MOST_BANDS], (Band("...", 0), None)]
 
 
-def _bands(dims: Sequence[SpanHolders], holders: frozenset[int]) -> list[Band]:
-    bands = []
-    for runs in islice(product(*map(_runs, dims)), MOST_BANDS + 1) if holders else ():
-        label = ", ".join(f"{run.start}:{run.stop}" for run, _ in runs)
-        bands.append(Band(label, prod(len(run) for run, _ in runs), holders.intersection(*(r for _, r in runs))))
-    return bands if len(bands) <= MOST_BANDS else [*bands[:MOST_BANDS], Band("...", 0, frozenset())]
+def _holding(band: BandSpans, places: Numbers) -> Numbers:
+    """Return those of these places of the mesh whose ranks hold a row or a column."""
+    if band is None:
+        return places[:0]
+    for cut, spans in band:
+        places = places[(cut.index[places] == np.array(spans)[:, None]).any(0)]
+    return places
 
 
-def _holders(ranks: frozenset[int], mesh: Mesh, replicated_axes: Sequence[str] | None) -> str:
+def _holders(places: Numbers, mesh: Mesh, replicated_axes: Sequence[str] | None) -> str:
     """Label a cell. Ranks whose partial values add up are joined by "+", and replicas by commas."""
+    ranks = ranks_of(mesh)[places]
     if replicated_axes is None:
-        return _listed(sorted(ranks), ",")
-    copies: dict[int, list[int]] = {}
-    for rank in sorted(ranks):
-        copies.setdefault(mesh.index(replicated_axes, rank), []).append(rank)
-    first, *others = (_listed(group, "+") for group in copies.values())
-    return ", ".join([first, *others]) if len(others) < 2 else f"{first} and {len(others)} copies"
+        return _listed(ranks, ",")
+    copies = indices(mesh, tuple(replicated_axes))[places]
+    in_first, others = copies == copies[0], np.count_nonzero(np.bincount(copies)) - 1
+    first = _listed(ranks[in_first], "+")
+    if others > 1:
+        return f"{first} and {others} copies"
+    return f"{first}, {_listed(ranks[~in_first], '+')}" if others else first
 
 
-def _listed(ranks: Sequence[int], separator: str) -> str:
+def _listed(ranks: Numbers, separator: str) -> str:
     """Join ranks into a short text. Dots stand only for ranks that go on at the same distance."""
     if len(ranks) <= 4:
         return separator.join(map(str, ranks))
-    if len({b - a for a, b in pairwise(ranks)}) == 1:
+    if not np.diff(ranks, 2).any():
         return separator.join(map(str, [*ranks[:2], "..", ranks[-1]]))
     return separator.join([*map(str, ranks[:3]), f"({len(ranks) - 3} more)"])

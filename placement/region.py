@@ -67,17 +67,9 @@ def locate(span: Span, part: Span) -> Span:
 
 def select(span: Span, positions: Span) -> Span:
     """Return the indices that the holder of `span` keeps at these local positions. This is the inverse of `locate`."""
-    return select_each(span, [positions])[0]
-
-
-def select_each(span: Span, choices: Iterable[Span]) -> list[Span]:
-    """Do `select` for several sets of positions, with one pass over `span` for them all."""
     offsets = _offsets(span)
     local = tuple(range(part.start - offset, part.stop - offset) for part, offset in zip(span, offsets, strict=True))
-    return [
-        span_of(range(found.start + offsets[i], found.stop + offsets[i]) for i, found in _overlaps(local, positions))
-        for positions in choices
-    ]
+    return span_of(range(found.start + offsets[i], found.stop + offsets[i]) for i, found in _overlaps(local, positions))
 
 
 def _offsets(span: Span) -> list[int]:

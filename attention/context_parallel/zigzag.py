@@ -53,4 +53,4 @@ def _parts(x: torch.Tensor, ranks: int, dim: int) -> list[range]:
     ranks = integer(ranks, "ranks", 1)
     if not -x.ndim <= integer(dim, "dim") < x.ndim:
         raise LayoutError(f"dim is {dim}, but x has shape {tuple(x.shape)}; pass the dim that holds the sequence.")
-    return [part for span in Split("zigzag", ()).cut(x.shape[dim], ranks) for part in span] or [range(0)]
+    return [part for span in Split("zigzag", ()).cut(x.shape[dim], ranks).spans for part in span] or [range(0)]

@@ -13,6 +13,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.picture import Picture, show
 from meshwright.placement.topology import nominal
+from meshwright.reshard.planner.memory import quick_to_list
 from meshwright.reshard.planning import plan_reshard
 
 _LINKS = ("intra_bandwidth", "inter_bandwidth", "intra_latency", "inter_latency")
@@ -72,8 +73,7 @@ def _plan(options: Namespace) -> int:
     plan = plan_reshard(options.shape, src, dst, options.dtype, topology, options.memory_limit)
     _draw(plan.pictures())
     print(plan)
-    # The peak takes a listing of all messages.
-    if mesh.size * other.size <= 128**2:
+    if quick_to_list(plan.steps):
         print(f"  scratch memory: {plan.peak_bytes:,} bytes on the fullest rank")
     if options.svg:
         write_text(options.svg, plan.svg())

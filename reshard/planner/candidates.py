@@ -20,7 +20,6 @@ from typing import Literal
 
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.partition import WHOLE, Partition
-from meshwright.placement.region import length
 from meshwright.reshard.planner.shard_table import IntraNodeShard, ShardTable, shard_table
 from meshwright.reshard.planner.transfers import reduced
 
@@ -134,7 +133,7 @@ def _cuts(shape: Shape, layout: Layout, axes: Sequence[str]) -> Iterator[Layout]
     partitions = layout.partitions(len(shape))
     for dim in _longest_dims(shape):
         yield _cut(layout, partitions, [(axis, dim) for axis in axes])
-    sizes = [max(map(length, p.spans(size, layout.mesh))) for p, size in zip(partitions, shape, strict=True)]
+    sizes = [int(p.runs(size, layout.mesh).lengths.max()) for p, size in zip(partitions, shape, strict=True)]
     assignment = []
     for axis in axes:
         count = layout.mesh.count([axis])

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
+from meshwright.placement.dim_cut import indices, ranks_of
 from meshwright.reshard.planner.cost import ReceiveCounts, kept
-from meshwright.reshard.planner.shard_table import ShardTable, grouped, indices
+from meshwright.reshard.planner.shard_table import ShardTable, grouped
 from meshwright.reshard.planner.transfers import reduced
 
 CollectiveKind = Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all"]
@@ -66,7 +67,7 @@ def native_demand(
         elements = each + (indices(dst.mesh, collective.axes) < extra)
     if ranks_per_host and collective.kind != "all-to-all":
         places = grouped(dst.mesh, collective.axes, np.arange(dst.mesh.size))
-        hosts = np.sort(np.array(dst.mesh.ranks)[places] // ranks_per_host)
+        hosts = np.sort(ranks_of(dst.mesh)[places] // ranks_per_host)
         other_hosts = np.count_nonzero(np.diff(hosts), axis=1)[:, None]
         # Rounded so that a group's members add up to its total.
         running = np.cumsum(elements[places], axis=1)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshwright.placement.dim_cut import DimCut, indices, ranks_of
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.region import intersect, length, volume
-from meshwright.reshard.planner.shard_table import DimCut, Numbers, ShardTable, grouped, indices
+from meshwright.placement.region import volume
+from meshwright.placement.runs import Numbers, SharedIndices, shared_indices
+from meshwright.reshard.planner.shard_table import ShardTable, grouped
 from meshwright.reshard.planner.transfers import reduced, supplying_copies, transfers_between
 
 
@@ -26,8 +28,7 @@ def demand(src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> Rece
     own = kept(src, dst)
     nothing = np.zeros_like(own)
     if dst.reduces_in_node:
-        node_groups = dst.node_groups.of
-        host_peers = np.array([len(node_groups[rank]) - 1 for rank in dst.mesh.ranks])
+        host_peers = dst.node_groups.members - 1
         return ReceiveCounts(host_peers * own, nothing, host_peers * (own > 0))
     if src.intra_node and not src.node_groups.regular:
         return _listed(src, dst, src.intra_node.ranks_per_host)
@@ -56,9 +57,21 @@ def same_regions(src: ShardTable, dst: ShardTable) -> bool:
     )
 
 
+def same_spans(src: DimCut, dst: DimCut) -> bool:
+    """Return whether two cuts have the same spans, whichever ranks hold them."""
+    pairs = _pairs(src, dst)
+    equal = (pairs.counts == src.span_lengths[pairs.first]) & (pairs.counts == dst.span_lengths[pairs.second])
+    for cut, matched, other in ((src, pairs.first[equal], dst), (dst, pairs.second[equal], src)):
+        in_other = (cut.span_lengths == 0) & (other.lengths == 0).any()
+        in_other[matched] = True
+        if not in_other[cut.index].all():
+            return False
+    return True
+
+
 @lru_cache(maxsize=256)
 def same_ranks(first: Mesh, second: Mesh) -> bool:
-    return set(first.ranks) == set(second.ranks)
+    return first is second or set(first.ranks) == set(second.ranks)
 
 
 def places(src: Mesh, dst: Mesh) -> Numbers:
@@ -93,8 +106,12 @@ def least_elements(src: ShardTable, dst: ShardTable) -> tuple[int, int]:
 
 
 def total_of(numbers: Numbers) -> int:
-    """Sum with Python's integers, which cannot overflow."""
-    return sum(numbers.tolist())
+    """Sum numbers that are not negative. Python's integers take over where numpy's might overflow."""
+    return (
+        int(numbers.sum())
+        if len(numbers) > 256 and int(numbers.max()) * len(numbers) < 2**63
+        else sum(numbers.tolist())
+    )
 
 
 def _on_host(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Numbers:
@@ -113,7 +130,7 @@ def _on_host(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Numbers:
         # Any holder will do if it has the right partial value, but each shard counts once.
         partials = tuple(axis for axis, _ in dst.layout.partials)
         content = indices(mesh, (*layout.split_axes, *partials))
-        hosts = np.array(mesh.ranks) // ranks_per_host
+        hosts = ranks_of(mesh) // ranks_per_host
         first = np.zeros(mesh.size, np.bool_)
         first[np.unique(hosts * mesh.size + content, return_index=True)[1]] = True
         supplies = first[host_peers] & (indices(mesh, partials)[host_peers] == indices(dst.mesh, partials)[:, None])
@@ -140,31 +157,36 @@ def _common(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Numbers:
 @lru_cache(maxsize=256)
 def _host_peers(src: Mesh, dst: Mesh, ranks_per_host: int) -> Numbers:
     """Return a row for each rank of `dst`, with the places in `src` of the ranks of its host, padded with -1."""
-    by_host: dict[int, list[int]] = {}
-    for place, rank in enumerate(src.ranks):
-        by_host.setdefault(rank // ranks_per_host, []).append(place)
-    width = max(map(len, by_host.values()))
-    rows = {host: row + [-1] * (width - len(row)) for host, row in by_host.items()}
-    return np.array([rows.get(rank // ranks_per_host, [-1] * width) for rank in dst.ranks])
+    hosts, wanted = ranks_of(src) // ranks_per_host, ranks_of(dst) // ranks_per_host
+    sizes = np.bincount(hosts, minlength=wanted.max() + 1)
+    columns = np.arange(sizes.max())
+    positions = np.minimum((sizes.cumsum() - sizes)[wanted, None] + columns, src.size - 1)
+    return np.where(columns < sizes[wanted, None], hosts.argsort(kind="stable")[positions], -1)
+
+
+@lru_cache(maxsize=2048)
+def _pairs(src: DimCut, dst: DimCut) -> SharedIndices:
+    """Return the pairs of spans that share indices."""
+    found = [(i, j, shared_indices(a, b)) for i, a in src.divisions for j, b in dst.divisions]
+    if len(found) == 1:
+        return found[0][2]
+    columns = np.concatenate([(i + x.first, j + x.second, x.counts) for i, j, x in found], axis=1)
+    return SharedIndices(*columns[:, np.lexsort(columns[1::-1])])
 
 
 @lru_cache(maxsize=2048)
 def _shared(src: DimCut, dst: DimCut, ranks_per_host: int) -> Numbers:
     """Do what `_common` does, along one dim."""
     host_peers = _host_peers(src.mesh, dst.mesh, ranks_per_host)
-    if len(src.spans) == 1:
+    if src.count == 1 or not dst.span_lengths.any():
         return np.broadcast_to(dst.lengths[:, None], host_peers.shape)
-    if src.ends is not None and dst.ends is not None:
-        old, new = src.ends[src.index[host_peers]], dst.ends[dst.index[:, None]]
-        return np.maximum(np.minimum(old[..., 1], new[..., 1]) - np.maximum(old[..., 0], new[..., 0]), 0)
-    pairs, which = np.unique(src.index[host_peers] * len(dst.spans) + dst.index[:, None], return_inverse=True)
-    numbers = (divmod(pair, len(dst.spans)) for pair in pairs.tolist())
-    return np.array([length(intersect(src.spans[a], dst.spans[b])) for a, b in numbers])[
-        which.reshape(host_peers.shape)
-    ]
+    pairs, wanted = _pairs(src, dst), src.index[host_peers] * dst.count + dst.index[:, None]
+    keys = pairs.first * dst.count + pairs.second
+    found = keys[:-1].searchsorted(wanted)
+    return pairs.counts[found] * (keys[found] == wanted)
 
 
 @lru_cache(maxsize=2048)
 def _touched(src: DimCut, dst: DimCut) -> Numbers:
     """Count, for each rank of `dst`, the source spans that its own span overlaps."""
-    return np.array([len(src.touching(span)) for span in dst.spans])[dst.index]
+    return np.bincount(_pairs(src, dst).second, minlength=dst.count)[dst.index]

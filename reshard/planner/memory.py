@@ -8,13 +8,27 @@ import numpy as np
 import torch
 
 from meshwright.base.errors import UnsupportedError
-from meshwright.placement.region import Region, intersect, length
+from meshwright.placement.runs import Runs
 from meshwright.reshard.planner.local_slice import LocalSlice
 from meshwright.reshard.planner.rank_schedule import ScheduledCollective, ScheduledStep, SliceFill, rank_schedule
 from meshwright.reshard.planner.reduce_dtypes import accumulator, reduces_at_once
 from meshwright.reshard.planner.shard_table import ShardTable
 from meshwright.reshard.planner.step import Step
-from meshwright.reshard.planner.tiling import Tiling, bundles_of
+from meshwright.reshard.planner.tiling import Tiling, bundles_of, lengths_in_first_tile
+
+Fractions = Sequence[tuple[Runs, int]]
+"""For each dim, this has its bundles and the number of fractions into which a tiling cuts them."""
+
+_MOST_LISTED_RANKS, _MOST_LISTED_WORK = 128, 2**19
+"""Within these ranks, and this product of ranks and ranges, listing all messages takes a few seconds at most."""
+
+
+def quick_to_list(steps: Sequence[Step]) -> bool:
+    """Return whether `peak_bytes` is quick. Its time grows with the ranks times the ranges of the steps' layouts."""
+    tables = {table for step in steps for table in (step.before, step.after)}
+    ranks = max((table.mesh.size for table in tables), default=1)
+    ranges = sum(len(runs.shards) for table in tables for cut in table.cuts for _, runs in cut.divisions)
+    return ranks <= _MOST_LISTED_RANKS and max(ranks, 8) * ranges <= _MOST_LISTED_WORK
 
 
 def peak_bytes(steps: Sequence[Step], dtype: torch.dtype, tiling: Tiling | None) -> int:
@@ -57,24 +71,29 @@ def tiling_within(limit: int, steps: Sequence[Step], dtype: torch.dtype) -> Tili
 
     def fits(count: int) -> bool:
         counts[dim] = count
-        return most_bytes(steps, dtype, Tiling(bundles, tuple(counts)).first) <= limit
+        return most_bytes(steps, dtype, list(zip(bundles, counts, strict=True))) <= limit
+
+    def tiled() -> Tiling:
+        return Tiling(tuple(along.spans for along in bundles), tuple(counts))
 
     for dim, along in enumerate(bundles):
-        longest = max(map(length, along), default=1)
+        longest = int(along.lengths.max(initial=1))
         if fits(longest):
             counts[dim] = bisect_left(range(longest), True, 1, key=fits)
-            return Tiling(bundles, tuple(counts))
-    finest = Tiling(bundles, tuple(counts))
-    least, tiling = min((peak_bytes(steps, dtype, None), 0), (peak_bytes(steps, dtype, finest), 1))
+            return tiled()
+    if quick_to_list(steps):
+        least, tiling = min((peak_bytes(steps, dtype, None), 0), (peak_bytes(steps, dtype, tiled()), 1))
+    else:
+        least, tiling = most_bytes(steps, dtype, list(zip(bundles, counts, strict=True))), 1
     if least > limit:
         raise UnsupportedError(
             f'Moving a tensor of shape {tables[0].shape} from "{steps[0].src}" to "{steps[-1].dst}" needs more scratch '
             f"memory than memory_limit={limit}. The least possible is {least} bytes."
         )
-    return finest if tiling else None
+    return tiled() if tiling else None
 
 
-def most_bytes(steps: Sequence[Step], dtype: torch.dtype, tile: Region | None = None) -> int:
+def most_bytes(steps: Sequence[Step], dtype: torch.dtype, tile: Fractions | None = None) -> int:
     """Return an upper bound on every rank's scratch, for any strides, without listing the messages."""
     moving, most = [step for step in steps if step.kind != "relabel"], 0
     for step in moving:
@@ -98,12 +117,11 @@ def most_bytes(steps: Sequence[Step], dtype: torch.dtype, tile: Region | None = 
     return most
 
 
-def largest(held: ShardTable, tile: Region | None = None) -> int:
-    """Return the most elements that a rank holds of the tensor, or of one tile."""
+def largest(held: ShardTable, tile: Fractions | None = None) -> int:
+    """Return the most elements that a rank holds of the tensor, or of the largest tile."""
     if tile is None:
         return int(held.volumes.max())
-    dims = zip(held.cuts, tile, strict=True)
-    lengths = (np.array([length(intersect(span, part)) for span in cut.spans])[cut.index] for cut, part in dims)
+    lengths = (lengths_in_first_tile(cut, *fractions) for cut, fractions in zip(held.cuts, tile, strict=True))
     return int(np.max(prod(lengths)))
 
 

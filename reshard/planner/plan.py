@@ -96,8 +96,7 @@ class Plan:
             title = f'{number}"{table.layout.notation(len(self.shape))}"' + ", sharded inside hosts" * bool(
                 table.intra_node
             )
-            regions = {rank: table.region(rank) or () for rank in table.mesh.ranks}
-            found.append(table.layout.draw(title, len(self.shape), regions))
+            found.append(table.layout.draw(title, table.cuts))
         return found
 
     def svg(self) -> str:

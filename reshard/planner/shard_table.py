@@ -1,25 +1,18 @@
-"""Defines the nodes of the planner's graph, which say as arrays over a mesh's ranks which rank holds what.
+"""Defines the nodes of the planner's graph, which say as arrays over a mesh's ranks which rank holds what."""
 
-Ranks differ along a dim in only a few ways, so each dim keeps its distinct spans once, and an index into them for
-every rank. Questions about all ranks are then answered per distinct span, and spread with numpy.
-"""
-
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from math import prod
 
 import numpy as np
-from numpy.typing import NDArray
 
+from meshwright.placement.dim_cut import DimCut, ranks_of
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.partition import Partition, even_parts
-from meshwright.placement.region import Region, Span, length, select, span_of
-
-Numbers = NDArray[np.int64]
-"""An array has one number for each rank of a mesh, in the mesh's order, unless its user says otherwise."""
+from meshwright.placement.partition import even_starts
+from meshwright.placement.region import Region, Span, length, select
+from meshwright.placement.runs import Numbers, Runs
 
 NodeGroup = tuple[int, ...]
 """A node group is the ranks of one host that differ only along some mesh axes."""
@@ -39,11 +32,15 @@ class IntraNodeShard:
     blocks: int = 1
     """The dim is dealt out in this many blocks. With one block per host, every member has an equal part of each."""
 
+    def cut(self, size: int, members: int) -> Runs:
+        """Divide a length among the members of one node group."""
+        edges, numbers = even_starts(size, self.blocks, np.arange(min(self.blocks, size) + 1)), np.arange(members)
+        starts = edges[:-1, None] + even_starts(np.diff(edges)[:, None], members, numbers)
+        return Runs.of(starts.ravel(), np.tile(numbers, len(starts)), size, members)
+
     def shards(self, span: Span, members: int) -> list[Span]:
-        """Divide a span among the members of one node group."""
-        blocks = even_parts(length(span), self.blocks)
-        dealt = [[block[part.start : part.stop] for part in even_parts(len(block), members)] for block in blocks]
-        return [select(span, span_of(parts)) for parts in zip(*dealt, strict=True)]
+        """Divide a span as `cut` does its length."""
+        return [select(span, positions) for positions in self.cut(length(span), members).spans]
 
     def node_groups(self, group: Sequence[int]) -> list[NodeGroup]:
         """Divide a group of ranks by host."""
@@ -51,53 +48,6 @@ class IntraNodeShard:
         for rank in group:
             by_host.setdefault(rank // self.ranks_per_host, []).append(rank)
         return list(map(tuple, by_host.values()))
-
-
-class DimCut:
-    """Describes one dim of a shard table. The rank at place i of the mesh holds `spans[index[i]]`."""
-
-    def __init__(self, spans: Sequence[Span], index: Numbers, mesh: Mesh) -> None:
-        self.spans, self.index, self.mesh = spans, index, mesh
-        self.lengths: Numbers = np.array(list(map(length, spans)))[index]
-
-    @cached_property
-    def distinct(self) -> frozenset[Span]:
-        return frozenset(self.spans)
-
-    @cached_property
-    def _runs(self) -> tuple[list[int], list[list[int]]]:
-        """Return the indices at which the holders change, and the spans that hold the run that starts at each."""
-        edges = sorted({edge for span in self.spans for part in span for edge in (part.start, part.stop)})
-        owners: list[list[int]] = [[] for _ in edges]
-        for number, span in enumerate(self.spans):
-            for part in span:
-                for run in range(bisect_left(edges, part.start), bisect_left(edges, part.stop)):
-                    owners[run].append(number)
-        return edges, owners
-
-    @cached_property
-    def ends(self) -> Numbers | None:
-        """Return the start and stop of each span, if none has gaps."""
-        if any(len(span) > 1 for span in self.spans):
-            return None
-        return np.array([(span[0].start, span[0].stop) if span else (0, 0) for span in self.spans], np.int64)
-
-    def touching(self, span: Span) -> set[int]:
-        """Return the numbers of the spans that share an index with `span`."""
-        edges, owners = self._runs
-        found: set[int] = set()
-        for part in span:
-            found.update(*owners[bisect_right(edges, part.start) - 1 : bisect_left(edges, part.stop)])
-        return found
-
-    @property
-    def edges(self) -> list[int]:
-        return self._runs[0]
-
-    def owners(self, index: int) -> tuple[int, ...]:
-        """Return the numbers of the spans that hold one index."""
-        edges, owners = self._runs
-        return tuple(owners[bisect_right(edges, index) - 1])
 
 
 @dataclass(frozen=True)
@@ -117,8 +67,7 @@ class ShardTable:
 
     @cached_property
     def cuts(self) -> list[DimCut]:
-        partitions = self.layout.partitions(len(self.shape))
-        cuts = [_cut(partition, size, self.mesh) for partition, size in zip(partitions, self.shape, strict=True)]
+        cuts = self.layout.cuts(self.shape)
         if self.intra_node:
             cuts[self.intra_node.dim] = _sharded_in_nodes(cuts[self.intra_node.dim], self.intra_node, self.node_groups)
         return cuts
@@ -155,7 +104,7 @@ class ShardTable:
         """Return the places of the ranks that hold some of `region`."""
         found = np.ones(self.mesh.size, np.bool_)
         for cut, span in zip(self.cuts, region, strict=True):
-            touches = np.zeros(len(cut.spans), np.bool_)
+            touches = np.zeros(cut.count, np.bool_)
             touches[list(cut.touching(span))] = True
             found &= touches[cut.index]
         return found.nonzero()[0]
@@ -177,52 +126,49 @@ class NodeGroups:
     """Lists the node groups of a mesh. They are `regular` if hosts cut every group alike, and into equal parts."""
 
     def __init__(self, mesh: Mesh, intra_node: IntraNodeShard) -> None:
-        self.of: dict[int, NodeGroup] = {}
-        patterns = set()
-        for group in grouped(mesh, intra_node.axes).tolist():
-            node_groups = intra_node.node_groups(group)
-            self.of.update((rank, node_group) for node_group in node_groups for rank in node_group)
-            places = {rank: place for place, rank in enumerate(group)}
-            patterns.add(tuple(places[self.of[rank][0]] for rank in group))
-        self.sizes = {len(node_group) for node_group in self.of.values()}
-        self.most = max(len(set(pattern)) for pattern in patterns)
+        self._mesh, self._intra_node = mesh, intra_node
+        places = grouped(mesh, intra_node.axes, np.arange(mesh.size))
+        hosts = ranks_of(mesh)[places] // intra_node.ranks_per_host
+        keys = (np.arange(len(places))[:, None] * (hosts.max() + 1) + hosts).ravel()
+        _, firsts, numbers, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+        order = numbers.argsort(kind="stable")
+        self.members: Numbers = np.empty(mesh.size, np.int64)
+        """It has the size of each rank's node group, and `positions` has the rank's place in that."""
+        self.positions: Numbers = np.empty(mesh.size, np.int64)
+        self.members[places.ravel()] = sizes[numbers]
+        self.positions[places.ravel()[order]] = np.arange(mesh.size) - (sizes.cumsum() - sizes).repeat(sizes)
+        self.sizes: set[int] = set(sizes.tolist())
+        self.most = int((self.positions[places] == 0).sum(1).max())
         """One group of ranks spans at most this many hosts."""
-        self.regular = len(patterns) == 1 == len(self.sizes)
+        patterns = firsts[numbers].reshape(places.shape) % places.shape[1]
+        self.regular = len(self.sizes) == 1 and bool((patterns == patterns[0]).all())
+
+    @cached_property
+    def of(self) -> dict[int, NodeGroup]:
+        """Return each rank's node group."""
+        groups = map(self._intra_node.node_groups, grouped(self._mesh, self._intra_node.axes).tolist())
+        return {rank: node_group for group in groups for node_group in group for rank in node_group}
 
 
 _node_groups = lru_cache(maxsize=256)(NodeGroups)
-
-
-@lru_cache(maxsize=1024)
-def indices(mesh: Mesh, axes: tuple[str, ...]) -> Numbers:
-    """Return `mesh.index(axes, rank)` for every rank."""
-    places, index = np.arange(mesh.size), np.zeros(mesh.size, np.int64)
-    for axis in axes:
-        number = mesh.axes.index(axis)
-        index = index * mesh.shape[number] + places // prod(mesh.shape[number + 1 :]) % mesh.shape[number]
-    return index
 
 
 def grouped(mesh: Mesh, axes: Sequence[str], values: Numbers | None = None) -> Numbers:
     """Return the ranks, or their `values`, with one row for each group of ranks that differ only along `axes`."""
     inner = [mesh.axes.index(axis) for axis in axes]
     order = [number for number in range(len(mesh.axes)) if number not in inner] + inner
-    values = np.array(mesh.ranks) if values is None else values
+    values = ranks_of(mesh) if values is None else values
     return values.reshape(mesh.shape).transpose(order).reshape(-1, mesh.count(axes))
 
 
-@lru_cache(maxsize=2048)
-def _cut(partition: Partition, size: int, mesh: Mesh) -> DimCut:
-    return DimCut(partition.spans(size, mesh), indices(mesh, partition.axes), mesh)
-
-
 def _sharded_in_nodes(cut: DimCut, intra_node: IntraNodeShard, node_groups: NodeGroups) -> DimCut:
-    members = [(node_groups.of[rank], rank) for rank in cut.mesh.ranks]
-    shards = [
-        (number, len(node_group), node_group.index(rank))
-        for number, (node_group, rank) in zip(cut.index, members, strict=True)
-    ]
-    numbers = {shard: number for number, shard in enumerate(dict.fromkeys(shards))}
-    dealt = {(i, n): intra_node.shards(cut.spans[i], n) for i, n in {shard[:2] for shard in numbers}}
-    spans = [dealt[i, n][j] for i, n, j in numbers]
-    return DimCut(spans, np.array([numbers[shard] for shard in shards]), cut.mesh)
+    [(_, runs)], sizes, members = cut.divisions, sorted(node_groups.sizes), node_groups.members
+    numbers, divisions = cut.index * members + node_groups.positions, []
+    for size in sizes:
+        dealt = runs.cut_again(partial(intra_node.cut, members=size))
+        held = np.bincount(numbers[members == size], minlength=dealt.count) > 0
+        # The spans that no node group of this size has are lumped into one shard, which no rank holds.
+        shards = np.where(held[dealt.shards], dealt.shards, held.argmin())
+        divisions.append(Runs.of(dealt.edges[:-1], shards, dealt.size, dealt.count))
+    firsts = (np.cumsum(sizes) - sizes)[np.searchsorted(sizes, members)] * runs.count
+    return DimCut(divisions, firsts + numbers, cut.mesh)

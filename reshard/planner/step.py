@@ -9,10 +9,20 @@ import torch
 
 from meshwright.placement.cost_model import round_latency, transfer_seconds
 from meshwright.placement.layout import Layout
+from meshwright.placement.runs import Numbers
 from meshwright.placement.topology import Topology, nominal
 from meshwright.reshard.planner.collective import Collective, collective_between, native_demand
-from meshwright.reshard.planner.cost import ReceiveCounts, demand, kept, places, same_ranks, same_regions, total_of
-from meshwright.reshard.planner.shard_table import Numbers, ShardTable, grouped
+from meshwright.reshard.planner.cost import (
+    ReceiveCounts,
+    demand,
+    kept,
+    places,
+    same_ranks,
+    same_regions,
+    same_spans,
+    total_of,
+)
+from meshwright.reshard.planner.shard_table import ShardTable, grouped
 from meshwright.reshard.planner.transfers import reduced
 
 StepKind = Literal[
@@ -164,7 +174,7 @@ def _kind(src: ShardTable, dst: ShardTable) -> StepKind:
         return "exchange" if not np.array_equal(own, dst.volumes) else "all-reduce" if keeps_all else "reduce-scatter"
     if keeps_all:
         return "all-gather"
-    if same and all(a.distinct == b.distinct for a, b in zip(src.cuts, dst.cuts, strict=True)):
+    if same and all(map(same_spans, src.cuts, dst.cuts)):
         return "permute"
     turned = src.mesh == dst.mesh and set(src.layout.split_axes) == set(dst.layout.split_axes)
     return "all-to-all" if turned else "exchange"

@@ -6,11 +6,15 @@ fraction of every bundle. So all messages shrink alike, and all ranks stay busy 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from functools import reduce
+from itertools import product
 from math import prod
 
+import numpy as np
+
+from meshwright.placement.dim_cut import DimCut
 from meshwright.placement.region import Region, Span, length, select, span_of, union
-from meshwright.reshard.planner.shard_table import DimCut
+from meshwright.placement.runs import Numbers, Runs, shared_indices, summed
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +40,19 @@ class Tiling:
         return tuple(map(_fraction, self.bundles, numbers, self.counts))
 
 
-def bundles_of(cuts: Sequence[DimCut]) -> tuple[Span, ...]:
-    """Group a dim's indices by the ranks that hold them in each of a plan's layouts."""
-    found: dict[tuple[tuple[int, ...], ...], list[range]] = {}
-    for start, stop in pairwise(sorted({edge for cut in cuts for edge in cut.edges})):
-        found.setdefault(tuple(cut.owners(start) for cut in cuts), []).append(range(start, stop))
-    return tuple(map(span_of, found.values()))
+def bundles_of(cuts: Sequence[DimCut]) -> Runs:
+    """Group a dim's indices by the ranks that hold them in each of a plan's layouts. Each shard is one bundle."""
+    divisions = [runs for cut in cuts for _, runs in cut.divisions]
+    return reduce(Runs.crossed, divisions, Runs.whole(divisions[0].size))
+
+
+def lengths_in_first_tile(cut: DimCut, bundles: Runs, count: int) -> Numbers:
+    """Return how much of a dim each rank holds in the largest tile, if the bundles are cut into `count` fractions."""
+    lengths = []
+    for _, runs in cut.divisions:
+        pairs = shared_indices(runs, bundles)
+        lengths.append(summed(pairs.first, -(-pairs.counts // count), runs.count))
+    return np.concatenate(lengths)[cut.index]
 
 
 def _fraction(bundles: Sequence[Span], number: int, count: int) -> Span:

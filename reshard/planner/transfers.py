@@ -10,10 +10,12 @@ from itertools import product
 
 import numpy as np
 
+from meshwright.placement.dim_cut import indices
 from meshwright.placement.layout import Layout, Partials
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.region import Region, Span, intersect, overlap, volume
-from meshwright.reshard.planner.shard_table import NodeGroup, Numbers, ShardTable, grouped, indices, shard_table
+from meshwright.placement.runs import Numbers
+from meshwright.reshard.planner.shard_table import NodeGroup, ShardTable, grouped, shard_table
 
 SourcedRegion = tuple[Region, dict[int, None]]
 """This pairs a region with the ranks that supply it, in an order that is the same wherever the region is reduced."""
@@ -31,6 +33,8 @@ def supplying_copies(src: Mesh, across: tuple[str, ...], dst: Mesh, ranks_per_ho
     A rank of `src` uses the copy that it is part of. That is the nearest, and the only right one if an axis stays
     Partial. Another rank uses the copy of a rank on its host. The rest take the copies in turn, to spread the load.
     """
+    if src == dst:
+        return indices(src, across)
     own = dict(zip(src.ranks, indices(src, across).tolist(), strict=True))
     by_host: dict[int, list[int]] = {}
     for rank, copy in own.items():
