@@ -166,7 +166,8 @@ def measure(prepare, size):
     with tempfile.TemporaryDirectory() as folder:
         work = prepare(size, Path(folder))
         times = [seconds(work)]
-        while len(times) < 5 and sum(times) < 0.3:
+        # A slow job is repeated too, or its one cold run would be set against the best of five of the small job.
+        while len(times) < 3 or (len(times) < 5 and sum(times) < 0.3):
             times.append(seconds(work))
         return min(times), peak_bytes(work)
 
