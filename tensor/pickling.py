@@ -1,5 +1,8 @@
 """Pickles a DistTensor as one rank's local shard and the layout. It opens only on a rank that holds that shard."""
 
+import sys
+import traceback
+import warnings
 from typing import Any
 
 import torch
@@ -15,9 +18,27 @@ from meshwright.tensor.spec import spec_for
 def reduce_ex(tensor: DistTensor, protocol: object) -> tuple[Any, ...]:
     """Implement `__reduce_ex__` with plain values only, so that `torch.load` needs to trust nothing but `restore`."""
     spec, mesh = tensor._spec, tensor._spec.layout.mesh
+    if spec.local_shape(rank()) != spec.shape or spec.layout.partials:
+        _warn_if_stored()
     state = {name: value for name, value in vars(tensor).items() if name not in ("_local", "_spec", "_aliases")}
     where = dict(zip(mesh.axes, mesh.shape, strict=True)), mesh.ranks, spec.layout.notation(), rank()
     return restore, (local_of(tensor), spec.shape, *where, spec.own_batches, tensor.requires_grad, state)
+
+
+def _warn_if_stored() -> None:
+    """Warn at the caller of `torch.save`, if that is what pickles. Other pickles mostly go to another process."""
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())]
+    if "torch.serialization" not in modules:
+        return
+    level = len(modules) - modules[::-1].index("torch.serialization")
+    # Libraries such as torch.distributed.checkpoint know what they store, and `mw.launch` stores nothing.
+    if not (level < len(modules) and str(modules[level]).startswith(("meshwright.", "torch.distributed."))):
+        warnings.warn(
+            f"torch.save stores only rank {rank()}'s shard of each DistTensor, and not the whole tensor. For a "
+            "checkpoint, call mw.save(path, model, optimizer) on all ranks. For whole tensors, call "
+            "mw.full_state_dict(model, rank=0) on all ranks, and save what rank 0 gets.",
+            stacklevel=level + 1,
+        )
 
 
 def restore(
