@@ -10,6 +10,7 @@ from meshwright.base.errors import CommunicationError, LayoutError, MeshwrightEr
 from meshwright.base.torch_compat import keep_from_compiler as _keep_from_compiler
 from meshwright.check import check
 from meshwright.checkpoint.errors import CheckpointError
+from meshwright.checkpoint.full_state import full_state_dict
 from meshwright.checkpoint.load import load
 from meshwright.checkpoint.save import save
 from meshwright.checkpoint.weights_reader import register_weights_reader as _register_weights_reader
@@ -67,6 +68,7 @@ __all__ = [
     "from_dtensor",
     "from_local",
     "full",
+    "full_state_dict",
     "fully_shard",
     "join_shares",
     "launch",

@@ -2,10 +2,12 @@
 
 import copy
 import random
+import weakref
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshwright as mw
 from tests.parallel.training import whole
@@ -22,6 +24,22 @@ class Net(nn.Module):
 
     def forward(self, ids):
         return (self.head(self.blocks(self.embedding(ids))) * self.scale).sin().square().mean()
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that were alive at once in tensors made here, leaving aside those that map a file."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and not result.is_meta and not op._schema.returns[0].alias_info:
+            if not (storage := result.untyped_storage()).filename and storage.resizable():
+                self.alive.add(storage)
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
+        return result
 
 
 def start(sizes, wrapper=mw.parallelize, kind=torch.optim.AdamW, seed=0, **options):

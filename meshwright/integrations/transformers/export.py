@@ -2,10 +2,7 @@
 
 import copy
 import json
-import re
-import secrets
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +11,14 @@ from torch import Tensor, nn
 
 from meshwright.checkpoint.arguments import PathLike, as_path
 from meshwright.checkpoint.errors import CheckpointError
+from meshwright.checkpoint.full_state import gathered
 from meshwright.checkpoint.group import CheckpointGroup
 from meshwright.checkpoint.model_state import uncompiled
 from meshwright.checkpoint.progress import show_progress
-from meshwright.checkpoint.storage import DTYPES, flush, write_tensors
+from meshwright.checkpoint.storage import DTYPES, write_tensors
 from meshwright.checkpoint.values import check_source
-from meshwright.integrations.transformers import compat, weight_names
+from meshwright.integrations.transformers import compat, export_commit, weight_names
 from meshwright.integrations.transformers.weight_files import WEIGHTS, WEIGHTS_INDEX
-from meshwright.parallel.first_rank import first_rank_layout
-from meshwright.reshard.executor import execute
-from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.dist_tensor import DistTensor, local_of
-
-_STAGING = re.compile(r"\.meshwright-export-[0-9a-f]{16}")
-_NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 def export(
@@ -43,7 +34,8 @@ def export(
     A model that is not from transformers gets its state dict as safetensors, and no config.
 
     Args:
-        path: The folder. Weights that are there already are replaced.
+        path: The folder. An export that is there already stays whole until the new one has replaced it. Other files
+            are left alone.
         model: The model, sharded or plain.
         dtype: The dtype in which to store float parameters. By default they keep their own.
         max_file_size: The bytes in one file, and so the most that the first rank gathers at a time. A larger tensor has
@@ -78,17 +70,17 @@ def export(
             for name in names
         }
     group.require_same(description, "what to export")
-    staging, moving = root / f".meshwright-export-{secrets.token_hex(8)}", False
+    staging, moving = export_commit.new_staging(root), False
     weight_map: dict[str, str] = {}
     try:
         with group.stage("writing the config"):
             if group.is_coordinator:
-                _begin(staging)
+                export_commit.begin(staging)
                 _write_configs(staging, model, dtype)
         with show_progress(f"Exporting {root}", sum(sizes.values()), progress and group.is_coordinator) as advance:
             for number, names in enumerate(batches, 1):
                 file = WEIGHTS if len(batches) == 1 else f"model-{number:05}-of-{len(batches):05}.safetensors"
-                wholes = {name: _gathered(tensors[name], dtypes[name], group) for name in names}
+                wholes = {name: gathered(tensors[name], dtypes[name], group, group.ranks[:1]) for name in names}
                 with group.stage(f"writing {file}"):
                     if group.is_coordinator:
                         wholes = weight_names.as_stored(model, wholes)
@@ -98,12 +90,12 @@ def export(
                 advance(sum(sizes[name] for name in names))
         with group.stage("moving the files into place"):
             if group.is_coordinator:
+                index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
                 if len(batches) > 1:
-                    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
                     (staging / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-                moving = True  # The old weights are about to go, so the new ones must outlast any failure.
+                moving = True  # Readers may be pointed at the staged files, so those must outlast any failure.
                 try:
-                    _move_into_place(staging, root)
+                    export_commit.commit(staging, index)
                 except OSError as error:
                     raise CheckpointError(
                         f"Cannot move the export into {root}: {error}. The files that were not moved are in {staging}."
@@ -112,15 +104,6 @@ def export(
     finally:
         if group.is_coordinator and not moving:
             shutil.rmtree(staging, ignore_errors=True)
-
-
-def _begin(staging: Path) -> None:
-    """Remove what other exports have left. Each goes in one rename, so one that still runs fails and moves nothing."""
-    staging.parent.mkdir(parents=True, exist_ok=True)
-    for other in [file for file in staging.parent.iterdir() if _STAGING.fullmatch(file.name)]:
-        with suppress(OSError):
-            shutil.rmtree(other.rename(staging), ignore_errors=True)
-    staging.mkdir()
 
 
 def _write(file: Path, tensors: dict[str, Tensor]) -> None:
@@ -163,15 +146,6 @@ def _batches(groups: list[list[str]], sizes: dict[str, int], limit: float) -> li
     return batches
 
 
-def _gathered(tensor: Tensor, dtype: torch.dtype, group: CheckpointGroup) -> Tensor:
-    """Gather the whole tensor into the first rank's host memory."""
-    local = local_of(tensor).detach()
-    if isinstance(tensor, DistTensor):
-        plan = plan_for(tensor._spec.shape, tensor.layout, first_rank_layout(group.ranks), dtype)
-        [local] = execute([plan], [local.to(dtype)], tag="mw.export")
-    return local.to("cpu", dtype) if group.is_coordinator else local
-
-
 def _write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
     if not weight_names.is_pretrained(model):
         return
@@ -188,19 +162,3 @@ def _write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-
-
-def _move_into_place(staging: Path, root: Path) -> None:
-    """Replace the old files. The file that leads a reader to the weights is removed first and added last.
-
-    So a reader never finds a mix of old and new weights.
-    """
-    new = sorted(staging.iterdir(), key=lambda file: file.name in (WEIGHTS, WEIGHTS_INDEX))
-    for file in new:
-        flush(file)
-    stale = [root / WEIGHTS_INDEX, *(file for file in root.iterdir() if _NUMBERED.fullmatch(file.name))]
-    for file in stale if new[-1].name == WEIGHTS else [root / WEIGHTS, *stale]:
-        file.unlink(missing_ok=True)
-    for file in new:
-        file.replace(root / file.name)
-    flush(root)

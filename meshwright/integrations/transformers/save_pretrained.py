@@ -24,6 +24,7 @@ def _save_if_unsharded(module: nn.Module, save_pretrained: Method, args: Args, k
     state = given if isinstance(given, Mapping) else module.state_dict()
     if any(isinstance(value, DistTensor) for value in state.values()):
         raise UnsupportedError(
-            "save_pretrained cannot store sharded parameters. Call mw.export(path, model) on all ranks instead."
+            "save_pretrained cannot store sharded parameters. Call mw.export(path, model) on all ranks instead, or "
+            "pass state_dict=mw.full_state_dict(model), which all ranks must call too."
         )
     return save_pretrained(*args, **kwargs)

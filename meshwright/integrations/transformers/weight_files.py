@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
@@ -18,6 +19,14 @@ from meshwright.comm.fingerprint import digest
 from meshwright.integrations.transformers import weight_names
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+CONFIG, WEIGHTS_KEY = "config.json", "transformers_weights"
+"""Under this key, a config may name its weights' file or index."""
+
+STAGING = re.compile(r"\.meshwright-export-[0-9a-f]{16}")
+"""An export is written in such a subfolder. If it is killed, the config and the index may point into that."""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -61,21 +70,22 @@ def _open_files(given: PathLike) -> tuple[StorageReader, dict[str, StoredTensor]
         if not isinstance(given, str) or not _HUB_NAME.fullmatch(given):
             raise CheckpointError(f"{path} does not exist.")
         path = _download(given)
+    folder = path if path.is_dir() else path.parent
     if path.is_dir():
-        found = [path / name for name in (WEIGHTS, WEIGHTS_INDEX) if (path / name).exists()]
+        found = _staged_index(path) or [path / name for name in (WEIGHTS, WEIGHTS_INDEX) if (path / name).exists()]
         if not found:
             raise CheckpointError(f"{path} has no {MANIFEST}, {WEIGHTS} or {WEIGHTS_INDEX}. Pickles are not read.")
         path = found[0]
     if path.name == MANIFEST:
         raise CheckpointError(f"Pass the checkpoint's folder, {path.parent}, and not its {MANIFEST}.")
-    reader = StorageReader(path.parent)
+    reader = StorageReader(folder)
     if path.suffix != ".json":
         return reader, reader.contents(path.name)
     tensors: dict[str, StoredTensor] = {}
     for file, keys in _keys_by_file(path).items():
         contents = reader.contents(file)
         if missing := [key for key in keys if key not in contents]:
-            raise CheckpointError(f"{path.parent / file} lacks {listed(missing)}, which {path.name} places there.")
+            raise CheckpointError(f"{folder / file} lacks {listed(missing)}, which {path.name} places there.")
         tensors |= {key: contents[key] for key in keys}
     return reader, tensors
 
@@ -86,8 +96,31 @@ def _keys_by_file(index: Path) -> dict[str, list[str]]:
         raise CheckpointError(f'{index} is damaged: it has no "weight_map".')
     found: dict[str, list[str]] = {}
     for key, file in weight_map.items():
-        found.setdefault(checked_name(file, index), []).append(key)
+        checked_name(file.partition("/")[2] if _staging_of(file) else file, index)
+        found.setdefault(file, []).append(key)
     return found
+
+
+def staging_in_use(folder: Path) -> set[Path]:
+    """Return the staging folders into which a folder's config or index points."""
+    found = {index.parent for index in _staged_index(folder)}
+    with suppress(CheckpointError):
+        found |= {folder / name for name in map(_staging_of, _keys_by_file(folder / WEIGHTS_INDEX)) if name}
+    return found
+
+
+def _staged_index(folder: Path) -> list[Path]:
+    """Return the index in a staging folder that the config names, if there is one."""
+    with suppress(CheckpointError):
+        name = read_object(folder / CONFIG, limits.CONFIG_BYTES).get(WEIGHTS_KEY, "")
+        if _staging_of(name) and checked_name(name.partition("/")[2], folder) and (folder / name).is_file():
+            return [folder / name]
+    return []
+
+
+def _staging_of(name: object) -> str | None:
+    first = name.partition("/")[0] if isinstance(name, str) else ""
+    return first if STAGING.fullmatch(first) else None
 
 
 def _download(name: str) -> Path:

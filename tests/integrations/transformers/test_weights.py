@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import weakref
 from math import prod
 
 import huggingface_hub
@@ -10,12 +9,11 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshwright as mw
 from meshwright import cli
 from meshwright.checkpoint import storage
-from tests.checkpoint.runs import Net, assert_identical, error_of, snapshot, start
+from tests.checkpoint.runs import Net, Peak, assert_identical, error_of, snapshot, start
 from tests.parallel.families import GROUPED, build
 from tests.parallel.training import SMOLLM
 
@@ -165,22 +163,6 @@ def test_old_files_without_the_prefix_and_with_masks_load_as_in_transformers(tmp
     save_file(tensors, tmp_path / "weights.safetensors")
     mw.load(tmp_path / "weights.safetensors", again := type(model)(model.config).double())
     assert_identical(again.state_dict(), model.state_dict())
-
-
-class Peak(TorchDispatchMode):
-    """The most bytes that were alive at once in tensors made here, leaving aside those that map a file."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = weakref.WeakSet(), 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        if type(result) is torch.Tensor and not result.is_meta and not op._schema.returns[0].alias_info:
-            if not (storage := result.untyped_storage()).filename and storage.resizable():
-                self.alive.add(storage)
-            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
-        return result
 
 
 def test_memory_stays_bounded_and_a_rank_reads_only_its_experts(tmp_path, monkeypatch):
