@@ -24,7 +24,7 @@ from torch.distributed._local_tensor import LocalTensor, LocalTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshwright as mw
-from tests.tensor.rules.op_database import MESH, cases, exact_term, operators, outcome, random_layout
+from tests.tensor.rules.op_database import MESH, cases, exact_partial_value, operators, outcome, random_layout
 
 WORST_FIRST = ["wrong", "crashed", "out of time", "refused", "by fallback", "by rule"]
 CHUNKS = ["chunk"]
@@ -53,7 +53,7 @@ def on_dtensor(case, device_mesh):
         with mode.disable():
             x = plain(x).detach()
             layout = random_layout(rng, x, CHUNKS)
-            shards = {rank: exact_term(x, layout, rank).contiguous() for rank in MESH.ranks}
+            shards = {rank: exact_partial_value(x, layout, rank).contiguous() for rank in MESH.ranks}
             stride = torch.empty(x.shape, device="meta").stride()
         placements = list(map(their_placement, layout.placements))
         return dtensor.DTensor.from_local(LocalTensor(shards), device_mesh, placements, shape=x.shape, stride=stride)

@@ -18,12 +18,12 @@ PLACEMENTS = {
     "P": (mw.Partial(), dtensor.Partial()),
 }
 SETTLED = list(product(["R", "S0", "S1"], repeat=2))
-PENDING = [names for names in product(PLACEMENTS, repeat=2) if "P" in names]
+FROM_PARTIAL = [names for names in product(PLACEMENTS, repeat=2) if "P" in names]
 CASES = [
     ("16 MiB, Shard and Replicate", 2048, SETTLED, 7),
-    ("16 MiB, from Partial", 2048, PENDING, 5),
+    ("16 MiB, from Partial", 2048, FROM_PARTIAL, 5),
     ("4 KiB, Shard and Replicate", 32, SETTLED, 31),
-    ("4 KiB, from Partial", 32, PENDING, 31),
+    ("4 KiB, from Partial", 32, FROM_PARTIAL, 31),
 ]
 
 

@@ -14,5 +14,5 @@ def digest(items: Iterable[object]) -> str:
             data = item.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
             hasher.update(data.as_strided((data.numel(),), (1,)).view(torch.uint8).numpy().data)
             item = (item.shape, item.dtype)
-        hasher.update(repr(item).encode())
+        hasher.update(item if isinstance(item, bytes) else repr(item).encode())
     return hasher.hexdigest()

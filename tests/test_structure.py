@@ -1,6 +1,7 @@
 """Rules of the code base that the import check in pyproject.toml cannot state."""
 
 import ast
+import importlib
 import subprocess
 import sys
 from collections import defaultdict
@@ -43,3 +44,8 @@ def test_importing_a_private_module_hides_no_public_function_of_its_name():
         "assert [name for name in mw.__all__ if inspect.ismodule(getattr(mw, name))] == []"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_every_benchmark_imports():
+    names = [file.stem for file in (ROOT / "benchmarks").glob("[a-z]*.py")]
+    assert "operators" in names and all(importlib.import_module(f"benchmarks.{name}") for name in names)

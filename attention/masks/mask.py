@@ -4,14 +4,15 @@ Every structured mask leaves a query at most two runs of keys: its window, and t
 padding mask with holes needs more than that, one flag per key.
 """
 
-import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache, wraps
+from itertools import chain
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from meshwright.comm.fingerprint import digest
 from meshwright.placement.region import Span
 from meshwright.tensor.spans import index_array
 
@@ -108,8 +109,8 @@ class Mask:
     @cached_property
     def fingerprint(self) -> str:
         values = (getattr(self, part.name) for part in fields(self) if part.compare)
-        encoded = b",".join(x.data if isinstance(x, FrozenArray) else str(x).encode() for x in values)
-        return f"mask {zlib.crc32(encoded):08x}"
+        parts = ((x.data, x.shape) if isinstance(x, FrozenArray) else (str(x),) for x in values)
+        return f"mask {digest(chain.from_iterable(parts))}"
 
     def _lookup(self, batch: Span, queries: Span) -> tuple[np.ndarray, ...]:
         *tables, _ = self._documents

@@ -54,7 +54,7 @@ def reduces_natively(dtype: torch.dtype, op: str, operands: int) -> bool:
     return dtype in (torch.int32, torch.int64) or (dtype in (torch.float32, torch.float64) and op in ("sum", "avg"))
 
 
-def native_demand(
+def native_receive_counts(
     collective: Collective, direct: ReceiveCounts, dst: ShardTable, ranks_per_host: int | None
 ) -> ReceiveCounts:
     """Count what each rank receives in a collective, given what it would if the step were sent point-to-point.

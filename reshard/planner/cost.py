@@ -23,7 +23,7 @@ class ReceiveCounts(NamedTuple):
     messages: Numbers
 
 
-def demand(src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> ReceiveCounts:
+def receive_counts(src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> ReceiveCounts:
     """Count what each rank receives in the point-to-point step from `src` to `dst`."""
     own = kept(src, dst)
     nothing = np.zeros_like(own)

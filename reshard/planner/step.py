@@ -11,12 +11,12 @@ from meshwright.placement.cost_model import round_latency, transfer_seconds
 from meshwright.placement.layout import Layout
 from meshwright.placement.runs import Numbers
 from meshwright.placement.topology import Topology, nominal
-from meshwright.reshard.planner.collective import Collective, collective_between, native_demand
+from meshwright.reshard.planner.collective import Collective, collective_between, native_receive_counts
 from meshwright.reshard.planner.cost import (
     ReceiveCounts,
-    demand,
     kept,
     places,
+    receive_counts,
     same_ranks,
     same_regions,
     same_spans,
@@ -117,11 +117,11 @@ def step_between(
     if reduced(dst.layout, src.layout):
         return Step("defer", src, dst) if _can_defer(src, dst) else None
     ranks_per_host = topology.ranks_per_host if topology else None
-    needed = demand(src, dst, ranks_per_host)
+    needed = receive_counts(src, dst, ranks_per_host)
     if not needed.elements.any():
         return Step("slice", src, dst, ranks_per_host)
     if collective := collective_between(src, dst, dtype) if native else None:
-        needed = native_demand(collective, needed, dst, ranks_per_host)
+        needed = native_receive_counts(collective, needed, dst, ranks_per_host)
     kind, itemsize = _kind(src, dst), dtype.itemsize
     busiest, total = int(needed.elements.max()) * itemsize, total_of(needed.elements) * itemsize
     cost = StepCost(busiest, total, 1, total_of(needed.messages), 1, not collective if native else kind == "exchange")

@@ -8,7 +8,7 @@ from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError
 from meshwright.base.torch_compat import Operator
 from meshwright.tensor.dispatch.call import OpCall, OpStrategy
-from meshwright.tensor.dispatch.signature import Linear, Signature, parse_signature, read_signature
+from meshwright.tensor.dispatch.signature import LinearIn, Signature, parse_signature, read_signature
 
 Rule = Callable[[OpCall], Signature | OpStrategy | None]
 """A rule sees only shapes and layouts, so its answer is cached. It returns None for a call that it does not cover."""
@@ -63,12 +63,12 @@ def overloads_of(*names: str) -> Callable[[Operator], bool]:
     return lambda op: op.namespace == "aten" and op.overloadpacket.__name__ in names and not op.name().endswith("out")
 
 
-def rule(op: Operator, notation: str, linear_in: Linear = ()) -> None:
+def rule(op: Operator, notation: str, linear_in: LinearIn = ()) -> None:
     """Register a built-in rule, written in the notation that `signature.py` describes."""
     rule_for(op)(lambda call: read_signature(notation, call, linear_in))
 
 
-def register_rule(op: Any, notation: str, linear_in: Linear = ()) -> None:
+def register_rule(op: Any, notation: str, linear_in: LinearIn = ()) -> None:
     """Say how the dims of an operator's tensors relate, so that it runs on local shards and not on gathered inputs.
 
     Args:

@@ -15,7 +15,7 @@ from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy
 Labels = Sequence[str | int | None]
 """There is one label for each dim. It is None if the dim must be whole."""
 
-Linear = Sequence[int | tuple[int, ...]]
+LinearIn = Sequence[int | tuple[int, ...]]
 """It lists the tensor parameters in which an operator is linear.
 
 For mul, which is linear in each, that is (0, 1). For add, which is linear in both together, it is ((0, 1),).
@@ -28,7 +28,7 @@ class Signature:
 
     inputs: Sequence[Labels]
     outputs: Sequence[Labels]
-    linear_in: Linear = ()
+    linear_in: LinearIn = ()
     reduction: str = "sum"
     kernel: Callable[[OpCall, OpStrategy], Kernel | None] | None = None
     """It makes the kernel for the chosen layouts, for an operator whose arguments hold global sizes or indices."""
@@ -48,7 +48,7 @@ def parse_signature(notation: str) -> tuple[list[list[str]], list[list[str]]]:
     return sides[0], sides[1]
 
 
-def read_signature(notation: str, call: OpCall, linear_in: Linear = ()) -> Signature:
+def read_signature(notation: str, call: OpCall, linear_in: LinearIn = ()) -> Signature:
     """Apply a rule's notation to a call, expanding `...` to the dims that each tensor has."""
     inputs, outputs = parse_signature(notation)
     if len(outputs) != len(call.outputs):
