@@ -1,15 +1,19 @@
 """Holds every use of a private name of torch, each with the reason why no public name serves."""
 
-from collections.abc import Callable, Sequence
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.utils import stateless
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _python_dispatch
 
@@ -186,15 +190,56 @@ def is_unused(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) == 1
 
 
-def entry_points(module: torch.nn.Module) -> list[str]:
-    """Return the methods that may be first to read a module's parameters. `spectral_norm` reads them in a pre-hook."""
-    return ["forward", "_call_impl"] if module._forward_pre_hooks else ["forward"]
+CALL_WITH_HOOKS = "_call_impl"
+"""This method of a module runs its forward hooks around its forward. `__call__` cannot be replaced on one object."""
 
 
-def get_parameter(module: torch.nn.Module, name: str) -> object:
-    """Do what `getattr` does, but faster: for a parameter, that first has to fail and call `__getattr__`."""
-    found = module._parameters.get(name)
-    return getattr(module, name, None) if found is None else found
+def forward_hooks(module: torch.nn.Module) -> tuple[Collection[Callable[..., Any]], Collection[Callable[..., Any]]]:
+    """Return a module's forward pre-hooks and its forward hooks, which nothing public lists."""
+    return module._forward_pre_hooks.values(), module._forward_hooks.values()
+
+
+# A module's dicts of parameters and of children. `parameters()` takes 20 times as long, and leaves out ties and None.
+registries_of = attrgetter("_parameters", "_modules")
+
+
+def get_parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    """Return what a module has in a parameter's place. `getattr` would first have to fail and call `__getattr__`."""
+    return module._parameters.get(name)
+
+
+def take_gradient_hooks(tensor: torch.Tensor) -> Callable[[torch.Tensor], None]:
+    """Return a function that attaches a leaf's hooks to another tensor, or anew to this one after `swap_tensors`.
+
+    The hooks stay in their own dicts, so that their handles can still remove them.
+    """
+    found = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+
+    def attach(other: torch.Tensor) -> None:
+        with without_torch_function():
+            for name, hooks in found.items():
+                if hooks is not None:
+                    setattr(other, name, hooks)
+
+    return attach
+
+
+def set_gradient_hook(tensor: torch.Tensor, key: str, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+    """Register a leaf's hook in place of the earlier one with this key. A handle would be pickled with the tensor."""
+    hooks: Any = tensor._backward_hooks
+    if hooks is None:
+        hooks = tensor._backward_hooks = OrderedDict()
+    hooks[key] = hook
+
+
+def in_functional_call() -> bool:
+    """Return whether `torch.func.functional_call` is running, which swaps parameters without leaving any sign."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code is stateless._functional_call.__code__ for frame, _ in frames)
+
+
+# Whether the caller runs inside `torch.func.vmap`, `grad`, `jvp` or another of those transforms.
+in_function_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 def set_tensor(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ from meshwright.checkpoint.errors import CheckpointError
 from meshwright.comm.agreement import all_values, distinct_values
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.world import communicator
+from meshwright.parallel.wrapped_model import adopt_changes
 from meshwright.tensor.dist_tensor import DistTensor
 
 
@@ -29,6 +30,7 @@ class CheckpointGroup:
         """Return the group of the ranks in the model's meshes. A plain model has no mesh, and its rank acts alone."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"{function} takes a path and then a Module, not {type(model).__name__}.")
+        adopt_changes(model)
         sharded = [x for x in (*model.parameters(), *model.buffers()) if isinstance(x, DistTensor)]
         meshes, rank = dict.fromkeys(x.layout.mesh for x in sharded), communicator().rank
         ranks = tuple(dict.fromkeys(member for mesh in meshes for member in mesh.ranks)) or (rank,)

@@ -6,6 +6,9 @@ that the host must not read are compared on their device.
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from itertools import count
+from operator import add
 from typing import Any
 
 import torch
@@ -20,6 +23,8 @@ from meshwright.comm.p2p import post
 from meshwright.comm.world import communicator
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_WORDS_AT_ONCE = 2**24
+"""A checksum needs 8 bytes of scratch memory for each word, so it takes a large tensor in parts."""
 
 
 def distinct_values(value: Any, ranks: Iterable[int], tag: str, *, agreed: bool = False) -> list[tuple[Any, list[int]]]:
@@ -77,11 +82,21 @@ def raise_if_different(values: Mapping[int, str], subject: str, remedy: str) -> 
         raise CommunicationError(different_values(subject, holders.items(), remedy))
 
 
-def require_same_on_device(tensors: Sequence[torch.Tensor], ranks: Sequence[int], subject: str, remedy: str) -> None:
-    """Do `require_same` for tensors on an accelerator, without reading them. The device stops if they differ."""
-    sums = []
-    for x in tensors:
-        words = x.detach().resolve_conj().contiguous().view(-1).view(_WORDS[min(x.itemsize, 4)])
-        sums.append(torch.arange(1, 2 * len(words) + 1, 2, device=x.device).mul_(words).sum())
-    table = all_gather(torch.stack(sums), ranks, (f"comparing {subject}",))()
-    torch_compat.assert_on_device((table == table[0]).all(), f"The ranks disagree on {subject}. {remedy}")
+def require_same_on_device(tensors: Mapping[str, Sequence[torch.Tensor]], ranks: Sequence[int], remedy: str) -> None:
+    """Do `require_same` for tensors on an accelerator, without reading them. The device stops if they differ.
+
+    `tensors` has them by what an error should call them.
+    """
+    device = next(iter(tensors.values()))[0].device
+    sums = [_checksum(torch.stack([_checksum(x).to(device) for x in group])) for group in tensors.values()]
+    table = all_gather(torch.stack(sums), ranks, ("comparing the batch",))()
+    for subject, same in zip(tensors, (table == table[0]).all(0), strict=True):
+        torch_compat.assert_on_device(same, f"The ranks disagree on {subject}. {remedy}")
+
+
+def _checksum(x: torch.Tensor) -> torch.Tensor:
+    """Add up a tensor's words, each times an odd number that depends on its place."""
+    flat = x.detach().resolve_conj().resolve_neg().contiguous()
+    words = flat.as_strided((flat.numel(),), (1,)).view(_WORDS[min(x.itemsize, 4)])
+    parts = zip(count(1, 2 * _WORDS_AT_ONCE), words.split(_WORDS_AT_ONCE))
+    return reduce(add, (torch.arange(i, i + 2 * len(part), 2, device=x.device).mul_(part).sum() for i, part in parts))

@@ -1,7 +1,10 @@
 """Words ranks, their calls and their differences for error messages."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Collection, Iterable, Sequence
 from itertools import zip_longest
+
+from meshwright.comm.recorded_order import OrderEvent
 
 _SHOWN = 8
 
@@ -29,15 +32,23 @@ def different_values(subject: str, found: Iterable[tuple[object, Sequence[int]]]
     return _disagreement(subject, [(f"{value!r:.500}", ranks) for value, ranks in found], remedy)
 
 
-def different_events(found: Iterable[tuple[Sequence[object] | None, Sequence[int]]]) -> str:
-    """Describe ranks that disagree on what comes next. `found` has each event, or None if finished, with its ranks."""
-    texts = [(repr(event[0]) if event else "finished", ranks) for event, ranks in found]
+def different_events(found: Collection[tuple[OrderEvent, Sequence[int]]]) -> str:
+    """Describe ranks that disagree on what comes next, or on its values. `found` has each event with its ranks."""
+    if len({event[:2] for event, _ in found}) == 1 or all(event.priority for event, _ in found):
+        told = [(*json.loads(event.values), ranks) for event, ranks in found if event.values]
+        for subject in dict.fromkeys(subject for values, _, _ in told for subject in values):
+            holders: dict[str, list[int]] = {}
+            for values, _, ranks in told:
+                holders.setdefault(values.get(subject, "none"), []).extend(ranks)
+            if len(holders) > 1:
+                return _disagreement(subject, [(text, sorted(ranks)) for text, ranks in holders.items()], told[0][1])
+    texts = [(repr(event.text), ranks) for event, ranks in found]
     alike = len({text for text, _ in texts}) < len(texts)
     remedy = (
         "All must run the same blocks in the same order, forward and backward, and make every call that communicates, "
         + "such as x.full(). "
         + "Here the names are alike, so they differ in the model, its frozen parameters or its dtypes. " * alike
-        + "Where some make more forward calls than others, use mw.uneven_calls(model)."
+        + "Where ranks make different calls of a model of fully_shard, use mw.uneven_calls(model)."
     )
     return _disagreement("what comes next", texts, remedy)
 

@@ -8,8 +8,6 @@ from meshwright.comm.error_texts import different_events
 from meshwright.comm.recorded_order import OrderEvent, RecordedOrder
 from meshwright.comm.world import communicator
 
-_FINISHED = OrderEvent("finished")
-
 
 def recorded_order(ranks: frozenset[int]) -> RecordedOrder:
     """Return the record of these ranks. All their wrapped models share it, so it also shows which model comes next."""
@@ -25,35 +23,44 @@ def add_model(ranks: frozenset[int]) -> int:
     return order.models - 1
 
 
-def agree_on_event(order: RecordedOrder, event: OrderEvent | None, *, always: bool = False) -> OrderEvent | None:
-    """Record the next event of some ranks, and raise if they differ on it.
+def agree_on_event(order: RecordedOrder, event: OrderEvent, *, always: bool = False) -> OrderEvent:
+    """Record the next event of some ranks and return it. Raise if they differ on it.
 
     A predicted event needs no message, unless `always` is set. A rank with any other event tells the others before it
     sends anything. If they have gone on as predicted instead, the watchdogs find that out, and raise the same error.
 
-    A rank that has finished passes None. It gets the others' event, which must be one that it can join, or None once
-    all have finished.
+    Ranks may differ if all their events have a priority. All then get the event that goes first, and take part in it.
     """
     here = communicator()
-    if len(order.ranks) > 1 and (always or event is None or event != order.predicted or here.checks(order.ranks)):
-        order.comparing = event or _FINISHED
+    if len(order.ranks) > 1 and (always or event != order.predicted or here.checks(order.ranks)):
+        order.comparing = event
         try:
             texts = here.share_text(json.dumps([order.position, event]), order.ranks, ("comparing what comes next",))
         except CommunicationError as error:
-            if event and (usual := order.predicted) and usual != event:
+            if (usual := order.predicted) and usual.text != event.text:
                 error.args = (f"{error}\nRank {here.rank} was {event.text}, where earlier steps had {usual.text}.",)
             raise
         finally:
             order.comparing = None
-        found = [(*json.loads(text), ranks) for text, ranks in sorted(texts.items(), key=lambda pair: pair[1])]
-        events = [OrderEvent(*other) for _, other, _ in found if other]
-        joining = len(events) == 1 and events[0].joinable and len({position for position, _, _ in found}) == 1
-        if len(found) > 1 and not joining:
-            order.forget()
-            raise CommunicationError(different_events([(other, ranks) for _, other, ranks in found]))
-        event, order.compared = events[0] if events else None, order.position
-    order.append(event or _FINISHED)
+        event, order.compared = _first_event(order, texts) if len(texts) > 1 else event, order.position
+    order.append(event)
     return event
+
+
+def _first_event(order: RecordedOrder, texts: dict[str, list[int]]) -> OrderEvent:
+    """Return the event that goes first among those that the ranks have told, or raise if they cannot wait for it."""
+    found = [(*json.loads(text), ranks) for text, ranks in sorted(texts.items(), key=lambda pair: pair[1])]
+    positions, events = {position for position, _, _ in found}, [OrderEvent(*event) for _, event, _ in found]
+    if len(positions) == len({event.values for event in events}) == 1 and all(event.priority for event in events):
+        return min(events, key=lambda event: (event.priority, event))
+    # A rank that is further on has passed the earliest position without a message, and so with the predicted event.
+    earliest = min(positions)
+    passed = order.predicted if order.position == earliest else order.at(earliest)
+    ranks_by_event: dict[OrderEvent, list[int]] = {}
+    for (position, _, ranks), event in zip(found, events, strict=True):
+        ranks_by_event.setdefault(passed if passed and position > earliest else event, []).extend(ranks)
+    order.forget()
+    raise CommunicationError(different_events([(event, sorted(ranks)) for event, ranks in ranks_by_event.items()]))
 
 
 def agree_on_call(group: Group, tag: object, kind: str) -> None:

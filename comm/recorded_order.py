@@ -4,7 +4,8 @@ All ranks of the set have the same record, so they predict the same. That serves
 their order without a message: those that do what was predicted agree, and one that does not knows it.
 """
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 _KEPT = 2**16
@@ -18,8 +19,17 @@ class OrderEvent(NamedTuple):
     """An error calls the event by this text."""
     detail: str = ""
     """This tells apart events that have the same text."""
-    joinable: bool = False
-    """If true, a rank that has finished its own calls can still take part in it."""
+    priority: int = 0
+    """If it is not 0, ranks that have come to other such events can take part in this one. The lowest goes first."""
+    values: str = ""
+    """These must be equal on all ranks too, but may change from step to step. It is JSON, as `with_values` writes it.
+
+    They are predicted to be what they were at this event's last time.
+    """
+
+    def with_values(self, values: Mapping[str, str], remedy: str) -> "OrderEvent":
+        """Return the event with some values, by what an error should call them, and with that error's last sentence."""
+        return self._replace(values=json.dumps([values, remedy]))
 
 
 class RecordedOrder:
@@ -44,7 +54,7 @@ class RecordedOrder:
         """This rank is telling the others this event now, because it was not predicted."""
         # One character for each event, so that str's search finds the repeats.
         self._history, self._next = "", 0
-        self._characters: dict[OrderEvent, str] = {}
+        self._characters: dict[tuple[str, str, int], str] = {}
         self._events: list[OrderEvent] = []
 
     @property
@@ -68,9 +78,10 @@ class RecordedOrder:
     def append(self, event: OrderEvent) -> None:
         if len(self._events) >= _KEPT:
             self.forget()
-        if (character := self._characters.get(event)) is None:
-            character = self._characters[event] = chr(len(self._events))
+        if (character := self._characters.get(event[:3])) is None:
+            character = self._characters[event[:3]] = chr(len(self._events))
             self._events.append(event)
+        self._events[ord(character)] = event
         self.was_predicted = self._next > 0 and self._history[self._next] == character
         self._history += character
         self.position += 1

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -13,10 +14,12 @@ from meshwright.base.errors import LayoutError
 from meshwright.comm.agreement import all_values
 from meshwright.comm.world import check_mesh, communicator
 from meshwright.integrations.transformers.adapter import TransformersAdapter
-from meshwright.parallel.apply import Device, apply
+from meshwright.parallel.apply import apply
 from meshwright.parallel.blocks import Units
 from meshwright.parallel.expert_parallel.experts import expert_axes
 from meshwright.parallel.infer import WrapperOptions, infer, infer_fully_sharded
+from meshwright.parallel.meta_init import Device
+from meshwright.parallel.wrapped_model import adopt_changes
 from meshwright.placement.mesh import Mesh
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,6 +37,7 @@ def parallelize(
     memory: float | None = None,
     units: Units = None,
     compute_dtype: torch.dtype | None = None,
+    cast_inputs: bool = True,
     reshard_after_forward: bool = True,
     device: Device = None,
 ) -> Model:
@@ -60,7 +64,7 @@ def parallelize(
         recompute: Whether to run each unit under activation checkpointing.
         batch: For "auto", an example of the whole batch.
         memory: For "auto", the bytes that each rank may use.
-        units, compute_dtype, reshard_after_forward, device: These are as in `fully_shard`.
+        units, compute_dtype, cast_inputs, reshard_after_forward, device: These are as in `fully_shard`.
 
     Example:
         >>> def program(model, x):
@@ -86,7 +90,7 @@ def parallelize(
 
     adapter = TransformersAdapter()
     options = WrapperOptions(
-        units, compute_dtype, reshard_after_forward, plan, sequence_parallel, expert_mesh, recompute
+        units, compute_dtype, reshard_after_forward, plan, sequence_parallel, expert_mesh, recompute, cast_inputs
     )
     strategy = infer(model, mesh, options, adapter)
     has_ep = "ep" in expert_axes(strategy.expert_mesh or mesh)
@@ -102,6 +106,7 @@ def fully_shard(
     *,
     units: Units = None,
     compute_dtype: torch.dtype | None = None,
+    cast_inputs: bool = True,
     reshard_after_forward: bool = True,
     device: Device = None,
 ) -> Model:
@@ -113,9 +118,11 @@ def fully_shard(
     Args:
         model: The module to change. It may be on the meta device, and parts of it may be fully sharded already.
         mesh: A mesh of one axis, or one that shards over "fsdp" and replicates over "dp".
-        units: The modules that gather their parameters together, by class or name pattern. The default is the model's
-            repeated blocks.
+        units: The modules that gather their parameters together, by class, class name or name pattern. The default is
+            the model's repeated blocks.
         compute_dtype: The dtype that parameters and float inputs are cast to. Shards and reductions stay in float32.
+            So do parameters that the model or its library has made float32 on purpose.
+        cast_inputs: If False, the caller's inputs keep their dtypes, until they reach one of torch's own layers.
         reshard_after_forward: If False, gathered parameters are kept until backward, which saves an all-gather and
             costs memory.
         device: The device on which a model that was built on meta gets its memory.
@@ -129,8 +136,9 @@ def fully_shard(
         [tensor([[1.5000]]), tensor([[1.5000]])]
     """
     _check_call("fully_shard", model, mesh)
-    strategy = infer_fully_sharded(model, mesh, WrapperOptions(units, compute_dtype, reshard_after_forward))
-    apply(model, strategy, TransformersAdapter(), device)
+    adapter, options = TransformersAdapter(), WrapperOptions(units, compute_dtype, reshard_after_forward)
+    adopt_changes(model)
+    apply(model, infer_fully_sharded(model, mesh, replace(options, cast_inputs=cast_inputs), adapter), adapter, device)
     return model
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from meshwright.base.errors import LayoutError
@@ -12,16 +13,17 @@ Units = Sequence[str | type[nn.Module]] | str | type[nn.Module] | None
 
 
 def chosen_blocks(model: nn.Module, units: Units) -> set[nn.Module]:
-    """Return the modules that `units` selects by class or by name pattern, or the repeated blocks if it is None."""
+    """Return the modules that `units` selects by class, class name or name pattern, or else the repeated blocks."""
     if units is None:
         return set(repeated_blocks(model))
     modules = {name: m for name, m in model.named_modules(remove_duplicate=False) if name and is_callable(m)}
     found: set[nn.Module] = set()
     for unit in units if isinstance(units, list | tuple | set) else [units]:
+        chosen = [m for m in modules.values() if any(unit == base.__name__ for base in type(m).__mro__)]
         if isinstance(unit, type):
             if not (chosen := [module for module in modules.values() if issubclass(type(module), unit)]):
                 raise LayoutError(f"units: the model has no {unit.__name__} that can be called.")
-        else:
+        elif not chosen or unit in modules:
             named = dict.fromkeys(matching("units", unit, modules, "module that can be called"))
             # "layers.*" means the layers, and not also each module in them.
             chosen = [modules[n] for n in named if not any(n[:i] in named for i, c in enumerate(n) if c == ".")]
@@ -47,6 +49,11 @@ def parameters_below(module: nn.Module, blocks: Collection[nn.Module]) -> list[T
     return list(dict.fromkeys(found))
 
 
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Return a model's parameters by their paths of attributes, which a model's own `named_parameters` may shorten."""
+    return dict(nn.Module.named_parameters(model))
+
+
 def is_callable(module: nn.Module) -> bool:
-    """Return whether a module has a forward. Containers such as ModuleList have none."""
-    return type(module).forward is not nn.Module.forward
+    """Return whether a module has a forward that can be wrapped. Containers such as ModuleList have none."""
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -13,14 +14,19 @@ Path = tuple[Any, ...]
 """The keys that lead from a value to one of its parts."""
 
 
-def tensor_paths(value: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[Path, Tensor]]:
-    """Yield each tensor in `value` with its path. A container that holds itself is entered once."""
-    if isinstance(value, Tensor):
+def tensor_paths(value: Any) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each tensor in `value` with its path."""
+    return (found for found in leaf_paths(value) if isinstance(found[1], Tensor))
+
+
+def leaf_paths(value: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield everything in `value` that has no parts, with its path. A container that holds itself is entered once."""
+    if isinstance(value, Tensor) or not (parts := _parts(value)):
         yield (), value
     elif id(value) not in _around:
-        for key, part in _parts(value).items():
-            for path, tensor in tensor_paths(part, (*_around, id(value))):
-                yield (key, *path), tensor
+        for key, part in parts.items():
+            for path, leaf in leaf_paths(part, (*_around, id(value))):
+                yield (key, *path), leaf
 
 
 @contextmanager
@@ -59,6 +65,8 @@ def _parts(value: Any) -> dict[Any, Any]:
         return dict(value.items())
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
+    if isinstance(value, SimpleNamespace):
+        return dict(vars(value))
     return {name: getattr(value, name, None) for name in getattr(value, "__dataclass_fields__", ())}
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from meshwright.base.errors import LayoutError, UnsupportedError
-from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrappers_of
 from meshwright.parallel.fsdp.prefetch import Prefetcher
-from meshwright.parallel.fsdp.unit import units_of
+from meshwright.parallel.fsdp.unit import Unit
+from meshwright.parallel.wrapped_model import adopt_changes
 
 
 @contextmanager
@@ -47,9 +48,10 @@ def defer_reduction(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def uneven_calls(model: nn.Module) -> Iterator[None]:
-    """Under `fully_shard`, let ranks make different numbers of forward calls, as in evaluation or decoding.
+    """Under `fully_shard`, let ranks make different numbers of calls, or run different blocks, backward included.
 
-    A rank that has finished goes on sending its shards, until all have. There can be no backward meanwhile.
+    A rank takes part in the others' all-gathers and reductions until all have left the block. Gradients are still
+    averaged over all ranks. Inside the block, all ranks must step the optimizer together or not at all.
 
     Args:
         model: A model that `fully_shard` has wrapped as a whole.
@@ -66,14 +68,16 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
     prefetcher, *others = _prefetchers("uneven_calls", model)
     if others or not prefetcher.own_batches:
         raise UnsupportedError("uneven_calls needs a model that fully_shard has wrapped as a whole, on one mesh.")
-    if not (outer := prefetcher.uneven):
-        prefetcher.start_uneven()
+    if prefetcher.uneven:
+        yield
+        return
+    adopt_changes(model)
+    prefetcher.start_uneven()
     try:
         yield
-    finally:
-        prefetcher.uneven = outer
-    if not outer:
         prefetcher.join()
+    finally:
+        prefetcher.uneven = None
 
 
 def generate_unevenly(model: nn.Module, generate: Method, args: Args, kwargs: Kwargs) -> Any:
@@ -83,7 +87,8 @@ def generate_unevenly(model: nn.Module, generate: Method, args: Args, kwargs: Kw
 
 
 def _prefetchers(function: str, model: nn.Module) -> list[Prefetcher]:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    if not (found := list(dict.fromkeys(unit.prefetcher for module in modules for unit in units_of(module)))):
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    wrappers = (wrapper for module in modules for name in list(vars(module)) for wrapper in wrappers_of(module, name))
+    if not (found := list(dict.fromkeys(unit.prefetcher for unit in wrappers if isinstance(unit, Unit)))):
         raise LayoutError(f"{function} takes a model that fully_shard or parallelize has wrapped.")
     return found

@@ -1,26 +1,20 @@
-"""How a batch reaches a model under `parallelize`."""
+"""Which rank has which part of a batch under `parallelize`."""
 
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from meshwright.base.errors import LayoutError
-from meshwright.comm.agreement import all_values, raise_if_different, require_same, require_same_on_device
+from meshwright.comm.agreement import all_values, raise_if_different, require_same_on_device
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.order_check import recorded_order
 from meshwright.comm.world import check_mesh, communicator
-from meshwright.parallel.containers import replaced, substituted, tensor_paths
-from meshwright.parallel.first_rank import take_first_ranks_seed
-from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
+from meshwright.parallel.containers import replaced, tensor_paths
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, Split
 from meshwright.reshard.planner.shard_table import grouped
-from meshwright.tensor.convert import distribute, from_local, joined_shape
-from meshwright.tensor.dist_tensor import DistTensor, write_count
-from meshwright.tensor.redistribute import reshard
+from meshwright.tensor.convert import from_local, joined_shape
 
 Batch = TypeVar("Batch")
 
@@ -78,7 +72,7 @@ def join_shares(share: Batch, mesh: Mesh) -> Batch:
     for ranks in grouped(mesh, others).tolist() if others else ():
         raise_if_different({rank: digest(found[rank][1:]) for rank in ranks}, subject, remedy)
     if unread:
-        require_same_on_device(unread, mesh.group(others, communicator().rank), subject, remedy)
+        require_same_on_device({subject: unread}, mesh.group(others, communicator().rank), remedy)
     local_shapes = zip(
         *(((tuple(shape), dtype) for shape, dtype in facts) for _, facts, _ in found.values()), strict=True
     )
@@ -104,78 +98,11 @@ def _data_axes(mesh: Mesh) -> list[str]:
 
 def input_layout(mesh: Mesh) -> Layout:
     """Return the layout of a model's main input: the batch over the data axes, and the sequence over "cp"."""
-    return _with_split_sequence(Layout.of(mesh, [Partition.chunks(_data_axes(mesh))]), 2)
+    return with_split_sequence(Layout.of(mesh, [Partition.chunks(_data_axes(mesh))]), 2)
 
 
-def _with_split_sequence(layout: Layout, ndim: int) -> Layout:
+def with_split_sequence(layout: Layout, ndim: int) -> Layout:
     """Split dim 1 over "cp" if that axis splits nothing yet. Zigzag gives the ranks equal work under a causal mask."""
     if "cp" not in layout.replicated_axes or layout.mesh.count(["cp"]) == 1:
         return layout
     return layout.with_partition(1, layout.partitions(ndim)[1].refined(Partition.of(Split("zigzag", ("cp",)))))
-
-
-@dataclass(eq=False)
-class SplitInput:
-    """A wrapper of a model's forward that distributes its main input. Operators carry that layout through the rest.
-
-    The other inputs stay plain, so shifting labels or building positions needs no messages.
-    """
-
-    layout: Layout
-    names: list[str]
-    """The keyword arguments, in the order in which they are searched for the main input."""
-    _compared: set[bool] = field(default_factory=set)
-    """The ranks compare their first batch with gradients on, and their first without. This says which have been."""
-    _generating: bool = False
-
-    def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
-        inputs = (args, {name: kwargs[name] for name in (*self.names, *kwargs) if name in kwargs})
-        if torch.is_grad_enabled() not in self._compared:
-            self._compare(inputs)
-            self._compared.add(torch.is_grad_enabled())
-        path, main = next(((path, x) for path, x in tensor_paths(inputs) if x.ndim), ((), None))
-        if main is None:
-            raise LayoutError(
-                "parallelize finds no tensor to split among the model's arguments. "
-                "Pass the batch as a tensor, or inside a dict, list, tuple or dataclass."
-            )
-        split = self._split(main)
-        writes = write_count(split)
-        with substituted(inputs, path, split) as (args, kwargs):
-            output = forward(*args, **kwargs)
-        if write_count(split) != writes and split._aliases is not getattr(main, "_aliases", None):
-            main.copy_(split)
-        if self._generating and isinstance(getattr(output, "logits", None), DistTensor):
-            output.logits = output.logits.full()
-        return output
-
-    def generate(self, model: nn.Module, generate: Method, args: Args, kwargs: Kwargs) -> Any:
-        """Run `generate` with plain logits and the first rank's random state, so all ranks pick the same tokens."""
-        args, kwargs = replaced((args, kwargs), lambda x: x.full() if isinstance(x, DistTensor) else x)
-        self._compare((args, kwargs))
-        own_seeds = take_first_ranks_seed(self.layout.mesh, {x.device for x in model.parameters()})
-        before, self._generating = self._generating, True
-        try:
-            return generate(*args, **kwargs)
-        finally:
-            self._generating = before
-            for generator, state in own_seeds:
-                generator.set_rng_state(state)
-
-    def _compare(self, inputs: Any) -> None:
-        remedy = (
-            "Under parallelize every rank passes the same, whole batch. "
-            "If each has loaded its own share, pass mw.join_shares(batch, mesh)."
-        )
-        batch = digest(x for _, x in tensor_paths(inputs) if not isinstance(x, DistTensor))
-        require_same(batch, self.layout.mesh.ranks, "the batch", remedy)
-
-    def _split(self, main: Tensor) -> DistTensor:
-        """Distribute a plain input. A DistTensor keeps its layout, except that "cp" splits its sequence."""
-        layout = self.layout
-        if isinstance(main, DistTensor):
-            same_mesh = main.layout.mesh == layout.mesh
-            layout = _with_split_sequence(main.layout, max(main.ndim, 2)) if same_mesh else main.layout
-        if main.ndim < 2 and any(dim for dim, _ in layout.dims):
-            raise LayoutError(f"cp splits dim 1 of the main input, but that has shape {tuple(main.shape)}.")
-        return reshard(main, layout) if isinstance(main, DistTensor) else distribute(main, layout)

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from meshwright.base.torch_compat import keep_from_compiler
+from meshwright.base.errors import UnsupportedError
+from meshwright.base.torch_compat import in_function_transform, keep_from_compiler
 
 Method = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -53,3 +54,12 @@ def wrappers_of(module: nn.Module, name: str) -> Iterator[Wrapper]:
     while isinstance(method, WrappedMethod):
         yield method.wrapper
         method = method.method
+
+
+def refuse_function_transform(name: str) -> None:
+    """Raise inside a transform of `torch.func`, whose tensors have no memory that could be sent."""
+    if in_function_transform():
+        raise UnsupportedError(
+            f"{name} has sharded parameters, so it cannot run inside torch.func's vmap, grad, jvp and their kin. "
+            "Use torch.autograd.grad, or a loop over the mapped dim."
+        )

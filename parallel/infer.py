@@ -4,17 +4,19 @@ These functions are pure: they change nothing, send nothing, and do not ask whic
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from meshwright.base.errors import LayoutError, UnsupportedError
-from meshwright.parallel.blocks import Units, chosen_blocks, parameters_below
+from meshwright.parallel.blocks import Units, chosen_blocks, is_callable, named_parameters, parameters_below
 from meshwright.parallel.data import input_layout
 from meshwright.parallel.expert_parallel.experts import expert_layout
 from meshwright.parallel.model_adapter import ModelAdapter
+from meshwright.parallel.precision import Dtypes, compute_dtypes, input_dtypes
 from meshwright.parallel.strategy import ParallelStyle, ParamStrategy, Strategy, UnitStrategy
 from meshwright.parallel.tensor_parallel.plan import biases, default_plan, parallel_styles, users_plan
 from meshwright.parallel.tensor_parallel.projections import projections
@@ -28,7 +30,7 @@ _AXES = ("dp", "fsdp", "tp", "cp", "ep")
 
 @dataclass(frozen=True)
 class WrapperOptions:
-    """The options of `parallelize` that shape a strategy. `fully_shard` has the first three."""
+    """The options of `parallelize` that shape a strategy. `fully_shard` has the first three and the last."""
 
     units: Units = None
     compute_dtype: torch.dtype | None = None
@@ -37,6 +39,7 @@ class WrapperOptions:
     sequence_parallel: bool = False
     expert_mesh: Mesh | None = None
     recompute: bool = False
+    cast_inputs: bool = True
 
     def __post_init__(self) -> None:
         dtype = self.compute_dtype
@@ -44,8 +47,9 @@ class WrapperOptions:
             raise LayoutError(
                 f"compute_dtype must be a float dtype of 16 bits or more, as torch.bfloat16, not {dtype!r}."
             )
-        if not isinstance(self.reshard_after_forward, bool):
-            raise LayoutError(f"reshard_after_forward must be True or False, not {self.reshard_after_forward!r}.")
+        for name in ("reshard_after_forward", "cast_inputs"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise LayoutError(f"{name} must be True or False, not {value!r}.")
 
 
 def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelAdapter) -> Strategy:
@@ -63,56 +67,118 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
     chosen = {} if options.plan is None else users_plan(model, options.plan, meshes)
     unsharded |= dict(biases(layers, unsharded | chosen)) | chosen
 
-    def sharding_axes(layout: Layout) -> list[str]:
-        # Gradients must be reduced over "cp" and "ep" anyway, so sharding over them as well sends no more.
-        return [axis for axis in layout.replicated_axes if axis not in ("dp", "tp")]
-
     styles: list[tuple[nn.Module, ParallelStyle]] = list(parallel_styles(model, layers, unsharded))
     styles += [(module, "experts") for module in experts]
     names = {module: name for name, module in model.named_modules()}
     model_recomputes = bool(options.recompute) and adapter.can_recompute(model)
-    parameters = _parameters(model, mesh, unsharded, sharding_axes, options.compute_dtype)
-    return Strategy(
+    strategy = Strategy(
         mesh=mesh,
-        units=_units(model, parameters, options, recompute=bool(options.recompute) and not model_recomputes),
+        units=(),
         input_layout=input_layout(mesh),
         compute_dtype=options.compute_dtype,
+        cast_inputs=options.cast_inputs,
         styles=tuple((names[module], style) for module, style in styles),
         sequence_parallel=bool(options.sequence_parallel),
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
         model_recomputes=model_recomputes,
     )
+    units = _empty_units(model, options, recompute=bool(options.recompute) and not model_recomputes)
+    return _with_parameters(strategy, model, units, unsharded, compute_dtypes(model, options.compute_dtype, adapter))
 
 
-def infer_fully_sharded(model: nn.Module, mesh: Mesh, options: WrapperOptions) -> Strategy:
+def infer_fully_sharded(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelAdapter) -> Strategy:
     """Return the strategy of `fully_shard`, under which each rank computes its own batch with whole parameters."""
     _check_parameters(model, may_be_nested=True)
     if len(mesh.axes) > 1 and set(mesh.axes) != {"dp", "fsdp"}:
         raise LayoutError(f'fully_shard takes a mesh of one axis, or of "dp" and "fsdp", not {mesh}. See parallelize.')
-    axes = mesh.axes if len(mesh.axes) == 1 else ["fsdp"]
-    parameters = _parameters(model, mesh, {}, lambda _: axes, options.compute_dtype)
-    units = _units(model, parameters, options, recompute=False)
-    return Strategy(mesh, units, input_layout=None, compute_dtype=options.compute_dtype)
+    strategy = Strategy(mesh, (), None, options.compute_dtype, options.cast_inputs)
+    dtypes = compute_dtypes(model, options.compute_dtype, adapter)
+    nested = {x for x in model.parameters() if isinstance(x, DistTensor)}
+    return _with_parameters(strategy, model, _empty_units(model, options, recompute=False), {}, dtypes, nested)
 
 
-def _parameters(
+def infer_changed(
+    model: nn.Module, earlier: Strategy, names: Mapping[object, str], nested: Collection[Tensor], adapter: ModelAdapter
+) -> Strategy:
+    """Return the strategy for a model whose modules or parameters have changed since `earlier` was applied.
+
+    `names` says what each module and parameter was called then. One that is new is treated like the one whose name it
+    has taken. Any other new parameter is whole while its unit runs. Those in `nested` are another `fully_shard`'s.
+    """
+    _check_modules(model)
+    modules = dict(model.named_modules())
+    experts = {name: module for name, module in modules.items() if adapter.is_fused_experts(module)}
+    experts = {} if earlier.own_batches else experts
+    expert_mesh = earlier.expert_mesh or earlier.mesh
+    unsharded = {x: expert_layout(expert_mesh) for module in experts.values() for x in module.parameters()}
+    dtypes, before = (
+        dict(compute_dtypes(model, earlier.compute_dtype, adapter)),
+        {x.name: x for x in earlier.parameters()},
+    )
+    for name, x in named_parameters(model).items():
+        if old := before.get(names.get(x, name)):
+            dtypes[x] = old.compute_dtype if x.dtype.is_floating_point else None
+            with suppress(LayoutError):
+                old.unsharded.bind(tuple(x.shape))
+                unsharded[x] = old.unsharded
+
+    old_units = {unit.name: unit for unit in earlier.units}
+    units = {m: unit for name, m in modules.items() if (unit := old_units.get(names.get(m, name))) and is_callable(m)}
+    for module in modules.values():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and (known := units.keys() & module.children()):
+            sibling = next(units[child] for child in module.children() if child in known)
+            units |= {child: sibling for child in module.children() if child not in known and is_callable(child)}
+    old_styles = {name: style for name, style in earlier.styles if style != "experts"}
+    styles: list[tuple[str, ParallelStyle]] = [(name, "experts") for name in experts]
+    for name, module in modules.items():
+        if (style := old_styles.get(names.get(module, name))) and unsharded.keys() & module.parameters(recurse=False):
+            styles.append((name, style))
+    units[model] = earlier.units[0]
+    return _with_parameters(replace(earlier, styles=tuple(styles)), model, units, unsharded, dtypes, nested)
+
+
+def _empty_units(model: nn.Module, options: WrapperOptions, *, recompute: bool) -> dict[nn.Module, UnitStrategy]:
+    """Make the model and each of its blocks a unit, as yet without a name or parameters."""
+    block = UnitStrategy("", (), recompute, options.reshard_after_forward)
+    return dict.fromkeys(chosen_blocks(model, options.units), block) | {model: replace(block, recompute=False)}
+
+
+def _with_parameters(
+    strategy: Strategy,
     model: nn.Module,
-    mesh: Mesh,
+    units: Mapping[nn.Module, UnitStrategy],
     unsharded: Mapping[Tensor, Layout],
-    sharding_axes: Callable[[Layout], Sequence[str]],
-    compute_dtype: torch.dtype | None,
-) -> dict[Tensor, ParamStrategy]:
-    """Decide the layouts and the dtype of each parameter that is not sharded yet."""
-    found: dict[Tensor, ParamStrategy] = {}
-    for prefix, module in model.named_modules():
-        # Batch norm's weights must have the dtype of its statistics.
-        casts = not isinstance(getattr(module, "running_mean", None), Tensor)
-        for name, x in module.named_parameters(prefix, recurse=False):
-            if x not in found and not isinstance(x, DistTensor):
-                layout = unsharded.get(x) or Layout.of(mesh)
-                dtype = compute_dtype if casts and x.is_floating_point() else None
-                found[x] = ParamStrategy(name, _sharded(x.shape, layout, sharding_axes(layout)), layout, dtype)
-    return found
+    dtypes: Dtypes,
+    nested: Collection[Tensor] = (),
+) -> Strategy:
+    """Decide the sharded layout of each parameter that is not `nested`, and give it to one of the units."""
+    parameters = {}
+    for name, x in named_parameters(model).items():
+        if x not in nested:
+            layout = unsharded.get(x) or Layout.of(strategy.mesh)
+            sharded = _sharded(x.shape, layout, _sharding_axes(layout, strategy.own_batches))
+            parameters[x] = ParamStrategy(name, sharded, layout, dtypes[x])
+    below = {module: parameters_below(module, units) for module in units}
+    # A parameter that is tied across blocks is the root's, so that it is gathered and reduced once.
+    uses = Counter(x for own in below.values() for x in own)
+    roots = dict.fromkeys([*below[model], *(x for x in parameters if uses[x] > 1)])
+    found = []
+    for name, module in model.named_modules():
+        if unit := units.get(module):
+            own = roots if module is model else [x for x in below[module] if x not in roots]
+            strategies = tuple(parameters[x] for x in own if x in parameters)
+            # A block without parameters, such as an activation in a Sequential, has nothing to gain by recomputing.
+            gains = next(module.parameters(), None) is not None
+            found.append(replace(unit, name=name, parameters=strategies, recompute=unit.recompute and gains))
+    casts = input_dtypes(model, units, dtypes, strategy.compute_dtype, strategy.cast_inputs)
+    return replace(strategy, units=tuple(found), input_dtypes=casts)
+
+
+def _sharding_axes(unsharded: Layout, own_batches: bool) -> Sequence[str]:
+    if own_batches and len(unsharded.mesh.axes) == 1:
+        return unsharded.mesh.axes
+    # Gradients must be reduced over "cp" and "ep" anyway, so sharding over them as well sends no more.
+    return [axis for axis in unsharded.replicated_axes if axis not in ("dp", "tp")]
 
 
 def _sharded(shape: Sequence[int], unsharded: Layout, axes: Sequence[str]) -> Layout:
@@ -126,36 +192,23 @@ def _sharded(shape: Sequence[int], unsharded: Layout, axes: Sequence[str]) -> La
     return unsharded.with_partition(dim, partitions[dim].refined(Partition.chunks(axes)))
 
 
-def _units(
-    model: nn.Module, parameters: Mapping[Tensor, ParamStrategy], options: WrapperOptions, *, recompute: bool
-) -> tuple[UnitStrategy, ...]:
-    """Make the model and each of its blocks a unit, and give every parameter to one of them."""
-    blocks = chosen_blocks(model, options.units)
-    below = {block: parameters_below(block, blocks) for block in blocks}
-    # A parameter that is tied across blocks is the root's, so that it is gathered and reduced once.
-    uses = Counter(x for own in below.values() for x in own)
-    roots = dict.fromkeys([*parameters_below(model, blocks), *(x for x, count in uses.items() if count > 1)])
-
-    def unit(name: str, own: Collection[Tensor], recomputes: bool) -> UnitStrategy:
-        strategies = tuple(parameters[x] for x in own if x in parameters)
-        return UnitStrategy(name, strategies, recomputes, options.reshard_after_forward)
-
-    units = [unit("", roots, False)]
-    for name, module in model.named_modules():
-        if module in blocks:
-            # A block without parameters, such as an activation in a Sequential, has nothing to gain by recomputing.
-            gains = next(module.parameters(), None) is not None
-            units.append(unit(name, [x for x in below[module] if x not in roots], recompute and gains))
-    return tuple(units)
-
-
 def _check_parameters(model: nn.Module, *, may_be_nested: bool) -> None:
     """Refuse lazy and sharded parameters. If `may_be_nested`, those that `fully_shard` has sharded may stay."""
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        raise UnsupportedError("The model has lazy tensors, which have no shapes to shard yet. Call it once first.")
+    _check_modules(model)
     for name, x in model.named_parameters():
         if isinstance(x, DistTensor) and not (may_be_nested and x._spec.own_batches):
             raise LayoutError(f'The parameter "{name}" is sharded already; wrap a model once.')
+
+
+def _check_modules(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        raise UnsupportedError("The model has lazy tensors, which have no shapes to shard yet. Call it once first.")
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and (not name or list(module.parameters())):
+            raise UnsupportedError(
+                f"{f'The module {name!r}' if name else 'The model'} is TorchScript, whose parameters cannot be "
+                "gathered for a call. Use the module that it was scripted or traced from."
+            )
 
 
 def _check_meshes(mesh: Mesh, expert_mesh: Mesh) -> None:

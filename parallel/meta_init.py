@@ -9,13 +9,26 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError
+from meshwright.comm.process_group import rank_device
 from meshwright.comm.world import communicator
+from meshwright.parallel.blocks import named_parameters
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.strategy import Strategy
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dist_tensor import DistTensor, wrap, write_count
 from meshwright.tensor.spec import spec_for
+
+Device = torch.device | str | int | None
+
+
+def device_for_meta_tensors(model: nn.Module, device: Device) -> torch.device:
+    """Return `device` if it is given, or else the device of the model's other tensors, or else the rank's."""
+    real = [x.device for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
+    chosen = torch.device(device) if device is not None else real[0] if real else rank_device()
+    if chosen.type == "meta" or (device is not None and any(found.type != chosen.type for found in real)):
+        raise LayoutError(f"device={device!r} is where meta tensors get memory. Move the others there with model.to().")
+    return chosen
 
 
 def materialize(
@@ -31,7 +44,8 @@ def materialize(
     slots = [(module, name, x) for module in model.modules() for name, x in _own_tensors(module)]
     if not any(x.is_meta for _, _, x in slots):
         return {}
-    layouts: dict[Tensor, Layout] = {model.get_parameter(x.name): x.sharded for x in strategy.parameters()}
+    parameters = named_parameters(model)
+    layouts: dict[Tensor, Layout] = {parameters[x.name]: x.sharded for x in strategy.parameters()}
     made: dict[Tensor, Tensor] = {}
     first_slots: dict[Tensor, tuple[nn.Module, str]] = {}
     try:
@@ -66,7 +80,7 @@ def is_uninitialized(x: Tensor) -> bool:
 
 def uninitialized_names(model: nn.Module, names: Iterable[str]) -> list[str]:
     """Return those of `names` that name a parameter or buffer without values."""
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    tensors = named_parameters(model) | dict(model.named_buffers())
     return [name for name in names if name in tensors and is_uninitialized(tensors[name])]
 
 

@@ -27,6 +27,9 @@ class ModelAdapter(Protocol):
         their choices of experts and the choices' weights, and returns the weighted sums of the experts' outputs.
         """
 
+    def float32_patterns(self, module: nn.Module) -> Sequence[str]:
+        """Return the parts of names that mark which parameters below a module must not be computed in 16 bits."""
+
     def can_recompute(self, model: nn.Module) -> bool:
         """Return whether the model has activation checkpointing of its own, which `prepare` can switch on."""
 

@@ -22,7 +22,7 @@ class ParamStrategy:
     """Where one parameter lives."""
 
     name: str
-    """Its name in `named_parameters`, which is the first of its names if it is tied."""
+    """The attributes that lead to it, joined by dots. A tied parameter has the first of its names."""
     sharded: Layout
     """The layout in which it is stored, and in which the optimizer sees it."""
     unsharded: Layout
@@ -55,7 +55,11 @@ class Strategy:
     input_layout: Layout | None
     """The layout of the model's main input, or None if each rank passes a batch of its own, as under `fully_shard`."""
     compute_dtype: torch.dtype | None = None
-    """The dtype that the units' floating-point inputs are cast to."""
+    """The dtype that parameters are gathered in, except those that were given another on purpose."""
+    cast_inputs: bool = True
+    """Whether the units' floating-point inputs are cast to it."""
+    input_dtypes: tuple[tuple[str, torch.dtype], ...] = ()
+    """The modules whose floating-point inputs are cast, by name, each with its dtype."""
     styles: tuple[tuple[str, ParallelStyle], ...] = ()
     """The modules that communicate for tensor or expert parallelism, by name."""
     sequence_parallel: bool = False

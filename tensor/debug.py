@@ -179,6 +179,7 @@ def _watching(watcher: Watcher) -> Iterator[None]:
 
 
 warned: set[Operator] = set()
+_shown: dict[Any, Any] = {}
 
 
 def report_fallback(op: Operator) -> None:
@@ -190,9 +191,14 @@ def report_fallback(op: Operator) -> None:
     for collector in collectors:
         collector.operators.add(str(op))
     if op not in warned and not collectors:
-        file, _, line = _user_source_line().rpartition(":")
-        warnings.warn_explicit(message, FallbackWarning, file, int(line))
+        warn_at_caller(message, FallbackWarning)
         warned.add(op)
+
+
+def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, naming the user's line, however deep inside this library and torch the caller is."""
+    file, _, line = _user_source_line().rpartition(":")
+    warnings.warn_explicit(message, category, file, int(line), registry=None if category is FallbackWarning else _shown)
 
 
 def dispatches_operators(function: F) -> F:

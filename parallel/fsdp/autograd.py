@@ -8,7 +8,6 @@ backward runs between the two, which hides the communication.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,15 +15,15 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
-from meshwright.comm.world import communicator
 from meshwright.parallel.fsdp.collectives import GradReduction
 from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
-from meshwright.placement.layout import Layout
-from meshwright.reshard.planner.local_slice import LocalSlice
-from meshwright.reshard.slices import get_slice
-from meshwright.tensor.dist_tensor import DistTensor, wrap, write_count
-from meshwright.tensor.spec import Spec, spec_for
+from meshwright.parallel.fsdp.writes import equals_shard, write_back, write_state
+from meshwright.tensor.dist_tensor import DistTensor, wrap
+from meshwright.tensor.spec import spec_for
+
+_OWN_ATTRIBUTES = frozenset([*DistTensor.__annotations__, "_is_param"])
+"""Any other attribute of a shard was set by the user or a library."""
 
 
 class UnshardedParams:
@@ -35,9 +34,11 @@ class UnshardedParams:
 
     def __init__(self, group: ParamGroup, prefetcher: Prefetcher) -> None:
         self.group, self.prefetcher = group, prefetcher
-        self.shards = [parameter.shard() for parameter in group.parameters]
+        self.shards = [parameter.shard for parameter in group.parameters]
         self.trains = [i for i, shard in enumerate(self.shards) if shard.requires_grad]
         self.reduction: GradReduction | None = None
+        self.written = False
+        """Whether the forward has written to any of them."""
 
     @property
     def communicates(self) -> bool:
@@ -45,24 +46,43 @@ class UnshardedParams:
         return any(parameter.unsharded_layout != shard._spec.layout for parameter, shard in pairs)
 
     @contextmanager
-    def installed(self, *, thorough: bool) -> Iterator[Sequence[Tensor]]:
-        """Gather the parameters into the model. A write to them raises, since it would not reach the shards."""
-        unsharded = self._gather()
-        writes = list(map(write_count, unsharded))
+    def installed(self, *, thorough: bool, recomputed: bool) -> Iterator[Sequence[Tensor]]:
+        """Gather the parameters into the model. A write to them reaches the shards afterwards, or raises if it cannot.
+
+        `thorough` allows a check for which the host must wait. `recomputed` says that backward will repeat the forward.
+        """
+        unsharded, parameters = self._gather(), self.group.parameters
+        states = list(map(write_state, unsharded))
         try:
-            for parameter, whole, shard in zip(self.group.parameters, unsharded, self.shards, strict=True):
-                parameter.install(whole, shard)
+            for parameter, whole in zip(parameters, unsharded, strict=True):
+                if attached := vars(parameter.shard).keys() - _OWN_ATTRIBUTES:
+                    vars(whole).update({name: vars(parameter.shard)[name] for name in attached})
+                parameter.install(whole)
             yield unsharded
+            replaced = [x.name for x, whole in zip(parameters, unsharded, strict=True) if not x.is_held_as(whole)]
         finally:
-            for parameter, shard in zip(self.group.parameters, self.shards, strict=True):
-                parameter.install(shard)
-        kept = (_equals_shard(whole, shard, thorough) for whole, shard in zip(unsharded, self.shards, strict=True))
-        with torch_compat.hidden_from_checkpoints():
-            unchanged = writes == list(map(write_count, unsharded)) and all(kept)
-        if not unchanged:
+            for parameter in parameters:
+                parameter.install(parameter.shard)
+        if replaced:
             raise UnsupportedError(
-                f"{self.group.name} writes to a parameter in its forward, which its shards cannot keep."
+                f'{self.group.name} replaces the parameter "{replaced[0]}" in its forward. Replace it between calls.'
             )
+        with torch_compat.hidden_from_checkpoints():
+            for parameter, whole, state in zip(parameters, unsharded, states, strict=True):
+                if write_state(whole) != state or not equals_shard(whole, parameter.shard, thorough):
+                    self._check_write(parameter, recomputed)
+                    write_back(whole, state, parameter.shard)
+                    self.written = True
+
+    def _check_write(self, parameter: ShardedParam, recomputed: bool) -> None:
+        write = f'{self.group.name} writes to a parameter, "{parameter.name}", in its forward'
+        if self.prefetcher.own_batches:
+            raise UnsupportedError(
+                f"{write}. Under fully_shard the ranks may write different values. Write to it between calls, "
+                "make it a buffer, or use parallelize."
+            )
+        if recomputed:
+            raise UnsupportedError(f"{write}, which recompute would do twice. Write to it between calls.")
 
     def as_parameter(self, local: Tensor, shard: DistTensor, parameter: ShardedParam) -> Tensor:
         """Return what the module gets for a parameter whose all-gather gave `local`."""
@@ -79,25 +99,6 @@ class UnshardedParams:
         if token.grad_fn and not torch_compat.in_backward():
             self.prefetcher.delay_wait(token.grad_fn)
         return _Unshard.apply(self, token)
-
-
-def _equals_shard(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
-    """Compare this rank's part of a gathered parameter with its shard, since no counter sees a write to `.data`.
-
-    On an accelerator that makes the host wait, so there it is done only if `thorough`.
-    """
-    local = shard._local
-    if isinstance(whole, DistTensor) or not local.numel() or not (thorough or local.is_cpu):
-        return True
-    part, local = get_slice(_own_slice(shard._spec, communicator().rank), whole.detach()), local.to(whole.dtype)
-    return torch.equal(part, local) or torch.allclose(part, local, rtol=0, atol=0, equal_nan=True)
-
-
-@lru_cache(maxsize=4096)
-def _own_slice(spec: Spec, rank: int) -> LocalSlice:
-    """Return where a rank's shard lies in the whole parameter."""
-    whole, own = (layout.region(spec.shape, rank) or () for layout in (Layout.of(spec.layout.mesh), spec.layout))
-    return LocalSlice(whole, own)
 
 
 class _WaitForReduction(torch.autograd.Function):
@@ -136,7 +137,7 @@ class _Unshard(torch.autograd.Function):
         params = ctx.params
         # `autograd.grad`, or a backward for some inputs only, wants its gradients now, and no others later.
         leaves = (node for node, _ in ctx.next_functions[0][0].next_functions if node)
-        defer = params.prefetcher.deferred is not None and all(map(torch_compat.will_accumulate, leaves))
+        accumulates = all(map(torch_compat.will_accumulate, leaves))
         own = {i: grads[i] for i in params.trains}
-        params.reduction = params.prefetcher.reduce(params.group, own, defer=defer)
+        params.reduction = params.prefetcher.reduce(params.group, own, accumulates=accumulates)
         return None, None

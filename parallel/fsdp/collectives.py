@@ -12,12 +12,13 @@ from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
 from meshwright.parallel.fsdp.flat import BufferEntry, FlatBuffer, flat_buffers, sharded_axes
 from meshwright.parallel.fsdp.param import ParamGroup
+from meshwright.parallel.fsdp.writes import write_state
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import Partition
 from meshwright.reshard.executor import Execution
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
-from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap, write_count
+from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap
 from meshwright.tensor.spec import Spec, spec_for
 
 _MOST_RANKS_FOR_SCALARS = 1024
@@ -51,10 +52,10 @@ class AllGather:
     """An all-gather of a unit's parameters, which casts them to their compute dtypes. It starts when it is made."""
 
     def __init__(self, group: ParamGroup, channel: str) -> None:
-        here, shards = communicator(), [parameter.shard() for parameter in group.parameters]
+        here, shards = communicator(), [parameter.shard for parameter in group.parameters]
         self.group, self._shards = group, shards
         local_tensors = list(map(local_of, shards))
-        self._state = _state(shards)
+        self._state = list(map(write_state, shards))
         facts = tuple(
             (shard._spec, parameter.unsharded_layout, parameter.compute_dtype or local.dtype, local.device)
             for parameter, shard, local in zip(group.parameters, shards, local_tensors, strict=True)
@@ -68,7 +69,7 @@ class AllGather:
     @property
     def current(self) -> bool:
         """Whether the shards still have the values that they had when it started."""
-        return self._state == _state([parameter.shard() for parameter in self.group.parameters])
+        return self._state == list(map(write_state, self._shards))
 
     def finish(self) -> list[Tensor]:
         """Wait for the all-gather, and return this rank's local tensor of each unsharded parameter."""
@@ -77,10 +78,6 @@ class AllGather:
         for buffer, result in zip(buffers, results, strict=False):
             found |= buffer.unpack_unsharded(result)
         return [found[i] for i in range(len(found))]
-
-
-def _state(shards: Sequence[DistTensor]) -> list[tuple[int, ...]]:
-    return [(id(x._local), write_count(x)) for x in shards]
 
 
 @lru_cache(maxsize=1024)
@@ -116,12 +113,12 @@ class GradReduction:
     def __init__(self, group: ParamGroup, grads: Mapping[int, Tensor | None], own_batches: bool) -> None:
         self.group, self._results = group, dict[int, Tensor]()
         self._grads = {i: grad for i, grad in grads.items() if own_batches or grad is not None}
-        self._shards = [group.parameters[i].shard() for i in self._grads]
+        self._shards = [group.parameters[i].shard for i in self._grads]
         self.used = [grad is not None for grad in self._grads.values()]
         """For each parameter that trains, this says whether this rank has a gradient."""
         self.used_anywhere = self.used if all(self.used) else None
         """This says whether any rank has one, if that is known without reading the buffer."""
-        self.device = group.parameters[0].shard()._local.device
+        self.device = group.parameters[0].shard._local.device
         facts = tuple(
             (
                 i,
@@ -182,6 +179,12 @@ class GradReduction:
         """After `finish`, return the sharded gradients by their places. A parameter that no rank used has none."""
         results, self._results = self._results, {}
         return results
+
+
+def add_to_grads(reductions: Sequence[GradReduction]) -> None:
+    """Add the results of finished reductions to the parameters' gradients as a backward would, hooks included."""
+    if pairs := [(x.group.parameters[i].shard, grad) for x in reductions for i, grad in x.take().items()]:
+        torch.autograd.backward([shard for shard, _ in pairs], [grad for _, grad in pairs])
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.base import torch_compat
-from meshwright.base.errors import LayoutError
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dist_tensor import DistTensor
 
@@ -16,32 +15,24 @@ class ShardedParam:
     """One parameter of a wrapped model. Its modules hold either its shard or, during a call, its unsharded form."""
 
     name: str
+    shard: DistTensor
+    """The parameter as the user and the optimizer see it."""
     slots: list[tuple[nn.Module, str]]
     """The modules and attributes that hold it. A tied parameter has several."""
     unsharded_layout: Layout
     compute_dtype: torch.dtype | None = None
-    _sharded: DistTensor | None = None
-    """The shard, while the modules hold the unsharded parameter."""
+    is_unsharded: bool = False
+    """Whether a unit has put a gathered tensor in its place."""
+    is_substituted: bool = False
+    """Whether that tensor was gathered from a substitute, as `functional_call` passes them, and not from the shard."""
 
-    @property
-    def is_unsharded(self) -> bool:
-        return self._sharded is not None
+    def is_held_as(self, tensor: Tensor) -> bool:
+        """Return whether all its modules have this tensor in its place."""
+        return all(torch_compat.get_parameter(module, attribute) is tensor for module, attribute in self.slots)
 
-    def shard(self) -> DistTensor:
-        """Return the sharded parameter, which the optimizer updates."""
-        if self._sharded is not None:
-            return self._sharded
-        shard, *ties = [torch_compat.get_parameter(module, attribute) for module, attribute in self.slots]
-        if not isinstance(shard, DistTensor) or (ties and any(tie is not shard for tie in ties)):
-            raise LayoutError(
-                f'The parameter "{self.name}" was replaced after the model was wrapped. Replace it before, '
-                "or copy values into it, as load_state_dict does without assign=True."
-            )
-        return shard
-
-    def install(self, tensor: Tensor, in_place_of: DistTensor | None = None) -> None:
-        """Put a tensor in the modules: the shard itself, or the unsharded parameter `in_place_of` it."""
-        self._sharded = in_place_of
+    def install(self, tensor: Tensor) -> None:
+        """Put a tensor in the modules: the unsharded parameter, or the shard again."""
+        self.is_unsharded = tensor is not self.shard
         for module, attribute in self.slots:
             torch_compat.set_tensor(module, attribute, tensor)
 
@@ -54,3 +45,5 @@ class ParamGroup:
     parameters: tuple[ShardedParam, ...]
     fingerprint: str
     """A text that tells it from the other groups on its ranks, and is the same on all of them."""
+    number: int
+    """Its place among the model's groups, which follow the order of the modules."""

@@ -3,14 +3,15 @@
 A pass is one outermost forward call, or one backward. Its gathers and reductions are added to the recorded order, once
 the ranks have agreed on each. That order predicts the gathers to come, and those are prefetched. All ranks have the
 same record, so they prefetch the same ones, and a gather that turns out not to be needed still completes.
+
+Under `uneven_calls`, ranks may come to different events. Each takes part in the others' until its own has its turn.
 """
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Literal
+from itertools import islice, product
 
 import torch
 from torch import Tensor
@@ -22,19 +23,12 @@ from meshwright.comm.buffers import BufferPool
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.order_check import add_model, agree_on_event, recorded_order
 from meshwright.comm.recorded_order import OrderEvent
-from meshwright.parallel.fsdp.collectives import AllGather, GradReduction
+from meshwright.parallel.fsdp.collectives import AllGather, GradReduction, add_to_grads
+from meshwright.parallel.fsdp.events import ACTIONS, Action, event_of, key_of, priority
 from meshwright.parallel.fsdp.first_step import FirstStepCheck
 from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
+from meshwright.parallel.fsdp.uneven import UnevenCalls
 from meshwright.placement.mesh import Mesh
-
-_Action = Literal[
-    "gathering",
-    "gathering again",
-    "reducing the gradients of",
-    "deferring",
-    "starting the backward of",
-    "ending a pass of",
-]
 
 
 @dataclass(eq=False)
@@ -46,8 +40,8 @@ class Prefetcher:
     own_batches: bool
     gathers: bool
     """Whether a unit's call gets other tensors than the shards."""
-    uneven: bool = False
-    """Whether `uneven_calls` is active."""
+    uneven: UnevenCalls | None = None
+    """It is set while `uneven_calls` is active."""
     depth: int = 0
     """How many units are being called."""
     deferred: dict[ParamGroup, dict[int, Tensor | None]] | None = None
@@ -58,8 +52,9 @@ class Prefetcher:
     _reduce_rounds: int = 1
     """The most rounds of messages that a gather and a reduction have taken."""
     _groups: dict[tuple[object, ...], ParamGroup] = field(default_factory=dict)
-    _gathered_by: dict[tuple[str, str], ParamGroup] = field(default_factory=dict)
-    """The group that each event gathers, by the event's text and detail."""
+    _events: dict[tuple[str, str], tuple[Action, ParamGroup, bool]] = field(default_factory=dict)
+    """For the key of each event that the model may have, this has its action, its group and whether it is in backward.
+    """
     _partly_used: set[ParamGroup] = field(default_factory=set)
     """The groups in which some rank has had a parameter without a gradient."""
     _prefetched: deque[AllGather] = field(default_factory=deque)
@@ -68,7 +63,6 @@ class Prefetcher:
     _buffers: BufferPool = field(default_factory=BufferPool)
     _in_backward: bool = False
     _has_reduced: bool = False
-    _joining: bool = False
     _fault: str = ""
     """Once the ranks have disagreed, their gradients and optimizers may differ, so the model cannot be used again."""
 
@@ -77,16 +71,21 @@ class Prefetcher:
         self._number = add_model(self._ranks)
         # Models on other ranks are ordered by another record, so they must not share a group with this one.
         self._gathers, self._gradients = (f"{kind} {digest(sorted(self._ranks))}" for kind in ("gathers", "gradients"))
-        self._model_group = self.group(self.name, ())
+        self.forget_groups()
         self._first_step = FirstStepCheck(self.mesh, self.name)
+
+    def forget_groups(self) -> None:
+        """Drop all groups, so that they neither keep parameters alive that have left the model, nor prefetch them."""
+        self._groups, self._events, self._partly_used = {}, {}, set()
+        self._model_group = self.group(self.name, ())
 
     def group(self, name: str, parameters: Sequence[ShardedParam]) -> ParamGroup:
         """Return the one `ParamGroup` of these parameters of a unit."""
         if (key := (name, *parameters)) not in self._groups:
             fingerprint = digest([self._number, *(parameter.name for parameter in parameters)])
-            group = self._groups[key] = ParamGroup(name, tuple(parameters), fingerprint)
-            for backward in (False, True):
-                self._gathered_by[_event("gathering", group, backward)[:2]] = group
+            group = self._groups[key] = ParamGroup(name, tuple(parameters), fingerprint, len(self._groups))
+            for action, backward in product(ACTIONS, (False, True)):
+                self._events[key_of(event_of(action, group, backward))] = action, group, backward
         return self._groups[key]
 
     @contextmanager
@@ -96,7 +95,9 @@ class Prefetcher:
         if outermost:
             with torch_compat.hidden_from_checkpoints():
                 self._reset()
-            if not self.uneven:
+            if self.uneven:
+                self.uneven.count_updates()
+            else:
                 self._first_step.starts_forward()
         self.depth += 1
         try:
@@ -112,15 +113,7 @@ class Prefetcher:
         if self._held and group.parameters and all(parameter in self._held for parameter in group.parameters):
             return [self._held[parameter] for parameter in group.parameters]
         with self._recorded("gathering", group):
-            prefetched = self._prefetched
-            if prefetched and prefetched[0].group is group and not prefetched[0].current:
-                self._agree("gathering again", group)
-                self._drop_prefetched()
-            elif prefetched and prefetched[0].group is not group:
-                self._drop_prefetched()
-            local_tensors = (prefetched.popleft() if prefetched else self._start_gather(group)).finish()
-            self._prefetch()
-        return local_tensors
+            return self._gather(group)
 
     def hold(self, group: ParamGroup, local_tensors: Sequence[Tensor]) -> None:
         """Keep a unit's parameters through its backward, for the parts of it that checkpointing repeats."""
@@ -140,29 +133,23 @@ class Prefetcher:
         self._sequence_numbers.append(torch_compat.reorder(node, earlier[0] if earlier else None))
 
     def reduce(
-        self, group: ParamGroup, grads: Mapping[int, Tensor | None], *, defer: bool = False
+        self, group: ParamGroup, grads: Mapping[int, Tensor | None], *, accumulates: bool = True
     ) -> GradReduction | None:
-        """Start to reduce a group's gradients, or add them to those that are deferred."""
+        """Start to reduce a group's gradients, or add them to those that are deferred.
+
+        `accumulates` is false if backward wants them for something else than `.grad`, as under `autograd.grad`.
+        """
         if any(grad is not None and grad.is_sparse for grad in grads.values()):
             raise UnsupportedError(f"{group.name} has a sparse gradient, which cannot be sharded. Set sparse=False.")
         if self._held.keys() == set(group.parameters):
             self._held = {}
-        if defer and self.deferred is not None:
+        if accumulates and self.deferred is not None:
             with self._recorded("deferring", group):
                 _accumulate(self.deferred.setdefault(group, {}), grads)
             return None
         reduction = GradReduction(group, grads, self.own_batches)
-        with self._recorded("reducing the gradients of", group, reduction.fingerprint):
-            self._share_use(reduction)
-            # Earlier ones have had this unit's backward for their last round.
-            while self._reductions and not self._reductions[0].execution.rounds_left:
-                self._reductions.popleft().finish()
-            for earlier in self._reductions:
-                earlier.execution.advance()
-            reduction.start(self._gradients)
-            self._reductions.append(reduction)
-            self._reduce_rounds = max(self._reduce_rounds, reduction.execution.rounds_left + 1)
-            self._has_reduced = True
+        with self._recorded("reducing the gradients of", group, reduction.fingerprint + "?" * (not accumulates)):
+            self._start_reduction(reduction)
         return reduction
 
     def finish(self, reduction: GradReduction) -> dict[int, Tensor]:
@@ -175,38 +162,26 @@ class Prefetcher:
     def reduce_deferred(self, sums: Mapping[ParamGroup, Mapping[int, Tensor | None]]) -> None:
         """Reduce what was deferred, and add it to the parameters' gradients as a backward would."""
         self._reset()
-        started = [self.reduce(group, grads) for group, grads in sums.items()]
-        pairs = [
-            (reduction.group.parameters[i].shard(), grad)
-            for reduction in filter(None, started)
-            for i, grad in self.finish(reduction).items()
-        ]
+        self._in_backward = True
+        started = [reduction for group, grads in sums.items() if (reduction := self.reduce(group, grads))]
         self._end_pass()
-        if pairs:
-            torch.autograd.backward([shard for shard, _ in pairs], [grad for _, grad in pairs])
+        add_to_grads(started)
 
     def start_uneven(self) -> None:
         """Enter `uneven_calls`. Even a rank that will make no call must finish what an earlier, failed pass left."""
         if not self.depth and not torch_compat.in_backward():
             self._reset()
-        self.uneven = True
+        self.uneven = UnevenCalls([*dict.fromkeys(x for group in self._groups.values() for x in group.parameters)])
 
     def join(self) -> None:
-        """Send this rank's shards to the ranks that still call the model, until none does."""
-        self._joining = True
-        try:
-            while event := self._agreed(None):
-                if group := self._gathered_by.get(event[:2]):
-                    self.gather(group)
-                elif event[:2] == _event("ending a pass of", self._model_group, False)[:2]:
-                    self._end_pass()
-                else:
-                    raise CommunicationError(f"This rank has finished with {self.name}, but others are {event.text}.")
-        finally:
-            self._joining = False
+        """Take part in the events of the ranks that still call the model, until none does."""
+        assert self.uneven
+        self.uneven.count_updates()
+        self._agree("finished with", self._model_group)
+        add_to_grads(self.uneven.take_reductions())
 
     @contextmanager
-    def _recorded(self, action: _Action, group: ParamGroup, detail: str = "") -> Iterator[None]:
+    def _recorded(self, action: Action, group: ParamGroup, detail: str = "") -> Iterator[None]:
         """Enclose one event of the recorded order, which the ranks must agree on first."""
         self._enter_backward()
         # A recomputation finds its parameters gathered already, or prefetches others, so it runs other operators.
@@ -216,19 +191,77 @@ class Prefetcher:
                 yield
         self._buffers.age()
 
-    def _agree(self, action: _Action, group: ParamGroup, detail: str = "") -> None:
-        if not self._joining:
-            joinable = self.uneven and not self._in_backward and action in ("gathering", "ending a pass of")
-            self._agreed(_event(action, group, self._in_backward, detail, joinable))
+    def _agree(self, action: Action, group: ParamGroup, detail: str = "") -> None:
+        """Return when all ranks are about to take part in this event."""
+        event = event_of(action, group, self._in_backward, detail)
+        if self.uneven:
+            event = self.uneven.with_updates(event._replace(priority=priority(action, group, self._in_backward)))
+        while (first := self._agreed(event)) != event:
+            with self._buffers.activated():
+                self._take_part(first)
+            self._buffers.age()
 
-    def _agreed(self, event: OrderEvent | None) -> OrderEvent | None:
+    def _agreed(self, event: OrderEvent) -> OrderEvent:
         if self._fault:
             raise CommunicationError(self._fault)
         try:
-            return agree_on_event(recorded_order(self._ranks), event, always=self.uneven)
+            return agree_on_event(recorded_order(self._ranks), event, always=bool(self.uneven))
         except CommunicationError as error:
             self._fault = str(error)
             raise
+
+    def _take_part(self, event: OrderEvent) -> None:
+        """Do this rank's part in an event of other ranks: send its shards, or add no gradients to theirs."""
+        assert self.uneven
+        action, group, backward = self._events.get(key_of(event), (None, self._model_group, False))
+        no_grads = {i: None for i, parameter in enumerate(group.parameters) if parameter.shard.requires_grad}
+        match action:
+            case "gathering":
+                self._gather(group)
+            case "starting the backward of":
+                self._prefetch()
+            case "deferring":
+                _accumulate({} if self.deferred is None else self.deferred.setdefault(group, {}), no_grads)
+            case "ending a pass of":
+                self._count_pass(forward=not backward)
+            case "reducing the gradients of" if event.detail.endswith(
+                (reduction := GradReduction(group, no_grads, self.own_batches)).fingerprint
+            ):
+                self._start_reduction(reduction)
+                self.uneven.reductions.append(reduction)
+            case _:
+                self._fault = (
+                    f"Other ranks are {event.text}, and this one cannot take part. Under uneven_calls of {self.name}, "
+                    "all must have the same frozen parameters, and make the same calls of other models and of "
+                    "autograd.grad."
+                )
+                raise CommunicationError(self._fault)
+
+    def _gather(self, group: ParamGroup) -> list[Tensor]:
+        prefetched = self._prefetched
+        if prefetched and prefetched[0].group is group and not prefetched[0].current:
+            self._agreed(event_of("gathering again", group, False))
+            self._drop_prefetched()
+        elif prefetched and prefetched[0].group is not group:
+            self._drop_prefetched()
+        local_tensors = (prefetched.popleft() if prefetched else self._start_gather(group)).finish()
+        self._prefetch()
+        return local_tensors
+
+    def _start_reduction(self, reduction: GradReduction) -> None:
+        self._share_use(reduction)
+        # Earlier ones have had this unit's backward for their last round.
+        while self._reductions and not self._reductions[0].execution.rounds_left:
+            self._reductions.popleft().finish()
+        for earlier in self._reductions:
+            earlier.execution.advance()
+        reduction.start(self._gradients)
+        self._reductions.append(reduction)
+        self._reduce_rounds = max(self._reduce_rounds, reduction.execution.rounds_left + 1)
+        self._has_reduced = True
+        # Ranks that run different units would ask for the result at different times, so no round is left until then.
+        while self.uneven and reduction.execution.rounds_left:
+            reduction.execution.advance()
 
     def _share_use(self, reduction: GradReduction) -> None:
         """Find out which parameters no rank has used, since those get no gradient.
@@ -265,11 +298,11 @@ class Prefetcher:
                 self._prefetched[place].execution.advance()
 
     def _predicted_gathers(self) -> Iterator[ParamGroup]:
-        end = _event("ending a pass of", self._model_group, self._in_backward)[:2]
         for event in recorded_order(self._ranks).upcoming():
-            if event[:2] == end:
+            action, group, _ = self._events.get(key_of(event), (None, self._model_group, False))
+            if action == "ending a pass of":
                 return
-            if group := self._gathered_by.get(event[:2]):
+            if action == "gathering":
                 yield group
 
     def _drop_prefetched(self) -> None:
@@ -278,24 +311,32 @@ class Prefetcher:
 
     def _end_pass(self) -> None:
         self._agree("ending a pass of", self._model_group)
-        recorded_order(self._ranks).passes += 1
-        forward, reduced = not self._in_backward, self._has_reduced
+        backward = self._in_backward
+        self._count_pass(forward=not backward)
         self._reset()
+        if self.uneven and backward:
+            add_to_grads(self.uneven.take_reductions())
+
+    def _count_pass(self, *, forward: bool) -> None:
+        """Do what all ranks must do when a pass ends, also those whose pass it is not."""
+        recorded_order(self._ranks).passes += 1
+        reduced = self._has_reduced
+        self._finish_all()
         self._first_step.ends_pass(forward=forward, reduced=reduced)
 
     def _reset(self) -> None:
         """Finish all communication that is in flight, as after a pass that raised, and forget the pass."""
         if self._fault:
             raise CommunicationError(self._fault)
-        self._held, self._in_backward, self._has_reduced, self._sequence_numbers = {}, False, False, []
+        self._held, self._in_backward, self._sequence_numbers = {}, False, []
+        self._finish_all()
+
+    def _finish_all(self) -> None:
+        self._has_reduced = False
         self._drop_prefetched()
         while self._reductions:
             self._reductions.popleft().finish()
         self._buffers.clear()
-
-
-def _event(action: _Action, group: ParamGroup, backward: bool, detail: str = "", joinable: bool = False) -> OrderEvent:
-    return OrderEvent(f"{action} {group.name}", f"{group.fingerprint}{' in backward' * backward}{detail}", joinable)
 
 
 def _accumulate(sums: dict[int, Tensor | None], grads: Mapping[int, Tensor | None]) -> None:

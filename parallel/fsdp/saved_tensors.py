@@ -23,7 +23,8 @@ class _UnshardedRef:
 
     whole: Tensor | None
     shard: DistTensor
-    writes: int
+    writes: int | None
+    """The shard's write count at the gather, or None if forward itself wrote to it, so that `whole` is kept."""
 
 
 class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
@@ -50,6 +51,12 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
         super().__exit__(*exception)
         self._by_memory = {}
         del self.pack_hook  # It refers back to this object, which must go with the graph.
+
+    def keep_as_saved(self) -> None:
+        """Give backward the very tensors that forward has written to. The shards no longer say what it has saved."""
+        for ref in self._refs:
+            if alive := ref():
+                alive.writes = None
 
     def start_backward_at(self, outputs: Sequence[Tensor]) -> None:
         """Let the first all-gather of backward start as soon as backward reaches the root unit's outputs."""
@@ -88,7 +95,7 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
         place = local.shape, local.stride(), local.storage_offset()
 
         def unpack() -> Tensor:
-            if write_count(ref.shard) != ref.writes:
+            if ref.writes is not None and write_count(ref.shard) != ref.writes:
                 name = self._group.name
                 raise RuntimeError(f"A parameter of {name} was modified in place between forward and backward.")
             self._unshard()

@@ -1,6 +1,5 @@
 """Turns a model's parameters into DistTensors in their sharded layouts."""
 
-import warnings
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -8,42 +7,58 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.base import torch_compat
+from meshwright.parallel.blocks import named_parameters
 from meshwright.parallel.first_rank import from_first_rank
+from meshwright.parallel.fsdp.master_weights import keep_in_float32_once_trained
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.meta_init import is_uninitialized
-from meshwright.parallel.strategy import Strategy
+from meshwright.parallel.strategy import ParamStrategy, Strategy
 from meshwright.placement.layout import Layout
+from meshwright.tensor.debug import warn_at_caller
 from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap
 from meshwright.tensor.redistribute import reshard
 from meshwright.tensor.spec import spec_for
 
 
 def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Tensor, Tensor]) -> list[ShardedParam]:
-    """Replace each parameter of the strategy by its shard of the first rank's values.
+    """Replace each parameter of the strategy by its shard of the first rank's values, unless it is that already.
 
     A parameter on the meta device takes its shard out of `materialized` instead.
     """
-    slots = defaultdict(list)
+    slots: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
-        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            slots[parameter].append((module, attribute))
-    parameters, found = dict(model.named_parameters()), []
+        for attribute, x in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False):
+            slots[x].append((module, attribute))
+    parameters, found = named_parameters(model), []
     for planned in strategy.parameters():
         parameter = parameters.pop(planned.name)
-        value = materialized.pop(parameter, None)
-        local = from_first_rank(parameter, planned.sharded) if value is None else local_of(value)
-        if planned.compute_dtype and parameter.requires_grad:
-            local = local.to(torch.promote_types(local.dtype, torch.float32))
-        shard = wrap(local, spec_for(tuple(parameter.shape), None, planned.sharded, strategy.own_batches))
-        shard._aliases.uninitialized = value is not None and is_uninitialized(value)
-        found.append(ShardedParam(planned.name, slots.pop(parameter), planned.unsharded, planned.compute_dtype))
-        found[-1].install(_swapped(parameter, shard))
+        own_slots = slots.pop(parameter)
+        shard = _sharded(parameter, planned, materialized.pop(parameter, None), strategy.own_batches)
+        if planned.compute_dtype:
+            keep_in_float32_once_trained(shard)
+        _keep_gradient_layout(shard)
+        found.append(ShardedParam(planned.name, shard, own_slots, planned.unsharded, planned.compute_dtype))
+        found[-1].install(shard)
     return found
 
 
-def _swapped(parameter: Tensor, shard: DistTensor) -> Tensor:
+def _sharded(parameter: Tensor, planned: ParamStrategy, materialized: Tensor | None, own_batches: bool) -> DistTensor:
+    spec = spec_for(tuple(parameter.shape), None, planned.sharded, own_batches)
+    if not isinstance(parameter, DistTensor):
+        local = from_first_rank(parameter, spec.layout) if materialized is None else local_of(materialized)
+    elif (parameter._spec.layout, parameter._spec.own_batches) != (spec.layout, own_batches):
+        local = local_of(reshard(parameter.detach(), spec.layout)).clone(memory_format=torch.contiguous_format)
+    else:
+        return parameter
+    shard = wrap(local, spec)
+    shard._aliases.uninitialized = materialized is not None and is_uninitialized(materialized)
+    return _swapped(parameter, shard)
+
+
+def _swapped(parameter: Tensor, shard: DistTensor) -> DistTensor:
     """Make `parameter` itself the shard if possible, so that an optimizer that already holds it goes on working."""
-    layout, grad = shard.layout, None if parameter.is_meta else parameter.grad
+    grad, attach_hooks = None if parameter.is_meta else parameter.grad, torch_compat.take_gradient_hooks(parameter)
     new: Any = nn.Parameter(shard, parameter.requires_grad)
     new._aliases.uninitialized = shard._aliases.uninitialized
     new.__dict__.update({name: value for name, value in parameter.__dict__.items() if name not in new.__dict__})
@@ -51,16 +66,19 @@ def _swapped(parameter: Tensor, shard: DistTensor) -> Tensor:
         torch.utils.swap_tensors(parameter, new)
         new = parameter
     except RuntimeError:
-        warnings.warn(
+        warn_at_caller(
             "A parameter is still referred to, as by the graph of an earlier forward, so a new one takes its place. "
-            "Create the optimizer after wrapping the model.",
-            stacklevel=5,
+            "Create the optimizer after wrapping the model, or after the first call of a model that has changed since."
         )
-    new.grad = None if grad is None else reshard(grad.detach().to(new.dtype), layout)
-    if new.requires_grad:
-        # A use outside its unit, as in a weight penalty, may give a gradient in any layout.
-        new.register_hook(partial(_in_layout, layout=layout))
+    new.grad = None if grad is None else reshard(grad.detach(), shard.layout)
+    attach_hooks(new)
     return new
+
+
+def _keep_gradient_layout(shard: DistTensor) -> None:
+    """Reshard a gradient from a use outside the parameter's unit, as in a weight penalty, which may have any layout."""
+    with torch_compat.without_torch_function():
+        torch_compat.set_gradient_hook(shard, "meshwright", partial(_in_layout, layout=shard.layout))
 
 
 def _in_layout(grad: Tensor | None, layout: Layout) -> Tensor | None:

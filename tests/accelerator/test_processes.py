@@ -238,3 +238,22 @@ def shares_that_differ_late():
 
 def test_join_shares_leaves_its_check_to_the_device_after_the_first_step(on_device):
     assert on_device(mw.simulate, shares_that_differ_late, 2) == [[], []]
+
+
+def labels_that_differ_late():
+    class Net(torch.nn.Linear):
+        def forward(self, x, labels):
+            return super().forward(x) * labels
+
+    model, same = mw.parallelize(Net(4, 4).to(DEVICE), mw.Mesh({"dp": 2})), torch.ones(2, 4, device=DEVICE)
+    own = same + mw.rank()
+    with pytest.raises(mw.CommunicationError, match="argument labels"):
+        model(same, own)
+    model(same, same)
+    with watch() as log, pytest.raises(RuntimeError, match=r"argument labels.*join_shares"):
+        model(same, own)
+    return [wait for wait in log.waits if wait.in_library]
+
+
+def test_a_models_arguments_are_compared_on_the_device_after_its_first_call(on_device):
+    assert on_device(mw.simulate, labels_that_differ_late, 2) == [[], []]

@@ -161,13 +161,17 @@ def before_a_collective_of_the_programs_own():
 
 
 ALONE = {
-    "a batch check": (lambda: alone(evaluate), "gathering Sequential", "communicating for comparing the batch"),
+    "an evaluation": (
+        lambda: alone(evaluate),
+        "gathering Sequential",
+        "the first call of Sequential with gradients off",
+    ),
     "the program's own collective": (
         before_a_collective_of_the_programs_own,
         'gathering Sequential "blocks.2"',
         "ending a pass of Ordered",
     ),
-    "a log": (lambda: alone(lambda x: x[0].bias.grad.full()), "gathering Sequential", "communicating for reshard"),
+    "a log": (lambda: alone(lambda x: x[0].bias.grad.full()), "calling Sequential", "communicating for reshard"),
     "a first evaluation": (
         lambda: alone(evaluate, mw.fully_shard),
         "gathering Sequential",

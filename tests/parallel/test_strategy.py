@@ -67,7 +67,7 @@ def test_inferring_leaves_a_model_as_it_was_and_gives_a_value():
 def test_a_parameter_that_blocks_share_belongs_to_the_root_alone():
     model = two_blocks()
     model[2].up.weight = model[0].up.weight
-    strategy = infer_fully_sharded(model, mw.Mesh({"fsdp": 2}), WrapperOptions())
+    strategy = infer_fully_sharded(model, mw.Mesh({"fsdp": 2}), WrapperOptions(), ADAPTER)
     assert {unit.name: [x.name for x in unit.parameters] for unit in strategy.units} == {
         "": ["0.up.weight"],
         "0": ["0.up.bias", "0.down.weight", "0.down.bias"],

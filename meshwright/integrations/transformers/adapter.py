@@ -12,6 +12,7 @@ from torch import nn
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
 from meshwright.integrations.transformers.recompute import enable_recompute
+from meshwright.integrations.transformers.resize import resize_whole_embeddings
 from meshwright.integrations.transformers.save_pretrained import guard_save_pretrained
 from meshwright.parallel.strategy import Strategy
 
@@ -41,6 +42,9 @@ class TransformersAdapter:
         own, count = list(module.parameters(recurse=False)), getattr(module, "num_experts", None)
         return len(own) == len(list(module.parameters())) > 0 and all(x.shape[:1] == (count,) for x in own)
 
+    def float32_patterns(self, module: nn.Module) -> list[str]:
+        return compat.float32_patterns(module)
+
     def can_recompute(self, model: nn.Module) -> bool:
         # The model must do it itself, since a recomputation from outside would write to its KV cache again.
         return bool(getattr(model, "supports_gradient_checkpointing", False))
@@ -54,6 +58,7 @@ class TransformersAdapter:
 
     def prepare(self, model: Any, strategy: Strategy) -> None:
         guard_save_pretrained(model)
+        resize_whole_embeddings(model)
         if strategy.model_recomputes:
             enable_recompute(model)
         if not strategy.own_batches:

@@ -21,6 +21,12 @@ def pretrained_models(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if modeling and isinstance(module, modeling.PreTrainedModel)]
 
 
+def float32_patterns(model: torch.nn.Module) -> list[str]:
+    """Return the names of the parts that a model wants in float32. diffusers has the first list too."""
+    lists = (getattr(model, name, None) or () for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+    return [pattern for patterns in lists for pattern in ([patterns] if isinstance(patterns, str) else patterns)]
+
+
 def attention_name(config: Any) -> str:
     """Return the name of the attention that a model was loaded with. Nothing public reads it."""
     return config._attn_implementation or "eager"

@@ -147,14 +147,6 @@ def test_an_interrupted_forward_leaves_the_model_usable():
     compare(Stack(mlp()), wrap=wrap)
 
 
-def replace_a_parameter(model, x):
-    old, model.blocks[0].bias = model.blocks[0].bias, nn.Parameter(torch.ones(4))
-    try:
-        model(x)
-    finally:
-        model.blocks[0].bias = old
-
-
 def overwrite_a_saved_activation(model, x):
     loss = model(x).sum()
     x.zero_()
@@ -179,7 +171,6 @@ def step_between_forward_and_backward(model, x):
             r"\[0\] have .*blocks.0.*\[1\] have .*blocks.1",
         ),
         (lambda model, x: [b(x) for b in model.blocks][mw.rank()].sum().backward(), mw.CommunicationError, "disagree"),
-        (replace_a_parameter, mw.LayoutError, '"blocks.0.bias" was replaced'),
         (overwrite_a_saved_activation, RuntimeError, "modified by an inplace operation"),
         (step_between_forward_and_backward, RuntimeError, "modified in place"),
         (lambda model, x: mw.fully_shard(model, mw.Mesh({"fsdp": 2, "cp": 1})), mw.LayoutError, "one axis"),
@@ -192,18 +183,6 @@ def test_mistakes_are_named_on_every_rank(attempt, kind, message):
         assert all(isinstance(p, mw.DistTensor) for p in model.parameters())
 
     mw.simulate(program, 2, Stack(nn.Linear(4, 4), nn.Linear(4, 4)))
-
-
-class Clamping(nn.Embedding):
-    def forward(self, x):
-        self.weight.data.clamp_(-0.01, 0.01)
-        return super().forward(x)
-
-
-@pytest.mark.parametrize("wrap", [mw.fully_shard, mw.parallelize])
-def test_a_forward_that_writes_to_its_parameters_is_refused(wrap):
-    with pytest.raises(mw.UnsupportedError, match="writes to a parameter"):
-        mw.simulate(lambda: wrap(Clamping(4, 4), PAIR)(torch.tensor([1])), 2)
 
 
 def test_batch_norm_keeps_the_dtype_of_its_statistics_under_a_compute_dtype():

@@ -119,7 +119,7 @@ def test_without_reshard_after_forward_backward_gathers_nothing():
 
 
 @pytest.mark.parametrize(
-    ("units", "count"), [(None, 2), ("blocks.*", 2), (["*.0.0", "*.0.2"], 3), (nn.Linear, 4), ([], 1)]
+    ("units", "count"), [(None, 2), ("blocks.*", 2), (["*.0.0", "*.0.2"], 3), (nn.Linear, 4), (["Linear"], 4), ([], 1)]
 )
 def test_units_by_pattern_or_class(units, count):
     assert sum(line.startswith("reducing") for line in logged(Stack(mlp(), mlp()), units=units)) == 2 * count
@@ -307,19 +307,6 @@ def test_generate_where_some_ranks_sequences_end_first(four_processes):
     assert all(len(a[0][0]) != len(b[0][0]) for a, b in pairwise(expected))
     assert mw.simulate(generated, 4, model, prompts, lengths) == expected
     assert four_processes(generated, model, prompts, lengths) == expected
-
-
-def test_a_rank_may_make_no_call_at_all_but_none_may_train_meanwhile():
-    def program(model):
-        with mw.uneven_calls(mw.fully_shard(model, PAIR)):
-            found = [model(torch.ones(1, 4)) for _ in range(2 * mw.rank())]
-        with pytest.raises(mw.CommunicationError, match=r"finished.*backward"), mw.uneven_calls(model):
-            for _ in range(mw.rank()):
-                model(torch.ones(1, 4)).sum().backward()
-        return found
-
-    model = Stack(mlp(), mlp())
-    torch.testing.assert_close(mw.simulate(program, 2, model), [[], [model(torch.ones(1, 4))] * 2])
 
 
 @pytest.mark.parametrize(
