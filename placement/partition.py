@@ -32,6 +32,11 @@ class Split:
     ranges: tuple[Span, ...] = ()
     block: int = 1
 
+    def __hash__(self) -> int:
+        # Joining n tensors along a split dim gives each rank n ranges, and backward then looks that up n times.
+        ends = tuple((len(span), span[:1], span[-1:]) for span in self.ranges)
+        return hash((self.kind, self.axes, self.sizes, self.block, ends))
+
     def cut(self, size: int, count: int) -> Runs:
         """Divide range(size) into `count` shards."""
         if self.kind in ("chunk", "striped"):
@@ -142,21 +147,29 @@ WHOLE = Partition()
 
 def partition_with(spans: Sequence[Span], axes: tuple[str, ...], mesh: Mesh) -> Partition:
     """Return the simplest partition over `axes` whose shards are `spans`."""
-    spans = tuple(spans)
-    sizes = tuple(map(length, spans))
-    size = sum(sizes)
-    candidates = [_chunks_and_zigzags(spans, size, axes, mesh)]
+    runs = Split("ranges", axes, ranges=tuple(spans)).cut(sum(map(length, spans)), len(spans))
+    return partition_with_runs(runs, axes, mesh)
+
+
+def partition_with_runs(runs: Runs, axes: tuple[str, ...], mesh: Mesh) -> Partition:
+    """Do what `partition_with` does. Guesses are compared as arrays, so no rank's ranges are made for a wrong one."""
+    candidates = [_chunks_and_zigzags(runs, axes, mesh)]
     if len(axes) == 1:
-        candidates.append(Partition.of(Split("sizes", axes, sizes=sizes)))
-        if len(spans[0]) > 1:
-            stripes = Split("striped", axes, block=len(spans[0][0]))
-            # A wrong guess at the block could mean far more ranges than `spans` has.
-            if stripes.range_count(size, len(spans)) == sum(map(len, spans)):
+        candidates.append(Partition.of(Split("sizes", axes, sizes=tuple(runs.lengths.tolist()))))
+        if len(runs.shards) > runs.count:
+            stripes = Split("striped", axes, block=int(runs.edges[1]))
+            # A wrong guess at the block could mean far more ranges than there are runs.
+            if stripes.range_count(runs.size, runs.count) == len(runs.shards):
                 candidates.append(Partition.of(stripes))
     for candidate in candidates:
-        if candidate.spans(size, mesh) == spans:
+        if _gives(candidate, runs, mesh):
             return candidate
-    return Partition.of(Split("ranges", axes, ranges=spans))
+    return Partition.of(Split("ranges", axes, ranges=runs.spans))
+
+
+def _gives(partition: Partition, runs: Runs, mesh: Mesh) -> bool:
+    own = partition.runs(runs.size, mesh)
+    return np.array_equal(own.edges, runs.edges) and np.array_equal(own.shards, runs.shards)
 
 
 def partition_of_sizes(sizes: Sequence[int], axes: tuple[str, ...], mesh: Mesh) -> Partition:
@@ -175,14 +188,14 @@ def even_starts(size: int | Numbers, count: int, numbers: Numbers) -> Numbers:
     return numbers * (size // count) + np.minimum(numbers, size % count)
 
 
-def _chunks_and_zigzags(spans: Sequence[Span], size: int, axes: tuple[str, ...], mesh: Mesh) -> Partition:
-    """Return the only nesting of chunks and zigzags that could give `spans`. It takes chunks wherever those fit."""
+def _chunks_and_zigzags(runs: Runs, axes: tuple[str, ...], mesh: Mesh) -> Partition:
+    """Return the only nesting of chunks and zigzags that could give `runs`. It takes chunks wherever those fit."""
     splits: list[Split] = []
     for depth, axis in enumerate(axes, 1):
         inner = mesh.count(axes[depth:])
-        shards = tuple(union(spans[start : start + inner]) for start in range(0, len(spans), inner))
-        chunks = Partition.of(*splits, Split("chunk", (axis,))).spans(size, mesh)
-        splits.append(Split("chunk" if chunks == shards else "zigzag", (axis,)))
+        outer = Runs.of(runs.edges[:-1], runs.shards // inner, runs.size, runs.count // inner)
+        is_chunked = _gives(Partition.of(*splits, Split("chunk", (axis,))), outer, mesh)
+        splits.append(Split("chunk" if is_chunked else "zigzag", (axis,)))
     return Partition.of(*splits)
 
 

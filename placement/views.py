@@ -1,5 +1,6 @@
 """Finds the layout of a view, such that every rank keeps exactly the elements that it has."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -7,8 +8,8 @@ from math import prod
 
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.partition import WHOLE, Factor, Partition, Split, partition_with
-from meshwright.placement.region import intersect, shift, span_of, union
+from meshwright.placement.partition import WHOLE, Factor, Partition, Split, partition_with, partition_with_runs
+from meshwright.placement.region import shift, union
 
 _Sized = tuple[int, tuple[Split, ...]]
 """This is a factor whose size is known, with its splits."""
@@ -47,8 +48,22 @@ def sliced(partition: Partition, size: int, window: range, mesh: Mesh) -> Partit
     """Return the partition of `window`, a run of a dim's indices, in which each index stays on its rank."""
     if not partition or len(window) == size:
         return partition
-    spans = [shift(intersect(span, span_of([window])), -window.start) for span in partition.spans(size, mesh)]
-    return partition_with(spans, partition.axes, mesh)
+    if not window:
+        return Partition.chunks(partition.axes)
+    return partition_with_runs(partition.runs(size, mesh).between(window.start, window.stop), partition.axes, mesh)
+
+
+def held_before(partition: Partition, size: int, index: int, mesh: Mesh, rank: int) -> int:
+    """Return how many of a dim's indices below `index` a rank holds. That is where a slice starts in its shard."""
+    starts, counts = _starts_and_counts(partition, size, mesh, rank)
+    number = bisect_right(starts, index)
+    return min(counts[number - 1] + index - starts[number - 1], counts[number]) if number else 0
+
+
+@lru_cache(maxsize=1024)
+def _starts_and_counts(partition: Partition, size: int, mesh: Mesh, rank: int) -> tuple[list[int], list[int]]:
+    span = partition.span(size, mesh, rank)
+    return [part.start for part in span], list(accumulate(map(len, span), initial=0))
 
 
 def padded(partition: Partition, size: int, window: range, mesh: Mesh) -> Partition:
