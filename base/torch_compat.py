@@ -2,8 +2,8 @@
 
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
@@ -23,6 +23,9 @@ Operator = torch._ops.OpOverload[..., Any]
 make_wrapper = torch.Tensor._make_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+# C++ code that asks for the address of such a subclass then raises. It would get a null pointer, and end the process.
+refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 
 # Before torch 2.13, a DistTensor's `backward` has to turn that off, also for what a checkpoint repeats meanwhile.
 with_torch_function = torch._C._EnableTorchFunction
@@ -87,14 +90,45 @@ def decompose(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def restride(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> None:
-    """Change a wrapper's own shape, for `squeeze_` and its kin. Its storage has a size but no memory."""
+_kernels = torch.library.Library("aten", "IMPL")
+
+
+def before_autograd_for_subclasses(op: Operator, kernel: Callable[..., Any]) -> None:
+    """Replace a composite operator where it meets a subclass or a dispatch mode. Plain calls never reach that key."""
+    _kernels.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def restride(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> None:
+    """Change a wrapper's own shape, and its offset in bytes, for `squeeze_` and its kin.
+
+    Its storage has a size but no memory.
+    """
     with without_dispatch_modes(), without_torch_function(), torch.no_grad():
-        needed = wrapper.itemsize * (1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)))
-        if wrapper.untyped_storage().nbytes() < needed:
+        start = offset // wrapper.itemsize
+        needed = start + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        if torch.Tensor.untyped_storage(wrapper).nbytes() < needed * wrapper.itemsize:
             with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
-                wrapper.resize_(needed // wrapper.itemsize)
-        wrapper.as_strided_(shape, stride)
+                wrapper.resize_(needed)
+        wrapper.as_strided_(shape, stride, start)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Return whether autograd knows a tensor for a view."""
+    return tensor._base is not None
+
+
+def is_held_by_torch(tensor: torch.Tensor) -> bool:
+    """Return whether more than its Python object refers to a tensor, as its views do."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def replay_view(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    """Take the same view of another base, as autograd does after a write."""
+    return view._view_func_unsafe(base)
+
+
+# `torch.utils.swap_tensors` refuses a tensor that has views, and it swaps the Python attributes too.
+swap_behind_objects = torch._C._swap_tensor_impl
 
 
 def not_a_write(tensor: torch.Tensor) -> AbstractContextManager[Any]:
@@ -141,6 +175,35 @@ def count_write(tensor: torch.Tensor) -> None:
 def nothing_records() -> bool:
     """Return whether an operator would pass unseen by autograd, in both its modes, and by any dispatch mode."""
     return not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0)
+
+
+def in_forward_mode() -> bool:
+    """Return whether forward-mode autograd is on, and sees the operators that run now. Inside dispatch it does not."""
+    return forward_ad._current_level >= 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch._C.DispatchKey.AutogradFunctionality
+    )
+
+
+def is_about_missing_memory(error: RuntimeError) -> bool:
+    """Return whether C++ code raised on reaching for the memory of a subclass that has none. Only the text tells."""
+    return any(text in str(error) for text in ("its data is not allocated yet", "Cannot access data pointer of Tensor"))
+
+
+@contextmanager
+def with_dispatch() -> Iterator[None]:
+    """Let operators reach `__torch_dispatch__` again. `torch.tensor` turns that off while it reads a list."""
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with excluded(keys.Python, False), excluded(keys.PythonTLSSnapshot, False):
+        yield
+
+
+def is_dispatch_off() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
+# `pack_padded_sequence` and `pad_packed_sequence` call these, and do not ask for `__torch_function__` themselves.
+pack_sequences = torch.ops.aten._pack_padded_sequence.default
+pad_sequences = torch._pad_packed_sequence
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

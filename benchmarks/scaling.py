@@ -66,6 +66,28 @@ def _(n, folder):
     return lambda: sliced(layout.partitions(1)[0], SHAPE[0], range(1, SHAPE[0]), layout.mesh)
 
 
+def on_two_ranks(program, n, folder):
+    def run():
+        rows = mw.Layout(mw.Mesh({"x": 2}), "x")
+        program([mw.ones((4, 2), rows, requires_grad=True) for _ in range(n)])
+
+    return partial(mw.simulate, run, 2)
+
+
+def clip(tensors):
+    for x in tensors:
+        x.grad = x.detach()
+    torch.nn.utils.clip_grad_norm_(tensors, 1.0)
+
+
+for name, program in {
+    "stack, unbind and backward": lambda xs: torch.stack(torch.stack(xs).unbind()).sum().backward(),
+    "cat, split and backward": lambda xs: torch.cat(torch.cat(xs).split(4)).sum().backward(),
+    "clip_grad_norm_": clip,
+}.items():
+    case(f"operands: {name}", 100)(partial(on_two_ranks, program))
+
+
 def planning(src, dst, topology, n, folder):
     return lambda: mw.plan_reshard(SHAPE, on(n, src), on(n, dst), topology=topology)
 

@@ -18,7 +18,7 @@ from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.aliasing import AliasSet, PlainOperandAliases
 from meshwright.tensor.dist_tensor import DistTensor, local_of, with_layout, wrap
-from meshwright.tensor.redistribute import Distribute, check_plain, copy_in
+from meshwright.tensor.redistribute import Distribute, check_derivatives, check_plain, copy_in
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -38,6 +38,7 @@ def distribute(tensor: torch.Tensor | None, layout: Layout, src: int | None = No
         [tensor([0, 1]), tensor([2, 3])]
     """
     _check_target(layout)
+    check_derivatives("distribute", *([tensor] if isinstance(tensor, torch.Tensor) else []))
     if src is None:
         whole = check_plain(tensor, "distribute")
         return Distribute.apply(whole, Layout.of(layout.mesh), layout)
@@ -62,7 +63,7 @@ def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None 
         ((5,), 'dp[1, 4]')
     """
     _check_target(layout)
-    check_plain(local, "from_local")
+    check_derivatives("from_local", check_plain(local, "from_local"))
     rank = communicator().rank
     if shape is None:
         shape, layout = _infer_shape(local, layout, rank)
@@ -77,6 +78,7 @@ def from_local(local: torch.Tensor, layout: Layout, shape: Sequence[int] | None 
 
 def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
     """Wrap a plain operand as a replicated DistTensor, without a copy, so that its gradient comes back plain."""
+    check_derivatives("An operator on a plain tensor that requires grad", tensor)
     lifted = _FromLocal.apply(tensor, spec_for(tuple(tensor.shape), None, replicated, False))
     lifted._aliases = PlainOperandAliases(lifted._local)
     return lifted
@@ -84,6 +86,7 @@ def lift(tensor: torch.Tensor, replicated: Layout) -> DistTensor:
 
 def to_local(tensor: DistTensor, grad_layout: Layout | None = None, own: bool = False) -> torch.Tensor:
     """Implement `DistTensor.to_local`. With `own`, nothing else refers to `tensor`, so the result may be written to."""
+    check_derivatives("to_local", tensor)
     if grad_layout is not None:
         check_layout(grad_layout, "grad_layout")
         grad_layout = grad_layout.bind(tensor._spec.shape)

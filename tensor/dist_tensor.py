@@ -13,7 +13,7 @@ import torch
 from meshwright.base import torch_compat
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.topology import Topology
-from meshwright.tensor.aliasing import AliasSet, CopiedView
+from meshwright.tensor.aliasing import AliasSet, CopiedView, TensorParts
 from meshwright.tensor.handle import ReshardHandle
 from meshwright.tensor.spec import OperandInfo, Spec, spec_for
 
@@ -35,6 +35,12 @@ class DistTensor(torch.Tensor):
     _local: torch.Tensor
     _spec: Spec
     _aliases: AliasSet
+    _offset: int = 0
+    """The storage offset that it would have on one device, in bytes."""
+    _viewed: bool = False
+    """Whether a view was taken of this very object."""
+    _stands_for_base: bool = False
+    """Whether it is a view only because its shape was changed in place, as `rules/storage.py` explains."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "DistTensor":
         raise TypeError("Make a DistTensor with mw.distribute(tensor, layout) or mw.from_local(local, layout).")
@@ -42,7 +48,7 @@ class DistTensor(torch.Tensor):
     @property
     def layout(self) -> Layout:  # type: ignore[override]
         """This is the tensor's `Layout`. torch's own Python code, which means something else, gets `torch.strided`."""
-        if str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] == "torch":
+        if called_by_torch():
             return torch.strided  # type: ignore[return-value]
         return self._spec.layout
 
@@ -157,7 +163,8 @@ class DistTensor(torch.Tensor):
         spec = self._spec
         layout = spec.layout.notation(len(spec.shape))
         layout = layout if len(layout) < 200 else f"{layout[:150]} ... {layout[-40:]}"
-        return f'DistTensor(shape={spec.shape}, layout="{layout}", mesh={spec.layout.mesh}, local={self._local!r})'
+        local = "<moves again at the next read>" if self._aliases.is_stale() else repr(self._local)
+        return f'DistTensor(shape={spec.shape}, layout="{layout}", mesh={spec.layout.mesh}, local={local})'
 
     def __format__(self, format_spec: str) -> str:
         # As in torch, a scalar gives its number. Without a spec, only if this rank can tell that by itself.
@@ -177,11 +184,12 @@ class DistTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistTensor":
         if not self.is_leaf:
             raise RuntimeError("Only tensors that are leaves of the autograd graph can be deep-copied.")
-        twin = wrap(local_of(self).clone(), self._spec)
+        shard = copy.deepcopy(local_of(self), memo)
+        twin = wrap(shard, self._spec, copy.deepcopy(self._aliases, memo), self._offset)
         twin.requires_grad_(self.requires_grad)
         memo[id(self)] = twin
         twin.grad = None if isinstance(self, torch.nn.Parameter) else copy.deepcopy(self.grad, memo)
-        twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k not in twin.__dict__}, memo))
+        twin.__dict__.update(copy.deepcopy(attributes(self), memo))
         return twin
 
 
@@ -198,19 +206,49 @@ class MethodTable:
 
 methods = MethodTable()
 
+_STRIDED = torch.strided
+
 USE_PLAIN = "Use x.full(), called on all ranks, for the whole tensor, or x.to_local() for the local shard."
 
 
-def wrap(shard: torch.Tensor, spec: Spec, aliases: AliasSet | None = None) -> DistTensor:
+def called_by_torch() -> bool:
+    """Return whether the function that asks was called from torch's own Python code."""
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] == "torch"
+
+
+def wrap(shard: torch.Tensor, spec: Spec, aliases: AliasSet | None = None, offset: int = 0) -> DistTensor:
     """Make a DistTensor around a local shard that needs no gradient. Autograd does not record this."""
     dtype = shard.dtype
     tensor: DistTensor = torch_compat.make_wrapper(
-        DistTensor, spec.shape, spec.stride, dtype=dtype, device=shard.device
+        DistTensor, spec.shape, spec.stride, offset and offset // dtype.itemsize, None, dtype, _STRIDED, shard.device
     )
+    torch_compat.refuse_data_pointer(tensor)
     tensor._local, tensor._spec, tensor._aliases = shard, spec, aliases or AliasSet()
+    if offset:
+        tensor._offset = offset
     if shard.is_neg() or (dtype.is_complex and shard.is_conj()):
         torch_compat.copy_sign_bits(tensor, shard)
     return tensor
+
+
+def wrap_view(base: DistTensor, shard: torch.Tensor, spec: Spec, aliases: AliasSet, offset: int) -> DistTensor:
+    """Do what `wrap` does, for the result of a view operator on `base`."""
+    base._viewed = True
+    if torch.is_inference_mode_enabled():
+        # A view shares its base's version counter, which an inference tensor cannot hold.
+        with torch.inference_mode(base.is_inference()):
+            return wrap(shard, spec, aliases, offset)
+    return wrap(shard, spec, aliases, offset)
+
+
+def parts_of(tensor: DistTensor) -> TensorParts:
+    """Return what `wrap` takes to make the same tensor again."""
+    return TensorParts(tensor._local, tensor._spec, tensor._aliases, tensor._offset)
+
+
+def attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Return the attributes that users and torch have set on a tensor, without a DistTensor's own."""
+    return {name: value for name, value in vars(tensor).items() if name not in DistTensor.__annotations__}
 
 
 def alias(
@@ -229,7 +267,7 @@ def alias(
     else:
         view._spec = spec_for(shape, None, layout, old.own_batches)
         with torch_compat.not_a_write(view):
-            torch_compat.restride(view, shape, view._spec.stride)
+            torch_compat.restride(view, shape, view._spec.stride, view._offset)
     view._local, view._aliases = shard, aliases_of_view(tensor, tensor._local, old.layout, shard)
     return view
 
@@ -239,17 +277,18 @@ def aliases_of_view(base: DistTensor, viewed: torch.Tensor, layout: Layout, shar
 
     `viewed` holds `base` in `layout`. It is either the local shard of `base` or a resharded copy.
     """
+    aliases = base._aliases
+    if aliases.root is None:
+        aliases.root = base._local, base._spec
     if not torch_compat.shares_memory(shard, viewed):
         viewed = shard.view(viewed.shape)  # The local strides made a reshape copy.
-    if viewed is base._local:
-        return base._aliases
-    return AliasSet(CopiedView(viewed, layout, base._local, base._spec, base._aliases))
+    return aliases if viewed is base._local else AliasSet.of_copy(CopiedView(viewed, layout, parts_of(base)))
 
 
 def rebind(tensor: DistTensor, source: DistTensor) -> None:
     """Give `tensor` the shape and the memory of `source`, in place and outside autograd."""
-    torch_compat.restride(tensor, source._spec.shape, source._spec.stride)
-    tensor._local, tensor._spec, tensor._aliases = source._local, source._spec, source._aliases
+    torch_compat.restride(tensor, source._spec.shape, source._spec.stride, source._offset)
+    tensor._local, tensor._spec, tensor._aliases, tensor._offset = parts_of(source)
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -258,6 +297,11 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     tensor._aliases.before_read()
     return tensor._local
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Return whether a plain tensor is a strided array of numbers, as a local shard must be."""
+    return tensor.layout is _STRIDED and not (tensor.is_nested or tensor.is_quantized)
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -277,7 +321,7 @@ def operand_info(tensor: DistTensor) -> OperandInfo:
 
 def record_write(tensor: DistTensor, op: torch_compat.Operator) -> None:
     """Tell a tensor's views of a write. Tell autograd too if the operator returns nothing, as it overlooks those."""
-    tensor._aliases.after_write()
+    tensor._aliases.after_write(parts_of(tensor) if tensor._aliases.copied_view else None)
     if torch_compat.returns_nothing(op):
         torch.autograd.graph.increment_version(tensor)
 

@@ -7,12 +7,12 @@ They are all written in modules that import the class, so the class cannot impor
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import meshwright.tensor.rules  # noqa: F401
 from meshwright.base import torch_compat
 from meshwright.tensor import convert, local_reshape, pickling, redistribute
 from meshwright.tensor.dispatch import torch_dispatch, torch_function
 from meshwright.tensor.dist_tensor import DistTensor, methods
 from meshwright.tensor.interop import dcp
+from meshwright.tensor.rules import raw_memory
 
 methods.reshard = redistribute.reshard_method
 methods.local_reshape = local_reshape.local_reshape
@@ -35,6 +35,8 @@ def _torch_dispatch(
 _HOOKS: dict[str, object] = {
     "__torch_function__": classmethod(_torch_function),
     "__torch_dispatch__": classmethod(_torch_dispatch),
+    "untyped_storage": raw_memory.untyped_storage,
+    "as_subclass": raw_memory.as_subclass,
     "__reduce_ex__": pickling.reduce_ex,
     # torch.distributed.checkpoint looks for these three.
     "__create_write_items__": dcp.create_write_items,

@@ -15,7 +15,7 @@ from meshwright.reshard.planner.shard_table import grouped, shard_table
 from meshwright.reshard.planner.step import same_partials
 from meshwright.tensor.convert import averaged_count, from_local, to_local
 from meshwright.tensor.dist_tensor import DistTensor, alias, local_of, wrap
-from meshwright.tensor.redistribute import copy_in
+from meshwright.tensor.redistribute import check_derivatives, copy_in
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -23,6 +23,7 @@ def local_reshape(tensor: DistTensor, shape: Sequence[int], layout: Layout) -> D
     """Implement `DistTensor.local_reshape`."""
     check_layout(layout, "layout")
     check_mesh(layout.mesh)
+    check_derivatives("local_reshape", tensor)
     spec, same_replicas = _result_spec(tensor._spec, integers(shape, "a shape's sizes", -1), layout)
     return _LocalReshape.apply(tensor, spec, same_replicas, torch.is_grad_enabled() and tensor.requires_grad)
 

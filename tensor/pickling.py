@@ -11,7 +11,7 @@ from meshwright.base.errors import LayoutError
 from meshwright.comm.world import rank
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, local_of, wrap
+from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, attributes, local_of, wrap
 from meshwright.tensor.spec import spec_for
 
 
@@ -20,7 +20,7 @@ def reduce_ex(tensor: DistTensor, protocol: object) -> tuple[Any, ...]:
     spec, mesh = tensor._spec, tensor._spec.layout.mesh
     if spec.local_shape(rank()) != spec.shape or spec.layout.partials:
         _warn_if_stored()
-    state = {name: value for name, value in vars(tensor).items() if name not in ("_local", "_spec", "_aliases")}
+    state = attributes(tensor)
     where = dict(zip(mesh.axes, mesh.shape, strict=True)), mesh.ranks, spec.layout.notation(), rank()
     return restore, (local_of(tensor), spec.shape, *where, spec.own_batches, tensor.requires_grad, state)
 

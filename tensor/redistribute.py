@@ -166,6 +166,19 @@ def check_plain(tensor: object, function: str) -> torch.Tensor:
     return tensor
 
 
+def check_derivatives(name: str, *tensors: torch.Tensor) -> None:
+    """Raise if a conversion would have to be batched or differentiated in another way than by backward."""
+    if torch_compat.in_function_transform() or (torch_compat.in_forward_mode() and any(map(_has_tangent, tensors))):
+        raise UnsupportedError(
+            f"{name} converts or reshards a DistTensor, which works with backward, but not inside a transform of "
+            "torch.func or with forward-mode autograd. Convert before the transform, or use torch.autograd.grad."
+        )
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _check(layout: Layout, options: ReshardOptions) -> None:
     check_options(options.topology, options.memory_limit)
     check_layout(layout, "layout")
@@ -182,6 +195,7 @@ def _begin(
 ) -> Callable[[], list[DistTensor]]:
     """Start the messages now, outside autograd. The returned function waits, and joins the results to the graph."""
     topology, limit, copy = options.topology or communicator().topology, options.memory_limit, options.copy
+    check_derivatives(options.tag, *tensors)
     results: list[Any] = list(tensors)
     numbers, moving, plans, shards = [], [], [], []
     for i, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True)):

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from math import prod
 from typing import NamedTuple
 
 import torch
 
 from meshwright.placement.layout import Layout, Shape
+from meshwright.tensor.strides import contiguous_strides
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -49,7 +49,7 @@ class OperandInfo(NamedTuple):
 @lru_cache(maxsize=16384)
 def spec_for(shape: Shape, stride: Shape | None, layout: Layout, own_batches: bool, /) -> Spec:
     """Return the interned spec of a tensor. A `stride` of None stands for a contiguous tensor."""
-    dense = tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+    dense = contiguous_strides(shape)
     if stride is None:
         return spec_for(shape, dense, layout, own_batches)
     layout = layout.bind(shape)

@@ -40,6 +40,8 @@ class ShardingDecision:
     """If the operator just runs on the shards as they are and has one result, this is that result's spec."""
     compared: Tag = ()
     """The ranks compare this tag if the call reduces over a sharded dim, whose size the result no longer shows."""
+    offsets: tuple[int, ...] = ()
+    """For a view, this says how many bytes after its base each result would start on one device."""
 
 
 def decide(call: OpCall) -> ShardingDecision | None:
@@ -81,6 +83,9 @@ def decide(call: OpCall) -> ShardingDecision | None:
         *common,
         simple=simple,
         compared=_compared(call, strategy),
+        offsets=tuple(
+            int(out.storage_offset()) * out.itemsize for out in call.outputs if op.is_view and out is not None
+        ),
     )
 
 

@@ -1,7 +1,9 @@
 """Sharding propagation: from an operator's signature, it chooses the layouts in which the operator runs."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from meshwright.tensor.dispatch.signature import Labels, Signature
 from meshwright.tensor.spec import spec_for
 
 _Splits = dict[str | int, Partition]
+
+_MOST_LEADERS = 8
 
 
 def propagate(call: OpCall, signature: Signature) -> OpStrategy:
@@ -89,7 +93,7 @@ def _candidates(call: OpCall, signature: Signature) -> Iterator[OpStrategy]:
     labelled = list(zip(call.operands, signature.inputs, strict=True))
     written = [pair for pair in labelled if pair[0].written]
     # An operand that is written to keeps its layout, so it alone decides.
-    for order in [written[:1]] if written else [[leader, *labelled] for leader in labelled]:
+    for order in [written[:1]] if written else [[leader, *labelled] for leader in _leaders(labelled)]:
         splits = _merge_splits(order)
         taken = {axis for partition in splits.values() for axis in partition.axes}
         for group in _linear_groups(call, signature):
@@ -98,6 +102,18 @@ def _candidates(call: OpCall, signature: Signature) -> Iterator[OpStrategy]:
             if partials:
                 yield _strategy(call, signature, splits, {operand.slot for operand in group}, partials)
         yield _strategy(call, signature, splits, set(), {})
+
+
+def _leaders(labelled: list[tuple[Operand, Labels]]) -> list[tuple[Operand, Labels]]:
+    """Return the operands whose sharding is worth a try. Each try goes over all operands, so a long list gets few."""
+    if len(labelled) <= _MOST_LEADERS:
+        return labelled
+    elements: Counter[Any] = Counter()
+    examples = {}
+    for operand, labels in labelled:
+        elements[key := (operand.layout, tuple(labels))] += prod(operand.shape)
+        examples[key] = operand, labels
+    return [examples[key] for key, _ in elements.most_common(_MOST_LEADERS)]
 
 
 def _merge_splits(order: Sequence[tuple[Operand, Labels]]) -> _Splits:
@@ -155,4 +171,4 @@ def _cost(call: OpCall, strategy: OpStrategy) -> int:
     for out, layout in zip(call.outputs, strategy.outputs, strict=True):
         if out is not None:
             moves.append((tuple(out.shape), layout, layout.with_partials(), out.dtype))
-    return sum(plan_for(*move).weight for move in moves)
+    return sum(plan_for(*move).weight * count for move, count in Counter(moves).items())

@@ -14,7 +14,16 @@ from meshwright.tensor.debug import ImplicitTag, dispatches_operators, report_fa
 from meshwright.tensor.dispatch import registry
 from meshwright.tensor.dispatch.call import OpCall, as_list
 from meshwright.tensor.dispatch.decide import ShardingDecision, decide
-from meshwright.tensor.dist_tensor import DistTensor, aliases_of_view, local_of, rebind, record_write, wrap
+from meshwright.tensor.dist_tensor import (
+    DistTensor,
+    aliases_of_view,
+    is_ordinary,
+    local_of,
+    rebind,
+    record_write,
+    wrap,
+    wrap_view,
+)
 from meshwright.tensor.random import draw_key
 from meshwright.tensor.spec import Spec, spec_for
 
@@ -65,7 +74,7 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if decision.simple:
         shard = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
         if decision.is_view:
-            return _view(decision, operands[0], local_args[0], shard, decision.simple)
+            return _view(decision, operands[0], local_args[0], shard, decision.simple, 0)
         return wrap(shard, decision.simple)
     return _run(op, args, kwargs, decision, operands, rank)
 
@@ -94,18 +103,20 @@ def _run(
     if decision.written:
         _write_back(op, decision, operands, shards)
     results = as_list(result)
+    targets = {id(shards[j]): operands[j] for j in decision.written}
     if decision.reduce_now:
         partial_values = [results[i] for i in decision.reduce_now]
         reduced = execute(list(decision.reduce_now.values()), partial_values, tag=ImplicitTag(op))
         for i, shard in zip(decision.reduce_now, reduced, strict=True):
             results[i] = shard
     for i, shard in enumerate(results):
-        if not isinstance(shard, torch.Tensor):
+        # A sparse or quantized result of the fallback stays plain, and so counts as replicated.
+        if not isinstance(shard, torch.Tensor) or (decision.outputs is None and not is_ordinary(shard)):
             continue
-        if decision.written and (same := [operands[j] for j in decision.written if shards[j] is shard]):
-            results[i] = same[0]
+        if id(shard) in targets:
+            results[i] = targets[id(shard)]
         elif decision.is_view:
-            results[i] = _view(decision, operands[0], shards[0], shard, _spec(decision, i, shard))
+            results[i] = _view(decision, operands[0], shards[0], shard, _spec(decision, i, shard), i)
         else:
             results[i] = wrap(shard, _spec(decision, i, shard))
     return type(result)(results) if isinstance(result, list | tuple) else results[0]
@@ -167,14 +178,13 @@ def _write_back(op: Operator, decision: ShardingDecision, operands: list[Any], s
         record_write(target, op)
 
 
-def _view(decision: ShardingDecision, base: Any, viewed: torch.Tensor, shard: torch.Tensor, spec: Spec) -> DistTensor:
+def _view(
+    decision: ShardingDecision, base: Any, viewed: torch.Tensor, shard: torch.Tensor, spec: Spec, number: int
+) -> DistTensor:
     """Wrap `shard`, a view of `viewed`, which is either the local shard of `base` or a resharded copy of it."""
     aliases = aliases_of_view(base, viewed, decision.reshards[0].dst if decision.reshards else base._spec.layout, shard)
-    if torch.is_inference_mode_enabled():
-        # A view shares its base's version counter, which an inference tensor cannot hold.
-        with torch.inference_mode(base.is_inference()):
-            return wrap(shard, spec, aliases)
-    return wrap(shard, spec, aliases)
+    offset = base._offset + decision.offsets[number] if decision.offsets else base._offset
+    return wrap_view(base, shard, spec, aliases, offset)
 
 
 def _outside_mesh(call: OpCall, decision: ShardingDecision, operands: list[Any], rank: int) -> Any:
@@ -193,6 +203,11 @@ def _outside_mesh(call: OpCall, decision: ShardingDecision, operands: list[Any],
             spec = _spec(decision, i, out)
             shard = torch.empty(spec.local_shape(rank), dtype=out.dtype, device=call["device"] or operands[0].device)
             written = [operands[j] for j in decision.written if call.meta_operands[j] is out]
-            out = written[0] if written else wrap(shard, spec)
+            if decision.is_view:
+                base = operands[0]
+                aliases = aliases_of_view(base, base._local, base._spec.layout, base._local)
+                out = wrap_view(base, shard, spec, aliases, base._offset + int(out.storage_offset()) * out.itemsize)
+            else:
+                out = written[0] if written else wrap(shard, spec)
         results.append(out)
     return type(call.meta_result)(results) if isinstance(call.meta_result, list | tuple) else results[0]

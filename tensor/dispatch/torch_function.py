@@ -1,7 +1,7 @@
 """Handles a torch function on DistTensors above autograd, before it turns into operators."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.placement.layout import Layout
 from meshwright.tensor import convert
-from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor
+from meshwright.tensor.dist_tensor import USE_PLAIN, DistTensor, is_ordinary
 from meshwright.tensor.redistribute import reshard_for
 
 Function = Callable[..., Any]
@@ -71,17 +71,23 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
     # torch 2.11 lacks this. Attention is then not caught in these, and takes the fallback as an operator.
     elif hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, types, tuple(args), kwargs)
-    with torch_compat.without_torch_function():
-        return function(*args, **kwargs)
+    try:
+        with torch_compat.without_torch_function():
+            return function(*args, **kwargs)
+    except RuntimeError as error:
+        if not torch_compat.is_about_missing_memory(error):
+            raise
+        raise needs_memory(getattr(function, "__name__", str(function))) from error
 
 
-def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
-    raise UnsupportedError(f"{name} needs one block of memory, but a DistTensor is sharded. {USE_PLAIN}")
+def needs_memory(name: str) -> UnsupportedError:
+    """Return the error for a function that would read a DistTensor's memory without an operator."""
+    return UnsupportedError(f"{name} needs one block of memory, but a DistTensor is sharded. {USE_PLAIN}")
 
 
-# These bypass the dispatcher, and would reach for memory that the wrapper does not have.
-for _name in ("data_ptr", "share_memory_", "apply_", "map_", "map2_", "__dlpack__"):
-    torch_function_override(getattr(torch.Tensor, _name))(partial(_refuse, _name))
+def whole(name: str, tensor: DistTensor) -> torch.Tensor:
+    """Gather a DistTensor into a plain tensor on behalf of a function. It is differentiable."""
+    return reshard_for(name, tensor, Layout.of(tensor.layout.mesh)).full()
 
 
 def _reconcile_plain(
@@ -95,15 +101,23 @@ def _reconcile_plain(
     writes_distributed = bool(_find([target], True))
     if not writes_distributed and (own_batches := [t for t in distributed if t._spec.own_batches]):
         _check_own_batches(function, own_batches, plain)
-    if not distributed or not torch.is_grad_enabled() or not any(t.requires_grad for t in (*plain, *distributed)):
+    # A sparse tensor, or one of its kin, cannot be a local shard. The function then runs on plain tensors alone.
+    gathers = not all(map(is_ordinary, plain))
+    if gathers and writes_distributed:
+        raise UnsupportedError(
+            f"{function.__name__} cannot write a sparse, nested or quantized tensor to a DistTensor."
+        )
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in (*plain, *distributed))
+    # The transforms of torch.func take none of our autograd functions, and return a gradient of any type.
+    if not distributed or not (gathers or (trains and not torch_compat.in_function_transform())):
         return args, kwargs
     replicated = Layout.of(distributed[0].layout.mesh)
 
     def reconciled(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(reconciled, value))
-        if target is not None and not writes_distributed:
-            return reshard_for(function.__name__, value, replicated).full() if isinstance(value, DistTensor) else value
+        if gathers or (target is not None and not writes_distributed):
+            return whole(function.__name__, value) if isinstance(value, DistTensor) else value
         if isinstance(value, torch.Tensor) and not isinstance(value, DistTensor) and value.requires_grad:
             return convert.lift(value, replicated)
         return value

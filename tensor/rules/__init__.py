@@ -15,7 +15,10 @@ from meshwright.tensor.rules import (  # noqa: F401
     pointwise,
     products,
     random,
+    raw_memory,
     reductions,
     statistics,
+    storage,
+    transformer_encoder,
     views,
 )

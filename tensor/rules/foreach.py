@@ -44,6 +44,9 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # A plain 1-D tensor holds one factor per entry of the lists.
     if not all(_is_scalar(x) or not isinstance(x, DistTensor) for x in singles):
         return NotImplemented
+    # Each write to a copied view must reach its base before the next view of that base is read.
+    if len(lists[0]) > 1 and op.overloadpacket.__name__.startswith("_foreach_") and _writes_to_copies(op, lists[0]):
+        return _one_at_a_time(op, args, kwargs)
     if not all(_same_layout(*row) for row in zip(*lists, strict=True)):
         return _realigned(op, args, kwargs, lists)
 
@@ -84,6 +87,16 @@ def _unscale(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     plan = plan_for(tuple(flag.shape), everywhere.with_partials([("all", "max")]), everywhere, flag.dtype)
     flag.copy_(execute([plan], [flag], tag=ImplicitTag(op))[0])
     return None
+
+
+def _writes_to_copies(op: Operator, targets: list[Any]) -> bool:
+    return arguments(op)[0].written and any(type(x) is DistTensor and x._aliases.copied_view for x in targets)
+
+
+def _one_at_a_time(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    for i in range(len(args[0])):
+        per_entry = (isinstance(arg, list) or (isinstance(arg, torch.Tensor) and arg.ndim == 1) for arg in args)
+        op(*(arg[i : i + 1] if cut else arg for arg, cut in zip(args, per_entry, strict=True)), **kwargs)
 
 
 def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]]) -> Any:

@@ -70,7 +70,9 @@ def _embedding_by_rows(
     table, ids = weight.layout.with_partials(), input.layout if isinstance(input, DistTensor) else Layout.of(mesh)
     plain = max_norm is None and not options.get("scale_grad_by_freq")
     clash = ids.mesh != mesh or ids.partials or set(ids.split_axes) & set(table.split_axes)
-    if not plain or clash or not -size <= (padding_idx or 0) < size:
+    if not plain or clash or torch_compat.in_function_transform() or torch_compat.in_forward_mode():
+        return NotImplemented
+    if not -size <= (padding_idx or 0) < size:
         return NotImplemented
     rows, columns = table.partitions(2)
     # Ranks that look up different indices each have a partial value of the gradient.

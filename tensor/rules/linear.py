@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meshwright.base import torch_compat
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
@@ -22,6 +23,7 @@ class _LinearSpecs(NamedTuple):
     grad: Layout
     """If the result's gradient has this layout, backward can run on the shards too."""
     grads: tuple[Spec, Spec, Spec]
+    operands: tuple[Spec, Spec]
 
 
 @torch_function_override(F.linear)
@@ -29,6 +31,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if type(input) is not DistTensor or type(weight) is not DistTensor or type(bias) not in (DistTensor, type(None)):
         return NotImplemented
     if not input._local.is_floating_point() or autocasts(input._local.device):
+        return NotImplemented
+    if torch_compat.in_function_transform() or torch_compat.in_forward_mode():
         return NotImplemented
     specs = _specs(input._spec, weight._spec, bias._spec if isinstance(bias, DistTensor) else None)
     if specs is None:
@@ -60,7 +64,7 @@ def _specs(x: Spec, weight: Spec, bias: Spec | None) -> _LinearSpecs | None:
         summed(weight.shape, weight.layout, row_axes),
         summed(weight.shape[:1], Layout.of(mesh, [outer]), row_axes),
     )
-    return _LinearSpecs(summed((*x.shape[:-1], weight.shape[0]), grad, inner.axes), grad, grads)
+    return _LinearSpecs(summed((*x.shape[:-1], weight.shape[0]), grad, inner.axes), grad, grads, (x, weight))
 
 
 class _Linear(torch.autograd.Function):
@@ -75,7 +79,9 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         x, weight = ctx.saved_tensors
         fits = type(grad) is DistTensor and grad._spec.layout == ctx.specs.grad and not torch.is_grad_enabled()
-        if fits:
+        # Saved-tensor hooks may give back a plain tensor, as `save_on_cpu` does with pinned memory, or another layout.
+        saved = zip((x, weight), ctx.specs.operands, strict=True)
+        if fits := fits and all(t is None or (type(t) is DistTensor and t._spec.layout == s.layout) for t, s in saved):
             grad, x, weight = map(local_of, (grad, x, weight))
         rows = grad.flatten(0, -2)
         found = [

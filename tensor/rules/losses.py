@@ -58,8 +58,14 @@ def _mean_nll_loss(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     scores, targets, weight, reduction, ignore_index = args
     if reduction != _MEAN:
         return NotImplemented
-    total, count = op(scores, targets, weight, _SUM, ignore_index)
-    return aten.div.Tensor(total, count), count
+    if scores.dtype.itemsize >= 4 or scores.ndim == 1:
+        total, count = op(scores, targets, weight, _SUM, ignore_index)
+        return aten.div.Tensor(total, count), count
+    # In 16 bits, the sum and the count would be rounded on the way to the mean, and might overflow.
+    total = op(scores, targets, weight, _NONE, ignore_index)[0].sum(dtype=torch.float32)
+    counted = targets != ignore_index
+    count = (counted if weight is None else weight[targets.long() * counted] * counted).sum(dtype=torch.float32)
+    return (total / count).to(scores.dtype), (torch.zeros_like(total) + count).to(scores.dtype)
 
 
 _NAMES = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")

@@ -73,7 +73,7 @@ def _batch_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         count = x.numel() // x.shape[1]
         for running, value in ((running_mean, mean), (running_var, variance * count / (count - 1))):
             if running is not None:
-                running.mul_(1 - momentum).add_(value, alpha=momentum)
+                running.copy_(widened(running) * (1 - momentum) + value * momentum)
     else:
         variance, mean = widened(running_var), running_mean
     scale = (variance + eps).rsqrt()

@@ -25,7 +25,7 @@ def _on_shards(method: Callable[..., Tensor], in_place: bool, first: Any, *args:
     spec = first._spec
     if spec.layout.partials or not spec.is_contiguous or any(type(value) not in _NUMBERS for value in kwargs.values()):
         return NotImplemented
-    if in_place and first._local.is_inference():
+    if in_place and (first._aliases.copied_view or first._local.is_inference()):
         return NotImplemented
     local = []
     for value in args:

@@ -45,7 +45,13 @@ def _add_bias_once(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     bias, left, right, *out_dtype = args
     if not splits(right, max(right.ndim - 2, 0)) or bias.dtype not in (left.dtype, *out_dtype):
         return NotImplemented
-    product, beta, alpha = _WITHOUT_BIAS[op](left, right, *out_dtype), kwargs.get("beta", 1), kwargs.get("alpha", 1)
+    beta, alpha = kwargs.get("beta", 1), kwargs.get("alpha", 1)
+    if (beta not in (0, 1) or alpha != 1) and left.is_floating_point() and (*out_dtype, left.dtype)[0].itemsize < 4:
+        # torch keeps both factors and both terms in float32, and rounds once. The terms may nearly cancel, as in Muon.
+        if left.shape[-1] <= max(left.shape[-2], right.shape[-1] if right.ndim > 1 else 1):
+            return NotImplemented  # Gathering an operand costs no more than reducing the result would.
+        return op.overloadpacket.default(bias.float(), left.float(), right.float(), **kwargs).to(left.dtype)
+    product = _WITHOUT_BIAS[op](left, right, *out_dtype)
     own = bias.layout if isinstance(bias, DistTensor) else Layout.of(product.layout.mesh)
     if (
         own.mesh == product.layout.mesh

@@ -138,14 +138,14 @@ def _first_extreme(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> 
         return NotImplemented
     x = without_partials(x)
     best = x.amax(dims, keepdim=True) if op.overloadpacket in (aten.argmax, aten.max) else x.amin(dims, keepdim=True)
-    position = _positions(x, dims[0])
+    position = positions(x, dims[0])
     for dim in dims[1:]:
-        position = position * x.shape[dim] + _positions(x, dim)
+        position = position * x.shape[dim] + positions(x, dim)
     first = _dropped(position.where((x == best) | x.isnan(), x.numel()).amin(dims, keepdim=True), dims, get)
     return first if op.overloadpacket in (aten.argmax, aten.argmin) else (_dropped(best, dims, get), first)
 
 
-def _positions(x: Any, dim: int) -> Tensor:
+def positions(x: Any, dim: int) -> Tensor:
     """Return each element's index along `dim`, in a shape that broadcasts to that of x, and sharded as x is."""
     dim, rank = dim % x.ndim, communicator().rank
     layout = Layout.of(x.layout.mesh).with_partition(dim, x.layout.partitions(x.ndim)[dim])

@@ -6,18 +6,13 @@ from typing import Any
 
 import torch
 
-from meshwright.base.errors import UnsupportedError
 from meshwright.base.torch_compat import Operator
 from meshwright.placement.layout import Layout
-from meshwright.placement.region import intersect, length, span_of
-from meshwright.placement.views import padded, reshaped, sliced
+from meshwright.placement.views import held_before, padded, reshaped, sliced
 from meshwright.tensor.dispatch.call import OpCall, OpStrategy, argument, splits
 from meshwright.tensor.dispatch.propagate import sized
 from meshwright.tensor.dispatch.registry import decomposition_for, rule, rule_for
 from meshwright.tensor.dispatch.signature import Labels, Signature, aligned, whole_in
-from meshwright.tensor.dispatch.torch_function import torch_function_override
-from meshwright.tensor.dist_tensor import DistTensor, rebind
-from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.spec import spec_for
 
 aten = torch.ops.aten
@@ -86,17 +81,6 @@ def _split_a_split_dim(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
     return [aten.slice.Tensor(x, dim, start, stop) for start, stop in pairwise([0, *ends])]
 
 
-@torch_function_override(torch.tensor_split)
-@torch_function_override(torch.Tensor.tensor_split)
-def _split_at_given_indices(*args: Any, **kwargs: Any) -> Any:
-    """torch reads the indices straight from memory, without the dispatcher."""
-    given = args[1] if len(args) > 1 else kwargs.get("tensor_indices_or_sections")
-    if not isinstance(given, DistTensor):
-        return NotImplemented
-    x, dim = args[0] if args else kwargs["input"], args[2] if len(args) > 2 else kwargs.get("dim", 0)
-    return torch.tensor_split(x, reshard_for("tensor_split", given, Layout.of(given.layout.mesh)).to_local(), dim)
-
-
 @rule_for(aten.slice.Tensor, aten.slice_backward.default)
 def _slice(call: OpCall) -> OpStrategy:
     """A run of a split dim stays where it is, and so does its gradient. A strided slice needs the dim whole."""
@@ -111,8 +95,7 @@ def _slice(call: OpCall) -> OpStrategy:
     uncut, spec = given if forward else derived, spec_for(shape, None, target, False)
 
     def kernel(args: list[Any], _: dict[str, Any], rank: int) -> torch.Tensor:
-        span = uncut.span(size, mesh, rank)
-        bounds = [length(intersect(span, span_of([range(bound)]))) for bound in (window.start, window.stop)]
+        bounds = [held_before(uncut, size, bound, mesh, rank) for bound in (window.start, window.stop)]
         return op(args[0], *([] if forward else [spec.local_shape(rank)]), dim, *bounds, step)
 
     return OpStrategy([source], [target], kernel)
@@ -172,26 +155,9 @@ rule(aten._neg_view.default, "... -> ...", linear_in=(0,))
 rule(aten.view_as_real.default, "... -> ... _")
 rule(aten.view_as_complex.default, "... _ -> ...")
 
-_IN_PLACE_VIEWS = {
-    aten.t_.default: aten.t.default,
-    aten.transpose_.default: aten.transpose.int,
-    aten.unsqueeze_.default: aten.unsqueeze.default,
-    aten.squeeze_.default: aten.squeeze.default,
-    aten.squeeze_.dim: aten.squeeze.dim,
-    aten.squeeze_.dims: aten.squeeze.dims,
-}
 
-
-@decomposition_for(*_IN_PLACE_VIEWS)
-def _view_in_place(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> DistTensor:
-    rebind(args[0], _IN_PLACE_VIEWS[op](*args, **kwargs))
-    return args[0]
-
-
-_BY_ADDRESS = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter}
-_BY_ADDRESS |= {aten.resize_, aten.resize_as_, aten.set_}
-
-
-@decomposition_for(lambda op: op.overloadpacket in _BY_ADDRESS)
-def _refuse_addresses(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    raise UnsupportedError(f"{op} addresses a tensor's memory, but a DistTensor is sharded. Use it on x.full().")
+@rule_for(aten.view.dtype)
+def _reinterpret(call: OpCall) -> Signature:
+    [x] = call.operands
+    labels = whole_in([] if x.shape == call.shape else [-1], x.ndim)
+    return Signature([labels], [labels])

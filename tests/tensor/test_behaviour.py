@@ -48,13 +48,13 @@ def test_a_slice_of_a_split_dim_is_a_true_view(x):
 
 
 @on_two_ranks
-def test_a_view_that_moved_data_writes_through_and_refuses_to_be_stale(x):
+def test_a_view_that_moved_data_writes_through_and_follows_its_base(x):
     view = x.view(2, 6)
     view[0].zero_()
     assert x.flatten().tolist() == view.flatten().tolist() == [0] * 6 + [6, 7, 8, 9, 10, 11]
     x.add_(1)
-    with pytest.raises(mw.UnsupportedError, match="has changed since"):
-        view.sum()
+    assert "moves again" in repr(view)
+    assert view.flatten().tolist() == [1] * 6 + [7, 8, 9, 10, 11, 12]
 
 
 @on_two_ranks
@@ -119,12 +119,8 @@ def test_a_module_converts_its_shards(x):
 @on_two_ranks
 def test_what_cannot_be_right_is_refused(x):
     for attempt, message in [
-        (lambda: x.as_strided((2,), (1,)), "addresses a tensor's memory"),
         (lambda: torch.sin(x, out=x.new_empty(2)), "would resize"),
-        (x.data_ptr, "one block of memory"),
-        (x.share_memory_, "one block of memory"),
-        (lambda: x.apply_(abs), "one block of memory"),
-        (lambda: torch._foreach_add_([x[::2], x[1::2]], 1), "two views"),
+        (lambda: torch.aminmax(x, dim=0, out=(x[::2][0], x[1::2][0])), "two views"),
     ]:
         with pytest.raises(mw.UnsupportedError, match=message):
             attempt()

@@ -83,3 +83,19 @@ def test_grad_scaler_skips_a_step_on_all_ranks_or_on_none(four_processes):
     expected = scaled_steps(False)
     assert [scale for scale, _ in expected] == [8, 4, 4]
     torch.testing.assert_close(four_processes(scaled_steps, True), [expected] * 4)
+
+
+@pytest.mark.parametrize("sizes", [{"fsdp": 2}, {"tp": 2}, {"cp": 2}])
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_saved_tensors_may_be_moved_to_the_cpu(sizes, pin_memory):
+    """With pinned memory, torch copies each one into a plain tensor."""
+
+    def step(model, sizes):
+        model = mw.parallelize(model, mw.Mesh(sizes)) if sizes else model
+        with torch.autograd.graph.save_on_cpu(pin_memory=pin_memory):
+            loss = model(**TEXT).loss
+        loss.backward()
+        return [p.grad.full() if sizes else p.grad for p in model.parameters()]
+
+    model = hf.LlamaForCausalLM(MODELS["llama"][1]).double()
+    torch.testing.assert_close(mw.simulate(step, 2, model, sizes), [step(model, None)] * 2, rtol=1e-5, atol=1e-6)

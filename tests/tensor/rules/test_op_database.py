@@ -1,6 +1,5 @@
 """A seeded slice of torch's operator database. `make test-long` runs every sample of every operator."""
 
-import re
 import zlib
 from collections import Counter
 
@@ -9,18 +8,15 @@ import pytest
 from tests.profiles import LONG
 from tests.tensor.rules.op_database import cases, operators, outcome
 
-# Those that address memory.
-REFUSED = re.compile(r"as_strided.*|resize_|resize_as_|i?stft")
-
 
 @pytest.mark.parametrize("part", range(8) if LONG else [0])
-def test_every_sample_is_right_or_known_to_be_refused(part):
+def test_every_sample_is_right(part):
     counts, faults = Counter(), []
     for name in [name for name in operators() if zlib.crc32(name.encode()) % 8 == part]:
         for case in cases(name, None if LONG else 1):
             found, detail = outcome(case)
             counts[found] += 1
-            if found not in ("by rule", "by fallback") and not (found == "refused" and REFUSED.fullmatch(name)):
+            if found not in ("by rule", "by fallback"):
                 faults.append(f"{name} is {found} under {detail}")
     assert faults == []
     assert counts["by rule"] > counts["by fallback"] > 0
