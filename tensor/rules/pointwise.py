@@ -5,11 +5,11 @@ import torch
 from meshwright.base.torch_compat import Operator, is_composite, returns_only_tensors
 from meshwright.tensor.dispatch.call import OpCall
 from meshwright.tensor.dispatch.registry import rule_for
-from meshwright.tensor.dispatch.signature import Linear, Signature, aligned
+from meshwright.tensor.dispatch.signature import LinearIn, Signature, aligned
 
 aten = torch.ops.aten
 
-_LINEAR: dict[Operator, Linear] = {
+_LINEAR: dict[Operator, LinearIn] = {
     **dict.fromkeys([aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor], ((0, 1),)),
     **dict.fromkeys([aten.mul.Tensor, aten.mul_.Tensor], (0, 1)),
     **dict.fromkeys([aten.mul.Scalar, aten.mul_.Scalar, aten.neg.default, aten.neg_.default], (0,)),
