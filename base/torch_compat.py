@@ -371,6 +371,13 @@ def backend_of(group: Any, device_type: str) -> Any:
     return group._get_backend(torch.device(device_type))
 
 
+def calls_started(backend: Any) -> int:
+    """Return how many calls a back end has started on this rank, or 0 if it does not tell."""
+    with suppress(AttributeError, RuntimeError):
+        return int(backend._get_sequence_number_for_group())
+    return 0
+
+
 def timeout_of(backend: Any) -> timedelta | None:
     """Return the timeout that a back end was made with, or None if it does not tell."""
     with suppress(AttributeError, RuntimeError):

@@ -15,18 +15,21 @@ import torch.distributed as dist
 from meshwright.base import torch_compat
 from meshwright.base.errors import CommunicationError
 from meshwright.comm import settings
+from meshwright.comm.call_watch import Call
 from meshwright.comm.check_messages import PeerBuffers, PeerTags, describe_sizes, share_in_rounds, trade
 from meshwright.comm.communicator import CPU, CollectiveCall, Communicator, Group, Message, Tag, Wait
 from meshwright.comm.deadline import within
 from meshwright.comm.error_texts import different_calls, different_values
 from meshwright.comm.group_registry import GroupRegistry
-from meshwright.comm.groups import AcceleratorGroup, InFlight
+from meshwright.comm.groups import AcceleratorGroup, BackendGroup, InFlight
 from meshwright.comm.hardware import from_environment
 from meshwright.comm.process_group import served_devices, watchdog
 from meshwright.comm.watchdog import Waiting
 from meshwright.placement.topology import Topology
 
 T = TypeVar("T")
+
+_Batch = tuple[Sequence[Message], Sequence[Message], str]
 
 
 class TorchCommunicator(Communicator):
@@ -49,7 +52,10 @@ class TorchCommunicator(Communicator):
         self._watchdog = watchdog()
         # Waiting for a group's missing member blocks a connection to the store, so the watchdog's is not used.
         self._groups = GroupRegistry(self.group, self._watchdog.store.clone(), self._timeout, self._connect_in_time)
-        self._watchdog.guard(self.orders, self._timeout.total_seconds(), self._abort, self._is_broken)
+        self._messages_on_default = 0
+        self._watchdog.guard(
+            self.orders, self._timeout.total_seconds(), self._abort, self._is_broken, self._own_collectives
+        )
         self._require_same_settings()
         atexit.register(self.close)
 
@@ -99,14 +105,14 @@ class TorchCommunicator(Communicator):
         if self.checks(group.ranks):
             sizes = describe_sizes(self.rank, sends, receives)
             self._compare({peer: (*tag, text) for peer, text in sizes.items()}, group.ranks)
-        peers = [peer for peer, _ in (*sends, *receives)]
-        started = self._post(self._groups.get(group).send_and_receive, (sends, receives), peers, tag)
+        call = Call(tuple({peer for peer, _ in (*sends, *receives)}), tag)
+        started = self._post(self._groups.get(group), (sends, receives, str(tag[0])), call)
         return partial(self._wait, started, tag)
 
     def _start_collective(self, call: CollectiveCall, tag: Tag, group: Group, nbytes: int) -> Wait:
         """Start a collective. gloo's run operators of their own, which the program's dispatch modes must not see."""
         with torch_compat.without_dispatch_modes():
-            started = self._post(self._groups.get(group).collective, (call,), group.ranks, tag)
+            started = self._post(self._groups.get(group), call, Call(group.ranks, tag))
 
         def wait() -> None:
             with torch_compat.without_dispatch_modes():
@@ -128,32 +134,40 @@ class TorchCommunicator(Communicator):
                 [(peer, torch.frombuffer(data, dtype=torch.uint8)) for peer, data in buffers.items()]
                 for buffers in (outgoing, incoming)
             )
-            start = self._groups.cpu_group(ranks, channel, tag).send_and_receive
-            self._wait(self._post(start, (sends, receives), (*outgoing, *incoming), tag), tag)
+            group, call = self._groups.cpu_group(ranks, channel, tag), Call((*outgoing, *incoming), tag, is_check=True)
+            self._wait(self._post(group, (sends, receives, ""), call), tag)
 
         # Activation checkpointing replays a program's operators one by one, so it must not see those of a check.
         with torch_compat.without_dispatch_modes():
             return trade(targets, sources, text, exchange, self._differs)
 
-    def _post(self, start: Callable[..., InFlight], given: tuple[Any, ...], peers: Sequence[int], tag: Tag) -> InFlight:
+    def _post(self, group: BackendGroup, given: CollectiveCall | _Batch, call: Call) -> InFlight:
         if self._fault:
             raise CommunicationError(self._fault)
         # NCCL connects to a peer at the first call that needs it, and until then holds the host.
-        blocks = isinstance(getattr(start, "__self__", None), AcceleratorGroup)
+        blocks, peers, tag = isinstance(group, AcceleratorGroup), call.peers, call.tag
+        self._watchdog.calls.started(call)
         if blocks:
-            self._watchdog.waiting = Waiting(peers, tag, time.monotonic(), in_backend=True)
+            self._watchdog.waiting = Waiting(peers, tag, time.monotonic(), in_backend=True, call=call)
         try:
-            self._open.add(started := start(*given))
+            started = group.collective(given) if isinstance(given, CollectiveCall) else group.send_and_receive(*given)
         except RuntimeError as error:
             self._lost(Waiting(sorted(set(peers) - {self.rank}), tag, time.monotonic()), error, f" ({error})" * blocks)
-        self._watchdog.waiting = None
+        self._open.add(started)
+        self._watchdog.waiting, started.call = None, call
+        if not blocks and self._groups.shares_default(group):
+            self._messages_on_default += len(started.works)
         return started
+
+    def _own_collectives(self) -> int:
+        """Return how many calls the program itself has made on the default group."""
+        return self._groups.calls_on_default() - self._messages_on_default
 
     def _wait(self, started: InFlight, tag: Tag) -> None:
         since, watchdog = time.monotonic(), self._watchdog
         while started.works and not self._fault:
             work, peers = started.works.pop()
-            waiting = watchdog.waiting = Waiting(peers, tag, since)
+            waiting = watchdog.waiting = Waiting(peers, tag, since, call=started.call)
             try:
                 # With a timeout, an accelerator's wait would block the host. The watchdog keeps its time instead.
                 work.wait() if started.device else work.wait(self._timeout)
@@ -171,7 +185,8 @@ class TorchCommunicator(Communicator):
 
     def _differs(self, peer: int, tag: Tag) -> NoReturn:
         self._watchdog.waiting = Waiting([peer], tag, time.monotonic())
-        cause = different_calls(self.rank, tag, peer, self._watchdog.call_of(peer) or ["another call"])
+        other, place = self._watchdog.call_of(peer)
+        cause = different_calls(self.rank, tag, peer, other, sorted([self._watchdog.place(), place]))
         self._watchdog.announce(cause)
         self._abort(cause)
         raise CommunicationError(cause)

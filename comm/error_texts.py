@@ -1,12 +1,16 @@
 """Words ranks, their calls and their differences for error messages."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import zip_longest
 
 from meshwright.comm.recorded_order import OrderEvent
 
 _SHOWN = 8
+
+_FOR_ALL_RANKS = re.compile(r"mw\.(save|load|export|full_state_dict)(?=,)")
+"""The tags of these functions' calls begin with their names."""
 
 
 def named(ranks: Sequence[int]) -> str:
@@ -19,12 +23,29 @@ def describe(tag: Sequence[object]) -> str:
     return "; ".join(f"{part!s:.500}" for part in tag[:3]) + more
 
 
-def different_calls(first: int, tag: Sequence[object], second: int, other: Sequence[object]) -> str:
-    """Describe two ranks' calls, each by its tag's title and by the first part in which the tags differ."""
+def different_calls(
+    first: int, tag: Sequence[object], second: int, other: Sequence[object], places: Sequence[str] = ()
+) -> str:
+    """Describe two ranks' calls, each by its tag's title and by the first part in which the tags differ.
+
+    `places` says where the ranks are in their programs, if that is known.
+    """
     place = next((i for i, (a, b) in enumerate(zip_longest(tag[1:], other[1:]), 1) if a != b), 1)
     calls = sorted([(first, tag), (second, other)], key=lambda pair: pair[0])
     lines = [f"  rank {rank}: {describe([parts[0], *parts[place : place + 1]])}" for rank, parts in calls]
+    alike = "If this is meant to be one call, give it the same shapes, dtypes and options. " * (tag[0] == other[0])
+    lines += [*filter(None, places), alike + remedy_for([*lines, *places])]
     return "\n".join([f"Ranks {calls[0][0]} and {calls[1][0]} are not making the same call.", *lines])
+
+
+def remedy_for(texts: Iterable[str]) -> str:
+    """Say what to do about a call that not all ranks make. `texts` describe what the ranks are doing."""
+    function = _FOR_ALL_RANKS.search("\n".join(texts))
+    duty = f"call {function[0]}, and make every other call" if function else "make every call"
+    return (
+        f"All ranks must {duty} that communicates: x.full(), a norm or a sum of a DistTensor, or a call of the "
+        "model, as in an evaluation. Take it out of any `if rank == 0:`, and keep only the printing there."
+    )
 
 
 def different_values(subject: str, found: Iterable[tuple[object, Sequence[int]]], remedy: str) -> str:
@@ -45,8 +66,7 @@ def different_events(found: Collection[tuple[OrderEvent, Sequence[int]]]) -> str
     texts = [(repr(event.text), ranks) for event, ranks in found]
     alike = len({text for text, _ in texts}) < len(texts)
     remedy = (
-        "All must run the same blocks in the same order, forward and backward, and make every call that communicates, "
-        + "such as x.full(). "
+        f"{remedy_for(text for text, _ in texts)} All must run the same blocks in one order, forward and backward. "
         + "Here the names are alike, so they differ in the model, its frozen parameters or its dtypes. " * alike
         + "Where ranks make different calls of a model of fully_shard, use mw.uneven_calls(model)."
     )

@@ -79,7 +79,7 @@ class GroupRegistry:
     def abort_own(self) -> None:
         """Abort the groups that were created here, except those that run on the default group's gloo."""
         groups = list(self._groups.values())
-        all_within(EXIT_SECONDS, [group.abort for group in groups if not self._shares_default(group)])
+        all_within(EXIT_SECONDS, [group.abort for group in groups if not self.shares_default(group)])
 
     def abort_shared(self) -> None:
         """Abort the default group's back ends, and the gloo back ends that `cpu_group` has made in their place."""
@@ -87,7 +87,13 @@ class GroupRegistry:
         others = [torch_compat.backend_of(self._default, kind) for kind in self._backend_names]
         all_within(EXIT_SECONDS, [each.abort for each in (*gloos, *others)])
 
-    def _shares_default(self, group: BackendGroup) -> bool:
+    def calls_on_default(self) -> int:
+        """Return how many calls the default group's back ends have started. gloo counts each message as one."""
+        backends = [self._gloo, *(torch_compat.backend_of(self._default, kind) for kind in self._backend_names)]
+        return sum(torch_compat.calls_started(backend) for backend in backends if backend)
+
+    def shares_default(self, group: BackendGroup) -> bool:
+        """Return whether a group's messages travel on the default group's gloo."""
         return getattr(getattr(group, "host", group), "backend", None) is self._gloo
 
     def _new_gloo(self, label: str, ranks: Sequence[int], tag: Tag) -> Any:

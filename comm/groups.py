@@ -5,6 +5,7 @@ straight from its back end, under keys in the job's store that only its members 
 """
 
 import warnings
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright.base import torch_compat
+from meshwright.comm.call_watch import Call
 from meshwright.comm.communicator import CollectiveCall, Message
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -35,13 +37,16 @@ class InFlight:
     """It is set if the call runs on an accelerator, where a wait only orders streams."""
     then: Callable[[], None] | None = None
     """This is called after the wait."""
+    call: Call | None = None
+    """The watchdog knows the call as this."""
 
 
 class BackendGroup(ABC):
     """Runs calls on one group of a back end. Peers are named by their ranks in the job."""
 
     @abstractmethod
-    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight: ...
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], title: str) -> InFlight:
+        """Start a batch. Its `title` says what it is for, alike on both ends of each message."""
 
     @abstractmethod
     def collective(self, call: CollectiveCall) -> InFlight: ...
@@ -86,13 +91,21 @@ class GlooGroup(_OnBackend):
 
     tag: int = 0
 
-    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight:
-        """Receives go first: gloo announces each to the peer, and that must not queue behind a large send."""
-        backend, places, tag = self.backend, self.places, self.tag
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], title: str) -> InFlight:
+        """Receives go first: gloo announces each to the peer, and that must not queue behind a large send.
+
+        gloo ends the process at a message that is too long, and accepts one that is too short. So a message's tag
+        depends on its size and title. Two that do not belong together then never meet, and the watchdog says why.
+        """
+        backend, places, base = self.backend, self.places, zlib.crc32(title.encode(), self.tag)
+
+        def tag(data: torch.Tensor) -> int:
+            return (base + data.numel()) % _UNUSED_TAG
+
         works: list[tuple[dist.Work, Sequence[int]]] = [
-            (backend.recv([data], places[peer], tag), (peer,)) for peer, data in receives
+            (backend.recv([data], places[peer], tag(data)), (peer,)) for peer, data in receives
         ]
-        works += [(backend.send([data], places[peer], tag), (peer,)) for peer, data in sends]
+        works += [(backend.send([data], places[peer], tag(data)), (peer,)) for peer, data in sends]
         return InFlight(works)
 
     def abort(self) -> None:
@@ -108,7 +121,7 @@ class AcceleratorGroup(_OnBackend):
 
     device: torch.device
 
-    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight:
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], title: str) -> InFlight:
         names, backend = ["irecv"] * len(receives) + ["isend"] * len(sends), self.backend
         places = [self.places[peer] for peer, _ in (*receives, *sends)]
         tensors = [_unrecorded(data) for _, data in (*receives, *sends)]
@@ -153,10 +166,10 @@ class ThroughHost(BackendGroup):
 
     host: GlooGroup
 
-    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message]) -> InFlight:
+    def send_and_receive(self, sends: Sequence[Message], receives: Sequence[Message], title: str) -> InFlight:
         copies = {id(data): data.cpu() for data in {id(data): data for _, data in sends}.values()}
         buffers = [(peer, torch.empty_like(data, device="cpu")) for peer, data in receives]
-        started = self.host.send_and_receive([(peer, copies[id(data)]) for peer, data in sends], buffers)
+        started = self.host.send_and_receive([(peer, copies[id(data)]) for peer, data in sends], buffers, title)
         return _copied_back(started, [(data, buffer) for (_, data), (_, buffer) in zip(receives, buffers, strict=True)])
 
     def collective(self, call: CollectiveCall) -> InFlight:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from meshwright.comm.error_texts import different_events
 from meshwright.comm.fingerprint import digest
+from meshwright.comm.main_thread import program_place
 from meshwright.comm.recorded_order import OrderEvent, RecordedOrder
 
 READERS = 8
@@ -24,6 +25,11 @@ class OrderWatch:
         self._reported: dict[str, tuple[int, float]] = {}
         """For each key under which this rank has added its event, this has its place among the writers, and the time.
         """
+
+    @property
+    def has_found(self) -> bool:
+        """This is true once the ranks are known to differ, even if the error is not worded yet."""
+        return bool(self._reported)
 
     def look(self, store: dist.Store, order: RecordedOrder, *, held_up: bool) -> str | None:
         """Return the error once the ranks are known to differ. `held_up` says that this rank has waited for a while."""
@@ -39,14 +45,18 @@ class OrderWatch:
         if asked == position and not store.check([key]):
             return None  # No rank has gone on. The others may only be slow.
         if key not in self._reported:
-            line = json.dumps([self._rank, comparing if asked == position else order.at(asked)]) + "\n"
+            place = program_place(self._rank) if asked == position else ""
+            line = json.dumps([self._rank, comparing if asked == position else order.at(asked), place]) + "\n"
             store.append(key, line)  # type: ignore[attr-defined]
             self._reported[key] = store.add(f"{key}/count", 1), time.monotonic()
         turn, since = self._reported[key]
         complete = store.add(f"{key}/count", 0) == len(order.ranks) or time.monotonic() > since + self._patience
         if complete and turn <= READERS:
             ranks_by_event: dict[OrderEvent, list[int]] = {}
-            for rank, event in sorted(map(json.loads, store.get(key).decode().splitlines())):
+            places: dict[OrderEvent, str] = {}
+            for rank, event, place in sorted(map(json.loads, store.get(key).decode().splitlines())):
                 ranks_by_event.setdefault(OrderEvent(*event), []).append(rank)
-            store.compare_set(f"{key}/error", "", different_events(ranks_by_event.items()))
+                places.setdefault(OrderEvent(*event), place)
+            lines = [different_events(ranks_by_event.items()), *filter(None, list(places.values())[:READERS])]
+            store.compare_set(f"{key}/error", "", "\n".join(lines))
         return store.get(f"{key}/error").decode() if store.check([f"{key}/error"]) else None

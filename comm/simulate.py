@@ -20,7 +20,7 @@ from meshwright.base.errors import CommunicationError, blame
 from meshwright.base.integers import integer
 from meshwright.base.limits import SIMULATED_RANKS
 from meshwright.comm.communicator import CPU, CollectiveCall, Communicator, Group, Message, Tag, Wait
-from meshwright.comm.error_texts import describe, different_calls
+from meshwright.comm.error_texts import describe, different_calls, remedy_for
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.settings import timeout_of
 from meshwright.comm.simulated_groups import SimulatedBatch, SimulatedCall, SimulatedCollective, SimulatedNetwork
@@ -192,4 +192,6 @@ def _deadlock(ranks: list[_SimulatedRank], network: SimulatedNetwork) -> str:
     ]
     if finished := [rank.rank for rank in ranks if rank.finished]:
         lines.append(f"  ranks {finished} have returned")
-    return "\n".join(["Deadlock: no rank can go on. All ranks of a mesh must make the same calls.", *lines])
+    return "\n".join(
+        ["Deadlock: no rank can go on. All ranks of a mesh must make the same calls.", *lines, remedy_for(lines)]
+    )

@@ -21,9 +21,11 @@ import torch
 import torch.distributed as dist
 
 from meshwright.base.errors import CommunicationError
+from meshwright.comm.call_watch import Blocked, Call, CallWatch
 from meshwright.comm.communicator import Tag
 from meshwright.comm.deadline import within
-from meshwright.comm.error_texts import describe, named
+from meshwright.comm.error_texts import describe, named, remedy_for
+from meshwright.comm.main_thread import own_collective, program_place
 from meshwright.comm.order_watch import READERS, OrderWatch
 from meshwright.comm.recorded_order import RecordedOrder
 
@@ -34,6 +36,8 @@ _POLL = 0.5
 
 _SHOWN = 8
 
+_ENDED = "has ended without making that call."
+
 
 class Waiting(NamedTuple):
     peers: Sequence[int]
@@ -41,6 +45,7 @@ class Waiting(NamedTuple):
     since: float
     in_backend: bool = False
     """The host is inside a call of an accelerator's back end, which has no timeout of its own."""
+    call: Call | None = None
 
 
 class _RankStatus(NamedTuple):
@@ -50,6 +55,7 @@ class _RankStatus(NamedTuple):
     call: Sequence[str] = ()
     seconds: float = 0.0
     ended: bool = False
+    place: str = ""
 
 
 class Watchdog:
@@ -63,6 +69,8 @@ class Watchdog:
         self._patience = 2 + 2 * self._poll
         self._orders: Mapping[Any, RecordedOrder] = {}
         self._timeout, self._abort, self._is_broken = float("inf"), lambda cause, warn: None, lambda: False
+        self._own_collectives: Callable[[], int] = int
+        self.calls = CallWatch(rank)
         self._on_device: deque[tuple[Any, Waiting]] = deque()
         """These waits were queued on the device, each with an event that follows it."""
         self._progress = 0.0
@@ -78,11 +86,14 @@ class Watchdog:
         timeout: float,
         abort: Callable[[str, bool], None],
         is_broken: Callable[[], bool],
+        own_collectives: Callable[[], int],
     ) -> None:
         """From now on, call `abort` with the cause if ranks part ways in one of `orders`, or the device is stuck.
 
-        `is_broken` says whether the device's back end has itself reported an error.
+        `is_broken` says whether the device's back end has itself reported an error. `own_collectives` counts the
+        calls that the program itself has made on the default group.
         """
+        self._own_collectives = own_collectives
         self._orders, self._timeout, self._abort, self._is_broken = orders, timeout, abort, is_broken
 
     def watch_device(self, device: torch.device, waiting: Waiting) -> None:
@@ -117,27 +128,34 @@ class Watchdog:
         """Describe how this rank's program has ended, for use at exit."""
         error = getattr(sys, "last_value", None)
         trace = "".join(traceback.format_exception(error)).rstrip() if error else ""
-        return f"Rank {self._rank} " + (f"raised:\n{trace}" if error else "has ended without making that call.")
+        return f"Rank {self._rank} " + (f"raised:\n{trace}" if error else _ENDED)
 
     def lost(self, waiting: Waiting) -> str:
         """Return the error text for a failed wait. It begins with why the awaited ranks do not come."""
         seconds = time.monotonic() - waiting.since
         silent = "The job's store does not answer either, so the host that holds it is down or cut off."
-        return (
-            f"{self._in_time(self._inquire) or silent}\nRank {self._rank} got no answer from {named(waiting.peers)} "
-            f"after {seconds:.0f} s in: {describe(waiting.tag)}"
-        )
+        cause = self._in_time(self._inquire) or silent
+        own = f"Rank {self._rank} got no answer from {named(waiting.peers)} after {seconds:.0f} s in: "
+        own += self._purpose(waiting)
+        # Without a lasting store, nothing tells a rank that has ended from one that has stalled.
+        alone = cause.endswith(_ENDED) or not self._lasting
+        return "\n".join([cause, own, *[remedy_for([own])] * alone])
 
-    def call_of(self, peer: int) -> Sequence[str] | None:
-        """Return the tag of a peer whose call differs from this rank's."""
+    def place(self) -> str:
+        """Say where the main thread is in the user's program."""
+        return program_place(self._rank)
 
-        def ask() -> Sequence[str] | None:
+    def call_of(self, peer: int) -> tuple[Sequence[str], str]:
+        """Return the tag of a peer whose call differs from this rank's, and where it is in its program."""
+
+        def ask() -> _RankStatus | None:
             deadline = self._alarm()
             while not ((answer := self._read(peer)) and answer.call) and time.monotonic() < deadline:
                 time.sleep(0.05)
-            return answer.call if answer else None
+            return answer
 
-        return self._in_time(ask)
+        answer = self._in_time(ask)
+        return (answer.call, answer.place) if answer and answer.call else (["another call"], "")
 
     def close(self) -> None:
         atexit.unregister(self._leave)
@@ -187,14 +205,42 @@ class Watchdog:
 
     def _state(self) -> _RankStatus:
         if waiting := self._oldest_wait():
-            peers, tag, since, _ = waiting
+            peers, tag, since, *_ = waiting
             seconds = time.monotonic() - since
-            text = f"Rank {self._rank} has waited {seconds:.0f} s for {named(peers)} in: {describe(tag)}"
+            text = f"Rank {self._rank} has waited {seconds:.0f} s for {named(peers)} in: {self._purpose(waiting)}"
             following = sorted(peers, key=lambda peer: (peer < self._rank, peer))[:_SHOWN]
-            return _RankStatus(text, following, list(map(str, tag)), seconds)
+            return _RankStatus(text, following, list(map(str, tag)), seconds, place=self.place())
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         stack = "".join(traceback.format_stack(frame, limit=_SHOWN)).rstrip() if frame else ""
         return _RankStatus(f"Rank {self._rank} has stalled, or needs a longer MESHWRIGHT_TIMEOUT. It is at:\n{stack}")
+
+    def _purpose(self, waiting: Waiting) -> str:
+        """Describe a wait's call. If it only compares an event, that event says more."""
+        events = [event.text for order in list(self._orders.values()) if (event := order.comparing)]
+        return describe([*waiting.tag, *events])
+
+    def _blocked(self) -> tuple[Call | None, Blocked | None]:
+        """Return the call of ours that the host waits for, and how it is held up there or in one of the program's."""
+        if waiting := self.waiting:
+            text = f"Rank {self._rank} has waited {time.monotonic() - waiting.since:.0f} s for {named(waiting.peers)}"
+            text = f"{text} in: {self._purpose(waiting)}\n{self.place()}".strip()
+            return waiting.call, Blocked(self._rank, self.calls.count(), False, text)
+        if name := own_collective():
+            text = f"Rank {self._rank} waits in torch.distributed.{name}.\n{self.place()}".strip()
+            return None, Blocked(self._rank, self._own_collectives(), True, text)
+        return None, None
+
+    def _doing(self) -> str:
+        events = [f"Rank {self._rank} is {x.text}." for order in list(self._orders.values()) if (x := order.comparing)]
+        return "\n".join([*events, self.place()]).strip()
+
+    def _endless_wait(self, store: dist.Store, waiting: Waiting) -> str | None:
+        """Ask the peers about a long wait, and return the error if that shows it to have no end."""
+        peers, (call, blocked) = [peer for peer in waiting.peers if peer != self._rank], self._blocked()
+        if not (waiting.call and peers):
+            return None
+        own = blocked if call is waiting.call else None
+        return self.calls.ask(store, waiting.call, peers, own, self._own_collectives(), self._doing)
 
     def _watch(self) -> None:
         store, gone, orders = None, False, OrderWatch(self._rank, self._patience)
@@ -203,12 +249,13 @@ class Watchdog:
                 while self._on_device and self._on_device[0][0].query():
                     self._on_device.popleft()
                     self._progress = time.monotonic()
+            self.calls.count()
             waiting = self._oldest_wait()
             seconds = time.monotonic() - waiting.since if waiting else 0
             at_risk = bool(self._on_device or (waiting and waiting.in_backend)) and not self._failed
             if waiting and at_risk and (seconds > self._timeout or self._is_broken()):
                 self._fail(self.lost(waiting))
-            if gone or not (self._lasting or self._orders or seconds > self._poll / 2):
+            if gone or not (self._lasting or self._orders or seconds > self._poll / 2 or own_collective()):
                 continue
             gone = not self._lasting  # Until it has answered. Each request to a lost store prints a long warning.
             with suppress(RuntimeError):
@@ -216,12 +263,17 @@ class Watchdog:
                 gone = gone and store.check(["closing"])
                 if store.check(["alarm"]):
                     store.set(str(self._rank), json.dumps(self._state()))
-                if at_risk and not self._failed and store.check(["cause"]):
+                if (at_risk or own_collective()) and not self._failed and store.check(["cause"]):
                     self._fail(store.get("cause").decode())
                 for order in () if self._failed else list(self._orders.values()):
                     if cause := orders.look(store, order, held_up=seconds > self._poll / 2):
                         self._fail(cause)
                         break
+                self.calls.answer(store, self._blocked, self._doing)
+                # The record of events has the better words, if it shows a difference.
+                asks = seconds > self._patience and not self._failed and not orders.has_found
+                if waiting and asks and (cause := self._endless_wait(store, waiting)):
+                    self._fail(cause)
 
     def _fail(self, cause: str) -> None:
         """Give the program the error before the abort, unless it is in one of our waits, which will raise it.
