@@ -44,7 +44,9 @@ def require_same_arguments(name: str, arguments: Mapping[str, Any], ranks: Seque
         values[subject] = texts[0] if is_short else f"{len(texts)} values with the checksum {digest([paths, texts])}"
         if unread := [leaf for _, leaf in found if _is_unread(leaf, may_wait)]:
             on_device[subject] = unread
-    agree_on_event(recorded_order(frozenset(ranks)), OrderEvent(f"calling {name}").with_values(values, _REMEDY))
+    # A rank that evaluates alone has another batch too, but needs another remedy.
+    event = OrderEvent(f"calling {name}" + " with gradients off" * (not torch.is_grad_enabled()))
+    agree_on_event(recorded_order(frozenset(ranks)), event.with_values(values, _REMEDY))
     if on_device:
         require_same_on_device(on_device, ranks, _REMEDY)
 

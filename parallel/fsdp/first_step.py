@@ -38,6 +38,9 @@ class FirstStepCheck:
                 agree_on_event(recorded_order(self._ranks), OrderEvent(" ".join(call)))
             self._check_for(_MOST_PASSES if trains else 1)
             communicator().compare(self.mesh.ranks, call)
+        elif not trains:
+            # Otherwise one rank's evaluation would pass for the others' next forward, and be noticed only after it.
+            agree_on_event(recorded_order(self._ranks), OrderEvent(f"evaluating {self.name} with gradients off"))
 
     def ends_pass(self, *, forward: bool, reduced: bool) -> None:
         """Count a pass. After gradients are reduced, the check lasts one more forward, past the optimizer's step."""

@@ -163,8 +163,8 @@ def before_a_collective_of_the_programs_own():
 ALONE = {
     "an evaluation": (
         lambda: alone(evaluate),
-        "gathering Sequential",
-        "the first call of Sequential with gradients off",
+        "calling Sequential",
+        "calling Sequential with gradients off",
     ),
     "the program's own collective": (
         before_a_collective_of_the_programs_own,
