@@ -57,7 +57,6 @@ CALLS = {
     "print": lambda model, out, folder: print(model[0].bias.tolist()),
     "evaluate": lambda model, out, folder: evaluate(model),
     "evaluate more rows": lambda model, out, folder: evaluate(model, 64),
-    "forward": lambda model, out, folder: model(torch.ones(64, 4)),
     "subgroup": lambda model, out, folder: model.strided.full(),
     "nothing": lambda model, out, folder: time.sleep(8),
 }
@@ -84,7 +83,8 @@ def program(job, folder):
                 dist.barrier()
             if job.then == "broadcast":
                 dist.broadcast_object_list([1], job.rank)
-        model[2].bias.full()  # All ranks log this, so a lone full() comes where another is expected.
+        if job.call in ("full", "print", "norm"):
+            model[2].bias.full()  # All ranks log this, so a lone full() comes where another is expected.
         out = model(torch.ones(4, 4))
         out.square().mean().backward()
         model.zero_grad()

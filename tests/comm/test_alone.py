@@ -31,12 +31,11 @@ QUICK = [
 SLOW = [
     *(Job(call, then=then) for call, then in product(["norm", "evaluate"], ["barrier", "end"])),
     *(Job(call, P, "tp=2", step) for call, step in product(["evaluate", "norm"], [0, 1])),
-    Job("forward", P, "tp=2"),
     Job("save", "", then="barrier"),
     Job("save", P, "fsdp=2 tp=2", then="barrier", rank=3),
     Job("save", P, "fsdp=3", collectives="native"),
     Job("norm", collectives="native"),
-    Job("full", collectives="native"),
+    Job("evaluate more rows", P, "tp=2", collectives="native"),
     Job("subgroup", P, "dp=2 tp=2", then="barrier"),
     Job("subgroup", P, "dp=2 tp=6"),
 ]

@@ -91,7 +91,7 @@ def _extend_lookups() -> None:
 
     find_attention, find_mask = AttentionInterface.get_interface, AttentionMaskInterface.__getitem__
 
-    def get_interface(self: Any, attn_implementation: str | None, default: Callable[..., Any]) -> Callable[..., Any]:
+    def get_interface(self: Any, attn_implementation: Any, default: Callable[..., Any]) -> Callable[..., Any]:
         own = find_attention(self, attn_implementation, default)
         name = attn_implementation or "eager"
         return partial(_attention, own, name == "eager") if name in _NAMES else own
@@ -100,7 +100,7 @@ def _extend_lookups() -> None:
         own = find_mask(self, key)
         return partial(_mask, own, key == "eager") if _running.configs and key in _NAMES else own
 
-    AttentionInterface.get_interface = get_interface  # type: ignore[method-assign, assignment]
+    AttentionInterface.get_interface = get_interface  # type: ignore[method-assign]
     AttentionMaskInterface.__getitem__ = get_mask  # type: ignore[method-assign]
 
 
@@ -114,7 +114,8 @@ def _mask(own: Callable[..., Any], eager: bool, *args: Any, **given: Any) -> Any
 def _attention(own: Callable[..., Any], eager: bool, module: Any, *args: Any, **given: Any) -> Any:
     """Run a layer's attention. `own` is the function that transformers would run, and serves wherever ours cannot."""
     if getattr(module, _MARK, False):
-        query, key, value, mask = (*args, *(given.get(name) for name in _OPERANDS[len(args) :]))[:4]
+        operands: list[Any] = [*args, *(given.get(name) for name in _OPERANDS[len(args) :])]
+        query, key, value, mask = operands[:4]
         sharded = len(args) <= 4 and isinstance(query, DistTensor) and key is not None and value is not None
         if sharded and _is_standard(own, eager, module, mask, given):
             return _distributed_attention(eager, module, query, key, value, mask, given)
@@ -165,7 +166,7 @@ def _distributed_attention(
     options = _mask_options(eager, module, attention_mask, query.shape[2], key.shape[2], given.get("is_causal"))
     dropout, scale, sink = given.get("dropout", 0.0), given.get("scaling"), given.get("s_aux")
     dropout = 0.0 if eager and not module.training else dropout
-    scores = {"softmax_scale": scale, "softcap": given.get("softcap"), "dropout_p": dropout}
+    scores: dict[str, Any] = {"softmax_scale": scale, "softcap": given.get("softcap"), "dropout_p": dropout}
     causal = options.get("causal", False) and (options["alignment"] == "top-left" or query.shape[2] > 1)
     # A device's padding mask is never found to be all ones, and torch's kernels suit one query better than ours do.
     decodes = query.shape[2] == 1 and not (eager or query.is_cpu) and options.get("alignment") == "bottom-right"

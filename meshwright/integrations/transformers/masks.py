@@ -64,8 +64,9 @@ class CompactMask(Tensor):
 def _is_alias(op: Any, mask: Tensor, *args: Any) -> bool:
     """Return whether an operator gives a view of the whole mask, as `mask[:, :, 0:]` does."""
     if op is aten.slice.Tensor:
-        dim, *bounds = (*args, *(0, None, None, 1)[len(args) :])
-        return len(range(mask.shape[dim])[slice(*bounds)]) == mask.shape[dim]
+        size = mask.shape[args[0] if args else 0]
+        start, stop, step = (*args[1:], None, None, None)[:3]
+        return len(range(size)[start:stop:step]) == size
     return op in (aten.detach.default, aten.alias.default)
 
 
