@@ -15,7 +15,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -107,7 +107,7 @@ class CallWatch:
         if self._question:
             serial, peer, number = self._question
             key = f"calls/answer/{self._rank}/{peer}"
-            answer = json.loads(store.get(key)) if store.check([key]) else [None]
+            answer: Any = json.loads(store.get(key)) if store.check([key]) else [None]
             if answer[0] == serial:
                 _, total, told, chain, peer_doing = answer
                 calls = dict(self._calls_with(peer, number)[1])
