@@ -15,7 +15,7 @@ import numpy as np
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
 from meshwright.placement.region import Span
-from meshwright.placement.runs import Numbers, Runs
+from meshwright.placement.runs import Numbers, Runs, compact
 
 
 class DimCut:
@@ -31,7 +31,12 @@ class DimCut:
         """Each division comes with the number of its first span."""
         self.index, self.mesh = index, mesh
         self.span_lengths: Numbers = np.concatenate([runs.lengths for runs in divisions])
-        self.lengths: Numbers = self.span_lengths[index]
+        self.lengths: Numbers = compact(self.span_lengths[index])
+
+    @cached_property
+    def has_empty(self) -> bool:
+        """Return whether some rank holds nothing of the dim."""
+        return not self.lengths.all()
 
     @cached_property
     def spans(self) -> Sequence[Span]:
@@ -64,6 +69,12 @@ def indices(mesh: Mesh, axes: tuple[str, ...]) -> Numbers:
         number = mesh.axes.index(axis)
         index = index * mesh.shape[number] + places // prod(mesh.shape[number + 1 :]) % mesh.shape[number]
     return index
+
+
+@lru_cache(maxsize=256)
+def group_places(mesh: Mesh, axes: tuple[str, ...], rank: int) -> Numbers:
+    """Return the place of each rank of `mesh.group(axes, rank)`."""
+    return np.array(list(map(mesh.place, mesh.group(axes, rank))), np.int64)
 
 
 @lru_cache(maxsize=256)

@@ -43,7 +43,10 @@ class Mesh:
                 raise LayoutError(f'{axis!r} cannot name a mesh axis; use an identifier such as "dp".')
         shape = tuple(integer(size, f'The size of mesh axis "{axis}"', 1) for axis, size in axes.items())
         size = limits.RANKS.check(prod(shape), f"The number of ranks in a mesh over {', '.join(axes)}")
-        members = tuple(range(size)) if ranks is None else integers(ranks, "the mesh's ranks", 0, limits.RANKS)
+        if isinstance(ranks, tuple | list) and len(ranks) == size and {*map(type, ranks)} == {int} and min(ranks) >= 0:
+            members = tuple(ranks)  # Checking each rank by itself would be ten times slower.
+        else:
+            members = tuple(range(size)) if ranks is None else integers(ranks, "the mesh's ranks", 0, limits.RANKS)
         if len(members) != size:
             raise LayoutError(f"The mesh {dict(axes)} has {size} places, but {len(members)} ranks were given.")
         if len(set(members)) != size:
@@ -186,6 +189,10 @@ class Mesh:
         return Mesh, (dict(zip(self.axes, self.shape, strict=True)), self.ranks)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         axes = ", ".join(f'"{axis}": {size}' for axis, size in zip(self.axes, self.shape, strict=True))
         ranks = "" if self.ranks == tuple(range(self.size)) else f", ranks={list(self.ranks)}"
         return f"Mesh({{{axes}}}{ranks})"

@@ -75,6 +75,14 @@ class Runs:
         first, last = self.edges.searchsorted(start, "right") - 1, self.edges.searchsorted(stop)
         return Runs(self.edges[first : last + 1].clip(start, stop) - start, self.shards[first:last], self.count)
 
+    def among(self, shards: Numbers) -> "Runs":
+        """Return the runs that are left if only these shards are kept. They are numbered anew, in this order."""
+        numbers = np.full(self.count, -1)
+        numbers[shards] = np.arange(len(shards))
+        kept = numbers[self.shards] >= 0
+        widths = np.diff(self.edges)[kept]
+        return Runs.of(widths.cumsum() - widths, numbers[self.shards[kept]], int(widths.sum()), len(shards))
+
     def cut_again(self, cut: Callable[[int], "Runs"]) -> "Runs":
         """Cut each shard as `cut` does a length. If that makes n parts, part j of shard i becomes shard i * n + j."""
         if self.count == 1:
@@ -157,6 +165,13 @@ def summed(groups: Numbers, values: Numbers, count: int) -> Numbers:
     sums = np.zeros(count, np.int64)
     np.add.at(sums, groups, values)
     return sums
+
+
+def compact(numbers: Numbers) -> Numbers:
+    """Return the same numbers for a cache to keep. If there are many and all are equal, they take no memory."""
+    if len(numbers) > 1024 and (numbers == numbers[0]).all():
+        return np.broadcast_to(numbers[0], numbers.shape)
+    return numbers
 
 
 def _pieces(first: Numbers, second: Numbers) -> tuple[Numbers, Numbers, Numbers]:

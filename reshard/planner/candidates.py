@@ -29,6 +29,9 @@ Breadth = Literal["usual", "staged", "all"]
 MOST_LAYOUTS = 256
 """A search of all layouts is tried if there are fewer than this. Its time grows with their square."""
 
+MOST_RANGES = 2**14
+"""Nor is it tried if the start and the goal have more ranges than this, since each comparison goes through them."""
+
 MOST_UNEVEN = 256
 """On more ranks, groups that hosts cut unevenly get no intra-node shards, whose cost takes quadratic time to count."""
 

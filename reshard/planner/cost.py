@@ -9,7 +9,7 @@ import numpy as np
 from meshwright.placement.dim_cut import DimCut, indices, ranks_of
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.region import volume
-from meshwright.placement.runs import Numbers, SharedIndices, shared_indices
+from meshwright.placement.runs import Numbers, SharedIndices, shared_indices, summed
 from meshwright.reshard.planner.shard_table import ShardTable, grouped
 from meshwright.reshard.planner.transfers import reduced, supplying_copies, transfers_between
 
@@ -24,7 +24,7 @@ class ReceiveCounts(NamedTuple):
 
 
 def receive_counts(src: ShardTable, dst: ShardTable, ranks_per_host: int | None) -> ReceiveCounts:
-    """Count what each rank receives in the point-to-point step from `src` to `dst`."""
+    """Count what each rank receives in the point-to-point step from `src` to `dst`. Hosts make that much slower."""
     own = kept(src, dst)
     nothing = np.zeros_like(own)
     if dst.reduces_in_node:
@@ -37,11 +37,12 @@ def receive_counts(src: ShardTable, dst: ShardTable, ranks_per_host: int | None)
         operands //= max(src.node_groups.sizes)
     elements = operands * dst.volumes - own
     messages = prod(map(_touched, src.cuts, dst.cuts), start=nothing + operands) - (own > 0)
-    if ranks_per_host is None or (src.intra_node and not src.reduces_in_node):
+    if ranks_per_host is None or (src.intra_node and not src.reduces_in_node) or not elements.any():
         return ReceiveCounts(elements, nothing, messages)
     return ReceiveCounts(elements, operands * dst.volumes - _on_host(src, dst, ranks_per_host), messages)
 
 
+@lru_cache(maxsize=8)
 def kept(src: ShardTable, dst: ShardTable) -> Numbers:
     """Count, for each rank of `dst`, the elements of its region that it has in `src` already."""
     return _common(src, dst, 1)[:, 0]
@@ -62,7 +63,7 @@ def same_spans(src: DimCut, dst: DimCut) -> bool:
     pairs = _pairs(src, dst)
     equal = (pairs.counts == src.span_lengths[pairs.first]) & (pairs.counts == dst.span_lengths[pairs.second])
     for cut, matched, other in ((src, pairs.first[equal], dst), (dst, pairs.second[equal], src)):
-        in_other = (cut.span_lengths == 0) & (other.lengths == 0).any()
+        in_other = (cut.span_lengths == 0) & other.has_empty
         in_other[matched] = True
         if not in_other[cut.index].all():
             return False
@@ -150,8 +151,10 @@ def _listed(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> ReceiveCou
 
 def _common(src: ShardTable, dst: ShardTable, ranks_per_host: int) -> Numbers:
     """Return a row for each rank of `dst`, with how many of its elements each rank of its host has in `src`."""
-    present = (_host_peers(src.mesh, dst.mesh, ranks_per_host) >= 0).astype(np.int64)
-    return prod((_shared(a, b, ranks_per_host) for a, b in zip(src.cuts, dst.cuts, strict=True)), start=present)
+    common = (_host_peers(src.mesh, dst.mesh, ranks_per_host) >= 0).astype(np.int64)
+    for old, new in zip(src.cuts, dst.cuts, strict=True):
+        common *= _shared(old, new, ranks_per_host)
+    return common
 
 
 @lru_cache(maxsize=256)
@@ -174,19 +177,26 @@ def _pairs(src: DimCut, dst: DimCut) -> SharedIndices:
     return SharedIndices(*columns[:, np.lexsort(columns[1::-1])])
 
 
-@lru_cache(maxsize=2048)
 def _shared(src: DimCut, dst: DimCut, ranks_per_host: int) -> Numbers:
-    """Do what `_common` does, along one dim."""
+    """Do what `_common` does, along one dim. Few of the results are kept where they are large."""
+    return (_few_shared if dst.mesh.size * ranks_per_host > 8192 else _many_shared)(src, dst, ranks_per_host)
+
+
+def _count_shared(src: DimCut, dst: DimCut, ranks_per_host: int) -> Numbers:
     host_peers = _host_peers(src.mesh, dst.mesh, ranks_per_host)
     if src.count == 1 or not dst.span_lengths.any():
         return np.broadcast_to(dst.lengths[:, None], host_peers.shape)
     pairs, wanted = _pairs(src, dst), src.index[host_peers] * dst.count + dst.index[:, None]
     keys = pairs.first * dst.count + pairs.second
+    if src.count * dst.count <= wanted.size:
+        return summed(keys, pairs.counts, src.count * dst.count)[wanted]
     found = keys[:-1].searchsorted(wanted)
     return pairs.counts[found] * (keys[found] == wanted)
 
 
-@lru_cache(maxsize=2048)
+_many_shared, _few_shared = lru_cache(maxsize=2048)(_count_shared), lru_cache(maxsize=32)(_count_shared)
+
+
 def _touched(src: DimCut, dst: DimCut) -> Numbers:
     """Count, for each rank of `dst`, the source spans that its own span overlaps."""
     return np.bincount(_pairs(src, dst).second, minlength=dst.count)[dst.index]

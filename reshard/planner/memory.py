@@ -27,7 +27,7 @@ def quick_to_list(steps: Sequence[Step]) -> bool:
     """Return whether `peak_bytes` is quick. Its time grows with the ranks times the ranges of the steps' layouts."""
     tables = {table for step in steps for table in (step.before, step.after)}
     ranks = max((table.mesh.size for table in tables), default=1)
-    ranges = sum(len(runs.shards) for table in tables for cut in table.cuts for _, runs in cut.divisions)
+    ranges = sum(table.range_count for table in tables)
     return ranks <= _MOST_LISTED_RANKS and max(ranks, 8) * ranges <= _MOST_LISTED_WORK
 
 

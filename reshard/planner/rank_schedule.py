@@ -83,7 +83,7 @@ def _sends_and_fills(
     incoming: Iterable[tuple[Region, Iterable[int]]] = ()
     if step.kind != "defer":
         transfers = transfers_between(step.before, step.after, step.ranks_per_host)
-        outgoing, incoming = transfers.outgoing(rank), transfers.incoming(rank)
+        outgoing, incoming = transfers.outgoing(rank) if step.cost.rounds else (), transfers.incoming(rank)
     elif (held := step.before.region(rank)) is not None:
         # Of the replicas that become a partial sum, the first keeps the value. That is exact; dividing is not.
         sums = [axis for axis, op in dst.partials if op == "sum" and axis in src.replicated_axes]

@@ -14,7 +14,7 @@ from meshwright.base.integers import integer
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.relabel import relabelled
 from meshwright.placement.topology import Topology, check_topology
-from meshwright.reshard.planner.candidates import Breadth, few_layouts, layers
+from meshwright.reshard.planner.candidates import MOST_RANGES, Breadth, few_layouts, layers
 from meshwright.reshard.planner.cost import least_elements
 from meshwright.reshard.planner.memory import tiling_within
 from meshwright.reshard.planner.plan import Plan
@@ -98,7 +98,8 @@ class _Search:
         busiest, total = (elements * self.itemsize for elements in least_elements(self.src, self.dst))
         if (cost.busiest, cost.total) == (busiest, total) and not (cost.rounds > 1 and self.dst.layout.partials):
             return steps
-        few = few_layouts(len(self.shape), self.src.layout, self.dst.layout)
+        few = self.src.range_count + self.dst.range_count <= MOST_RANGES
+        few = few and few_layouts(len(self.shape), self.src.layout, self.dst.layout)
         if few or cost.busiest > 2 * busiest:
             return self._shortest("all" if few else "staged", lambda step: weight(*step.cost), self._least)
         return steps

@@ -12,7 +12,7 @@ from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import even_starts
 from meshwright.placement.region import Region, Span, length, select
-from meshwright.placement.runs import Numbers, Runs
+from meshwright.placement.runs import Numbers, Runs, compact
 
 NodeGroup = tuple[int, ...]
 """A node group is the ranks of one host that differ only along some mesh axes."""
@@ -74,7 +74,11 @@ class ShardTable:
 
     @cached_property
     def volumes(self) -> Numbers:
-        return prod((cut.lengths for cut in self.cuts), start=np.ones(self.mesh.size, np.int64))
+        return compact(prod((cut.lengths for cut in self.cuts), start=np.ones(self.mesh.size, np.int64)))
+
+    @cached_property
+    def range_count(self) -> int:
+        return sum(len(runs.shards) for cut in self.cuts for _, runs in cut.divisions)
 
     @cached_property
     def partial_count(self) -> int:

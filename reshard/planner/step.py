@@ -9,7 +9,7 @@ import torch
 
 from meshwright.placement.cost_model import round_latency, transfer_seconds
 from meshwright.placement.layout import Layout
-from meshwright.placement.runs import Numbers
+from meshwright.placement.runs import Numbers, compact
 from meshwright.placement.topology import Topology, nominal
 from meshwright.reshard.planner.collective import Collective, collective_between, native_receive_counts
 from meshwright.reshard.planner.cost import (
@@ -117,17 +117,19 @@ def step_between(
     if reduced(dst.layout, src.layout):
         return Step("defer", src, dst) if _can_defer(src, dst) else None
     ranks_per_host = topology.ranks_per_host if topology else None
-    needed = receive_counts(src, dst, ranks_per_host)
+    collective = collective_between(src, dst, dtype) if native else None
+    needed = receive_counts(src, dst, None if collective and collective.kind != "all-to-all" else ranks_per_host)
     if not needed.elements.any():
         return Step("slice", src, dst, ranks_per_host)
-    if collective := collective_between(src, dst, dtype) if native else None:
+    if collective:
         needed = native_receive_counts(collective, needed, dst, ranks_per_host)
     kind, itemsize = _kind(src, dst), dtype.itemsize
     busiest, total = int(needed.elements.max()) * itemsize, total_of(needed.elements) * itemsize
     cost = StepCost(busiest, total, 1, total_of(needed.messages), 1, not collective if native else kind == "exchange")
     inter_node_bytes = total_of(needed.inter_node) * itemsize if topology else 0
     times = _time(needed, int(np.count_nonzero(src.volumes)), itemsize, topology or _ONE_HOST)
-    return Step(kind, src, dst, ranks_per_host, cost, needed.elements * itemsize, inter_node_bytes, *times, collective)
+    received = compact(needed.elements * itemsize)
+    return Step(kind, src, dst, ranks_per_host, cost, received, inter_node_bytes, *times, collective)
 
 
 def _intra_node_allows(src: ShardTable, dst: ShardTable) -> bool:
