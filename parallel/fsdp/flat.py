@@ -22,9 +22,9 @@ from torch import Tensor
 from meshwright.base import torch_compat
 from meshwright.comm.buffers import new_buffer
 from meshwright.comm.host_copy import to_device
+from meshwright.placement.dim_cut import group_places, indices
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.partition import Partition
-from meshwright.placement.region import length, locate
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.planner.shard_table import shard_table
@@ -194,16 +194,14 @@ def _slot(number: int, entry: BufferEntry, axes: Sequence[str], rank: int) -> _B
     if not axes:
         return _BufferSlot(number, 0, whole, shard, whole[0] if whole else 1, None)
     dim, inner = next((dim, partition) for dim, partition in sharded.dims if axes[0] in partition.axes)
-    mesh, outer = sharded.mesh, unsharded.partitions(len(shape))[dim].span(shape[dim], sharded.mesh, rank)
-    spans = [locate(outer, inner.span(shape[dim], mesh, peer)) for peer in mesh.group(axes, rank)]
-    rows = max(map(length, spans))
+    mesh = sharded.mesh
+    runs = inner.runs(shape[dim], mesh).among(indices(mesh, inner.axes)[group_places(mesh, tuple(axes), rank)])
+    rows = int(runs.lengths.max())
     places = None
     # One axis pads as `torch.chunk` does. Several cut each other's chunks, and so may leave padding in between.
-    if rows != -(-whole[dim] // len(spans)) or any(
-        x and (len(x), x[0].start) != (1, i * rows) for i, x in enumerate(spans)
-    ):
+    if rows != -(-whole[dim] // runs.count) or (runs.edges[:-1] != runs.shards * rows).any():
         places = [0] * whole[dim]
-        for i, span in enumerate(spans):
+        for i, span in enumerate(runs.spans):
             for j, index in enumerate(index for part in span for index in part):
                 places[index] = i * rows + j
     whole, shard = ((sizes[dim], *sizes[:dim], *sizes[dim + 1 :]) for sizes in (whole, shard))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from meshwright.placement.dim_cut import dim_cut
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.reshard.planner.search import plan_for
@@ -53,18 +54,15 @@ def _unless_idle(call: OpCall, strategy: OpStrategy, kernel: Kernel | None, redu
     """
     if call.op.is_view or any(operand.written for operand in call.operands):
         return kernel
-    mesh, idle = call.mesh, set()
-    for operand, layout in zip(call.operands, strategy.inputs, strict=True):
-        for dim, partition in layout.dims:
-            if not all(spans := partition.spans(operand.shape[dim], mesh)):
-                idle |= {rank for rank in mesh.ranks if not spans[mesh.index(partition.axes, rank)]}
-    if not idle:
+    mesh, pairs = call.mesh, zip(call.operands, strategy.inputs, strict=True)
+    cuts = {dim_cut(partition, x.shape[dim], mesh) for x, layout in pairs for dim, partition in layout.dims}
+    if not (with_empty := [cut.lengths for cut in cuts if cut.has_empty]):
         return kernel
     op, meta, device = call.op, call.meta_result, call["device"]
     outputs = list(zip(call.outputs, strategy.outputs, strict=True))
 
     def skipping_idle_ranks(args: list[Any], kwargs: dict[str, Any], rank: int) -> Any:
-        if rank not in idle:
+        if rank not in mesh or all(lengths[mesh.place(rank)] for lengths in with_empty):
             return kernel(args, kwargs, rank) if kernel else op(*args, **kwargs)
         results, beside = [], max(tensors_in(args), key=torch.Tensor.dim)  # A 0-d operand may be on the CPU.
         for out, layout in outputs:
