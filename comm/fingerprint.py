@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 import torch
 
+from meshwright.base.injection import injectable
 
+
+@injectable
 def digest(items: Iterable[object]) -> str:
     """Return a short hexadecimal hash. A tensor counts by its shape, dtype and bytes, and anything else by its repr."""
     hasher = hashlib.blake2b(digest_size=6)

@@ -5,8 +5,9 @@ No figure of a candidate comes from here.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import permutations
-from math import prod
+from functools import lru_cache
+from itertools import permutations, product, starmap, takewhile
+from math import isqrt, prod
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -20,6 +21,14 @@ from meshwright.parallel.containers import tensor_paths
 from meshwright.placement.cost_model import KernelWork, kernel_seconds, transfer_seconds
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
+
+Axes = tuple[tuple[str, int], ...]
+
+_MOST_TP_OR_CP = 256
+"""Larger tp and cp axes are not searched. Few models have more heads, and a dry run takes every step of a ring."""
+
+_MOST_WITH_DP, _MOST_REORDERED = 100, 150
+"""This many estimates go on to the second stage of the search, and to the third."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class ModelTotals:
 class Estimate(NamedTuple):
     seconds: float
     peak_bytes: float
-    axes: tuple[tuple[str, int], ...]
+    axes: Axes
     recompute: bool
 
 
@@ -89,33 +98,75 @@ def totals_of(workload: Workload, rows: int, tokens: int) -> ModelTotals:
     )
 
 
-def estimates(totals: ModelTotals, size: int, rows: int, profile: Profile, links: Topology) -> list[Estimate]:
-    """Estimate each set of axis sizes in its best order, without checkpointing and with. The fastest come first."""
-    found = []
-    for degrees in _degrees(size, ["ep", "cp", "tp", "fsdp", "dp"]):
-        if degrees["ep"] <= totals.most_experts and degrees["cp"] <= totals.tokens:
-            # On a tie the usual order stays, with tp innermost.
-            active = [(axis, degrees[axis]) for axis in ("dp", "fsdp", "ep", "cp", "tp") if degrees[axis] > 1]
-            active = active or [("dp", 1)]
-            orders = list(permutations(active)) if size > links.ranks_per_host else [tuple(active)]
-            for recompute in (False, True):
-                options = (_estimate(totals, axes, recompute, rows, profile, links) for axes in orders)
-                found.append(min(options, key=lambda estimate: estimate.seconds))
+def estimates(
+    totals: ModelTotals, size: int, rows: int, profile: Profile, links: Topology, limit: float
+) -> list[Estimate]:
+    """Estimate the meshes of this size, without checkpointing and with. The fastest come first.
+
+    A size with many divisors has millions of meshes. So the sizes of ep, cp and tp are compared first, with all other
+    ranks on fsdp. Only the most promising are then tried with dp, and of those the best in every order of their axes.
+    """
+
+    def estimate(axes: Axes, recompute: bool) -> Estimate:
+        return _estimate(totals, axes, recompute, rows, profile, links)
+
+    def promise(x: Estimate) -> tuple[float, float]:
+        return max(x.peak_bytes, limit), x.seconds
+
+    def reordered(x: Estimate) -> Estimate:
+        # On a tie the usual order stays, with tp innermost.
+        return min((estimate(axes, x.recompute) for axes in permutations(x.axes)), key=lambda other: other.seconds)
+
+    found = sorted(starmap(estimate, product(_meshes(totals, size), (False, True))), key=promise)
+    found += [estimate(axes, x.recompute) for x in found[:_MOST_WITH_DP] for axes in _with_dp(x.axes)]
+    if size > links.ranks_per_host:
+        found.sort(key=promise)
+        found[:_MOST_REORDERED] = map(reordered, found[:_MOST_REORDERED])
     return sorted(found)
 
 
-def _degrees(size: int, axes: list[str]) -> Iterator[dict[str, int]]:
-    if len(axes) == 1:
-        yield {axes[0]: size}
-        return
-    small = [n for n in range(1, int(size**0.5) + 1) if size % n == 0]
-    for degree in sorted({*small, *(size // n for n in small)}):
-        yield from ({axes[0]: degree} | rest for rest in _degrees(size // degree, axes[1:]))
+def least_peak(totals: ModelTotals, size: int, rows: int, profile: Profile, links: Topology) -> float:
+    """Return the least memory that a mesh of this size is estimated to need. It has checkpointing, and no dp."""
+    return min(_estimate(totals, axes, True, rows, profile, links).peak_bytes for axes in _meshes(totals, size))
+
+
+def _meshes(totals: ModelTotals, size: int) -> Iterator[Axes]:
+    """Yield the axes of each mesh of this size that has no dp, in the usual order."""
+
+    def degrees(left: int, most: int) -> Iterator[int]:
+        return takewhile(lambda degree: degree <= most, _divisors(left))
+
+    for tp in degrees(size, _MOST_TP_OR_CP):
+        for cp in degrees(size // tp, min(totals.tokens, _MOST_TP_OR_CP)):
+            for ep in degrees(size // (tp * cp), totals.most_experts):
+                yield _active(fsdp=size // (tp * cp * ep), ep=ep, cp=cp, tp=tp)
+
+
+def _with_dp(axes: Axes) -> Iterator[Axes]:
+    """Yield each mesh in which dp has taken over a factor of fsdp."""
+    degrees = dict(axes)
+    fsdp = degrees.pop("fsdp", 1)
+    return (_active(dp=dp, fsdp=fsdp // dp, **degrees) for dp in _divisors(fsdp)[1:])
+
+
+def _active(**degrees: int) -> Axes:
+    return tuple((axis, degree) for axis, degree in degrees.items() if degree > 1) or (("dp", 1),)
+
+
+def can_split_layers(size: int) -> bool:
+    """Return whether any mesh of this size that is searched has a tp or cp axis."""
+    return any(1 < degree <= _MOST_TP_OR_CP for degree in _divisors(size))
+
+
+@lru_cache(maxsize=1024)
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def _estimate(
     totals: ModelTotals,
-    axes: tuple[tuple[str, int], ...],
+    axes: Axes,
     recompute: bool,
     batch: int,
     profile: Profile,

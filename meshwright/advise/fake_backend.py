@@ -1,7 +1,7 @@
 """The dry run's fake back end. It plays rank 0 of a job: it sends nothing, and counts bytes and predicted seconds."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from meshwright.base.injection import Replacements, injected
 from meshwright.comm.buffers import new_buffer
 from meshwright.comm.collectives import all_gather
 from meshwright.comm.communicator import CollectiveCall, Communicator, Group, Message, Tag, Wait, Watcher
+from meshwright.comm.fingerprint import digest
 from meshwright.comm.hardware import Profile
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.world import this_thread
@@ -72,6 +73,7 @@ class FakeBackend(Communicator, Backend, Watcher):
         replacements: Replacements = {
             rounds_for: self._rounds_for,
             all_gather: self._all_gather,
+            digest: _digest_by_shapes,
             backend_for: lambda name, request: self,
             random.fill: lambda *arguments: None,
             count_choices: lambda choices, total: count_evenly(len(choices), total),
@@ -195,6 +197,11 @@ class FakeBackend(Communicator, Backend, Watcher):
             parts = [torch.empty(total.shape, dtype=q.dtype) for total in totals]
             for total, part in zip(totals, parts, strict=True):
                 total += part
+
+
+def _digest_by_shapes(items: Iterable[object]) -> str:
+    """Do `digest` without reading tensors. A fake batch may have gigabytes of addresses."""
+    return inspect.unwrap(digest)((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in items)
 
 
 def count_evenly(choices: int, experts: int) -> Tensor:

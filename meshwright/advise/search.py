@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.advise.analytic_estimate import Estimate, estimates, totals_of
+from meshwright.advise.analytic_estimate import Estimate, estimates, least_peak, totals_of
 from meshwright.advise.candidate import Candidate, in_units
 from meshwright.advise.dry_run import Workload, dry_run
 from meshwright.advise.fake_tensors import fake_tensor, no_fake_tensor_escapes
@@ -84,13 +84,11 @@ def advise(
     one_row = workload if batch is not None else replace(workload, batch=_example(model, None, 1, seq_len)[0])
     with no_fake_tensor_escapes():
         totals = totals_of(one_row, 1 if batch is None else rows, tokens)
-        tried, error = _search(workload, estimates(totals, size, rows, device, links), limit, wanted)
+        tried, error = _search(workload, estimates(totals, size, rows, device, links, limit), limit, wanted)
 
     def remedies(leanest: Candidate) -> str:
         def fits(size: int, rows: int) -> bool:
-            return (
-                min(estimate.peak_bytes for estimate in estimates(totals, size, rows, device, links)) * error <= limit
-            )
+            return least_peak(totals, size, rows, device, links) * error <= limit
 
         ranks = next((size << i for i in range(1, 11) if size << i <= most and fits(size << i, rows)), None)
         fewer = next((rows >> i for i in range(1, rows.bit_length()) if fits(size, rows >> i)), None)

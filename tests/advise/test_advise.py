@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.advise import fake_backend
+from meshwright.advise import analytic_estimate, fake_backend
 from meshwright.advise.calibrate import calibrate
 from meshwright.cli import main
 from meshwright.comm.hardware import PRESETS, profile_for
@@ -164,6 +164,21 @@ def test_a_global_cache_keeps_small_tables_right_and_a_large_one_is_named():
     model.size = 2**23
     with pytest.raises(mw.UnsupportedError, match="33,554,432 bytes outside itself"):
         mw.advise(model, **job)
+
+
+@pytest.mark.parametrize("size", [16_381, *(pytest.param(n, marks=pytest.mark.slow) for n in (110_880, 131_071))])
+def test_a_huge_job_takes_no_python_step_for_each_rank_or_each_mesh(size, monkeypatch):
+    calls = []
+
+    def counted(function):
+        return lambda *args: calls.append(1) or function(*args)
+
+    for owner, name in [(mw.Mesh, "index"), (analytic_estimate, "_estimate")]:
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
+    model, ids = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 100)), torch.zeros(8, 4096, dtype=torch.long)
+    [best] = mw.advise(model, world_size=size, batch=ids, count=1)
+    assert best.mesh.size == size
+    assert len(calls) < 16_000
 
 
 def test_mistakes_are_named():
