@@ -33,6 +33,12 @@ SIMULATED_RANKS = Limit(4096, "mw.plan_reshard and mw.advise take larger meshes,
 ADVISED_RANKS = Limit(2**17, "Ask about a part of the job, and repeat its mesh over dp.")
 ADVISED_TOKENS = Limit(2**32, "Give the size of one micro-batch.")
 
+QUICKLY_ADVISED_RANKS = Limit(2**15, "Ask about a part of the job and repeat its mesh over dp, or call mw.advise.")
+DRAWN_RANGES = Limit(2**25, "Give a shorter dim, or stripe in larger blocks.")
+SEARCHED_RANGES = Limit(2**22, "Give a shorter dim, stripe in larger blocks, or call mw.plan_reshard.")
+SEARCHED_RANKS = Limit(2**17, "Plan for a part of the job, or call mw.plan_reshard.")
+SEARCHED_HOST_PAIRS = Limit(2**20, "Plan for fewer hosts, or call mw.plan_reshard.")
+
 MANIFEST_BYTES = Limit(2**20, "A checkpoint's manifest has a few lines, so this is another file.")
 INDEX_BYTES = Limit(2**32, "Keep long data in tensors, not in lists or bytes, and save parts of the model separately.")
 VALUE_DEPTH = Limit(64, "Flatten the state, and see that no list or dict contains itself.")
@@ -40,5 +46,6 @@ VALUE_DEPTH = Limit(64, "Flatten the state, and see that no list or dict contain
 PROFILE_BYTES = Limit(2**16, "A profile has a few lines, so this is another file.")
 CONFIG_BYTES = Limit(2**26, "Name the model's folder or its config.json, not its weights.")
 CONFIG_LAYERS = Limit(4096, "Correct the number in that file.")
+CONFIG_EXPERTS = Limit(2**14, "Correct the number in that file.")
 DEMO_TEXT_BYTES = Limit(2**26, "The demo reads only a few batches, so give it the beginning of the text.")
 DEMO_TOKENS = Limit(2**18, "The demo runs on the CPU. Lower --seq-len, or the sizes of dp and fsdp.")

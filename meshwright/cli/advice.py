@@ -1,8 +1,14 @@
 """`meshwright advise`."""
 
 import json
+import sys
+import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import torch
@@ -10,9 +16,12 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from meshwright.advise.analytic_estimate import can_split_layers
 from meshwright.advise.candidate import Candidate, Memory, in_units
 from meshwright.advise.search import advise
+from meshwright.base import limits
 from meshwright.base.errors import MeshwrightError
+from meshwright.base.printable import printable
 from meshwright.base.terminal import Terminal
 from meshwright.cli import values
 from meshwright.comm.hardware import PRESETS, profile_for
@@ -44,11 +53,14 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _advise(options: Namespace) -> int:
+    # With tp or cp a dry run plans thousands of reshards, each in time that is linear in the ranks.
+    if can_split_layers(options.ranks):
+        limits.QUICKLY_ADVISED_RANKS.check(options.ranks, "--ranks")
     profile = profile_for(options.profile)
     dtype = options.dtype or (torch.bfloat16 if profile.accelerator else torch.float32)
     memory, hosts = profile.memory if options.memory is None else options.memory, options.ranks_per_host
-    found = advise(
-        _on_meta(options.model),
+    search = partial(
+        advise,
         world_size=options.ranks,
         batch_size=options.batch_size,
         seq_len=options.seq_len,
@@ -58,6 +70,17 @@ def _advise(options: Namespace) -> int:
         compute_dtype=None if dtype == torch.float32 else dtype,
         count=options.count,
     )
+    with _warnings_unless_failing():
+        model = _on_meta(options.model)
+        try:
+            found = search(model)
+        except MeshwrightError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {short_message(error)}"
+            raise MeshwrightError(
+                f"A training step of {options.model!r} fails, so check its config. {cause}"
+            ) from error
     if options.json:
         print(json.dumps([_as_json(candidate) for candidate in found], indent=2))
         return 0
@@ -97,6 +120,22 @@ def _as_json(x: Candidate) -> dict[str, Any]:
         "memory": x.memory._asdict(),
         "peak_bytes": x.peak_bytes,
     }
+
+
+@contextmanager
+def _warnings_unless_failing() -> Iterator[None]:
+    """Hold back what torch and transformers warn of, and show it only on success, so that an error is one line."""
+    logging, held = import_transformers("advise").logging, BufferingHandler(sys.maxsize)
+    logging.disable_default_handler()
+    logging.add_handler(held)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    finally:
+        logging.get_logger().removeHandler(held)
+        logging.enable_default_handler()
+    for message in [*(record.getMessage() for record in held.buffer), *(str(x.message) for x in caught)]:
+        print(f"meshwright: warning: {printable(message)}", file=sys.stderr)
 
 
 def _on_meta(name: str) -> torch.nn.Module:

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from meshwright.base import limits
 from meshwright.base.errors import LayoutError
 from meshwright.base.terminal import Terminal
 from meshwright.cli import values
 from meshwright.cli.output import write_text
-from meshwright.placement.layout import Layout
+from meshwright.placement.layout import Layout, Shape, check_shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.picture import Picture, show
+from meshwright.placement.picture_grid import example_shape
 from meshwright.placement.topology import nominal
 from meshwright.reshard.planner.memory import quick_to_list
 from meshwright.reshard.planning import plan_reshard
 
 _LINKS = ("intra_bandwidth", "inter_bandwidth", "intra_latency", "inter_latency")
+_RANGES = "The number of ranges to cut, counted once for each split of their dim,"
 
 
 def configure_show(parser: ArgumentParser) -> None:
@@ -55,7 +58,10 @@ def _add_common(parser: ArgumentParser) -> None:
 
 
 def _show(options: Namespace) -> int:
-    picture = Layout(Mesh(options.mesh, options.ranks), options.layout).picture(options.shape)
+    layout = Layout(Mesh(options.mesh, options.ranks), options.layout)
+    shape = example_shape(dict(layout.dims), layout.mesh) if options.shape is None else options.shape
+    limits.DRAWN_RANGES.check(_ranges(shape, layout), _RANGES)
+    picture = layout.picture(shape)
     _draw([picture])
     if options.svg:
         write_text(options.svg, picture.svg())
@@ -70,6 +76,15 @@ def _plan(options: Namespace) -> int:
         raise LayoutError("Bandwidths and latencies need --ranks-per-host.")
     topology = replace(nominal(options.ranks_per_host), **links) if options.ranks_per_host else None
     src, dst = Layout(mesh, options.src), Layout(other, options.dst)
+    ranges, ranks = _ranges(options.shape, src, dst), max(mesh.size, other.size)
+    limits.DRAWN_RANGES.check(ranges, _RANGES)
+    # Other plans are one step, which needs no search.
+    if src.partials or dst.partials or topology or options.memory_limit is not None:
+        searching = "With partial values, hosts or a memory limit,"
+        limits.SEARCHED_RANGES.check(ranges, f"{searching} {_RANGES.lower()}")
+        limits.SEARCHED_RANKS.check(ranks, f"{searching} the number of ranks")
+        pairs = ranks * min(options.ranks_per_host or 1, ranks)
+        limits.SEARCHED_HOST_PAIRS.check(pairs, "The number of ranks times the ranks per host")
     plan = plan_reshard(options.shape, src, dst, options.dtype, topology, options.memory_limit)
     _draw(plan.pictures())
     print(plan)
@@ -78,6 +93,15 @@ def _plan(options: Namespace) -> int:
     if options.svg:
         write_text(options.svg, plan.svg())
     return 0
+
+
+def _ranges(shape: Shape, *layouts: Layout) -> int:
+    """Estimate the work of cutting a tensor. Each of a dim's nested splits goes through its ranges."""
+    return sum(
+        partition.most_ranges(shape[dim], layout.mesh) * sum(len(factor.splits) for factor in partition.factors)
+        for layout in layouts
+        for dim, partition in layout.resolve(len(check_shape(shape))).dims
+    )
 
 
 def _draw(pictures: Sequence[Picture]) -> None:

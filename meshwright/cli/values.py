@@ -29,6 +29,8 @@ def axes(text: str) -> dict[str, int]:
     sizes = {}
     for part in text.split(","):
         axis, equals, size = (word.strip() for word in part.partition("="))
+        if not equals and re.fullmatch(r"\d{3}", axis) and sizes:
+            raise ArgumentTypeError(f"{text!r} mixes commas as separators of axes and of thousands; write 1024")
         if not equals or axis in sizes:
             raise ArgumentTypeError(f"{text!r} must give each axis and its size once, as in fsdp=2,cp=2")
         sizes[axis] = positive(size)
@@ -38,15 +40,36 @@ def axes(text: str) -> dict[str, int]:
 def shape(text: str) -> tuple[int, ...]:
     """Parse 8x16, 8,16 or (8, 16). The text () is the shape of a 0-d tensor."""
     inner = text.strip().strip("()[]").strip().removesuffix(",")
-    sizes = re.split(r"\s*[,xX]\s*|\s+", inner) if inner else []
+    parts = re.split(r"(\s*[,xX]\s*|\s+)", inner) if inner else []
+    sizes = parts[::2]
     if not all(size.isdecimal() and len(size) < 19 for size in sizes):
         raise ArgumentTypeError(f"{text!r} is not a shape such as 8x16")
+    _check_separators(text, parts, "dims", "4096x4096")
     return tuple(map(int, sizes))
+
+
+def _check_separators(text: str, parts: list[str], listed: str, example: str) -> None:
+    """Refuse a list in which a separator may group the digits of one number. `parts` has the separators in between."""
+    kinds = {separator.strip().lower() or " " for separator in parts[1::2]}
+    grouping = [re.fullmatch(r"\d{3}(-.*)?", after) for after in parts[2::2]]
+    # In "4,096, 512" the two commas differ, but in "4,8, 16" neither can separate thousands.
+    if kinds == {","} and any(found and before == "," for before, found in zip(parts[1::2], grouping, strict=True)):
+        kinds = set(parts[1::2])
+    if len(kinds) > 1:
+        named = " and ".join(map(repr, sorted(kinds)))
+        raise ArgumentTypeError(
+            f"{text!r} mixes the separators {named}; use one, and none for thousands, as in {example}"
+        )
+    if not kinds <= {"x"} and any(found and found[0].startswith("0") for found in grouping):
+        raise ArgumentTypeError(
+            f"{text!r} seems to mix separators of {listed} and of thousands; write it as in {example}"
+        )
 
 
 def ranks(text: str) -> list[int]:
     """Parse 4,5 or 4-7. A range includes both its ends."""
     found: list[int] = []
+    _check_separators(text, re.split(r"(,)\s*", text.strip()), "ranks", "0-1023")
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", part)
         if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):

@@ -196,6 +196,32 @@ def test_a_config_with_fewer_than_no_layers_is_not_built(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"vocab_size": 0}, '"vocab_size" in .* is 0, but must be above 0'),
+        ({"intermediate_size": 0}, "intermediate_size"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta"),
+        ({"rms_norm_eps": -1.0}, "must be at least 0"),
+        ({"attention_dropout": 2.0}, "must be from 0 to 1"),
+        ({"num_experts_per_tok": 9}, 'is 9, but must be from 1 to "num_local_experts", 8'),
+        ({"num_local_experts": 10**9}, "the limit is 16,384"),
+        ({"num_local_experts": 1, "bos_token_id": 500}, "A training step .* fails, so check its config"),
+        ({"num_key_value_heads": 3}, "not a multiple of the 3 KV heads"),
+        ({"hidden_act": "nothing"}, "transformers has no 'nothing'"),
+        ({"hidden_size": 1.5}, "hidden_size"),
+    ],
+    ids=str,
+)
+def test_a_config_that_makes_no_sense_gets_one_line(fields, message, tmp_path, capsys):
+    sizes = {"vocab_size": 9, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = {"model_type": "mixtral", "num_attention_heads": 4, "num_key_value_heads": 2, **sizes, **fields}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    [line] = failure(capsys, f"advise {tmp_path} {JOB}").splitlines()
+    assert re.search(message, line)
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("demo --seq-len 1000000000", refusal("2,000,000,000", limits.DEMO_TOKENS)),
@@ -203,6 +229,14 @@ def test_a_config_with_fewer_than_no_layers_is_not_built(tmp_path, capsys):
         ("demo --mesh cp=5000000", refusal("5,000,000", limits.RANKS)),
         ("calibrate --ranks 5000", refusal("5,000", limits.LAUNCHED_RANKS)),
         (f"advise none --profile /dev/zero {JOB}", refusal("65,537", limits.PROFILE_BYTES)),
+        ("show --mesh x=2,y=2,z=2 --shape 16000000 striped(x)*y*z", refusal("48,000,000", limits.DRAWN_RANGES)),
+        (
+            "plan --mesh x=2 --shape 16000000 striped(x) _ --memory-limit 1M",
+            refusal("16,000,000", limits.SEARCHED_RANGES),
+        ),
+        ("plan --mesh x=200000 --shape 8 '| sum(x)' _", refusal("200,000", limits.SEARCHED_RANKS)),
+        ("plan --mesh x=100000 --shape 8 x _ --ranks-per-host 100", refusal("10,000,000", limits.SEARCHED_HOST_PAIRS)),
+        ("advise none --ranks 64k --seq-len 8 --batch-size 2", refusal("65,536", limits.QUICKLY_ADVISED_RANKS)),
         ("show --mesh x=2 --ranks 0-999999999999 x", "more ranks than the limit of 1,048,576"),
         (f"plan --mesh x=2 --shape 4 x _ --memory-limit {'9' * 5000}", "not a number of bytes"),
     ],

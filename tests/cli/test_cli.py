@@ -8,6 +8,7 @@ import torch
 
 import meshwright as mw
 from meshwright.cli import main, values
+from meshwright.placement.runs import Runs
 from tests.layouts import on
 
 
@@ -54,6 +55,13 @@ def test_the_readmes_picture_is_what_its_command_draws(capsys, tmp_path):
         ("show --mesh dp=2 --shape 99999999999999999999 dp", "not a shape"),
         ("plan --mesh dp=2 --shape 4 dp _ --ranks-per-host 1 --inter-latency 1e300", "inter_latency must be"),
         ("show --mesh dp=2 --shape 4xx dp", "not a shape"),
+        ("show --mesh dp=2 --shape 4,096x4,096 dp", "mixes the separators ',' and 'x'"),
+        ("show --mesh dp=2 --shape '1 500 x 8' dp", "mixes the separators ' ' and 'x'"),
+        ("show --mesh dp=2 --shape '(1,500, 8)' dp", "mixes the separators ',' and ', '"),
+        ("plan --mesh dp=2 --shape '1,500 2,500' dp _", "mixes the separators ' ' and ','"),
+        ("plan --mesh dp=2 --shape 4,096 dp _", "separators of dims and of thousands"),
+        ("show --mesh dp=1,024 dp", "separators of axes and of thousands"),
+        ("show --mesh dp=3 --ranks 0-1,023 dp", "separators of ranks and of thousands"),
         ("show --mesh dp=2 --shape 4 _,dp", "splits dim 1"),
         ("show --mesh dp=2 dp --svg .", "Cannot write ."),
         ("plan --mesh dp=2 --shape 4 dp _ --dtype nn", "not a dtype"),
@@ -68,7 +76,28 @@ def test_bad_input_is_named(capsys, line, message):
     assert message in output
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("show --mesh x=4 --shape 16777216 'striped(x)'", "│ 13:14 │"),
+        ("show --mesh x=1024,y=1024 'x | sum(y)'", "1024+1025+..+2047"),
+        ("plan --mesh x=4 --shape 16777216 'striped(x)' x", f"{3 * 2**22:,} bytes to the busiest rank, 12 messages"),
+        ("plan --mesh x=4,y=2 --shape 262144 'striped(x) | sum(y)' _", "lower bound"),
+        ("plan --mesh x=131071 --shape 131071x131071 x _,x --memory-limit 2M", f"{4 * 131070:,} bytes to the busiest"),
+    ],
+)
+def test_a_large_job_is_not_listed_range_by_range_or_rank_by_rank(capsys, monkeypatch, line, expected):
+    if "memory-limit" not in line:  # A tiling keeps its bundles as spans.
+        monkeypatch.delattr(Runs, "spans")
+    monkeypatch.delattr(mw.Mesh, "index")
+    code, output = run(capsys, line)
+    assert code == 0
+    assert expected in output
+
+
 def test_values_are_read_as_people_type_them():
     assert [values.shape(text) for text in ("8x16", " (8, 16) ", "[8 16]", "8,", "()")] == [(8, 16)] * 3 + [(8,), ()]
+    assert [values.shape(text) for text in ("8,128,512", "8 X 128x512", "8, 128, 512")] == [(8, 128, 512)] * 3
+    assert values.shape("4,8, 16") == (4, 8, 16)
     sizes = [values.size(text) for text in ("4096", "64k", "1.5 KiB", "50e9", "80 GB", "2Gi")]
     assert sizes == [4096, 64_000, 1536, 50 * 10**9, 80 * 10**9, 2**31]
