@@ -26,7 +26,7 @@ def count(text: str) -> int:
 
 
 def axes(text: str) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for part in text.split(","):
         axis, equals, size = (word.strip() for word in part.partition("="))
         if not equals and re.fullmatch(r"\d{3}", axis) and sizes:
