@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import zip_longest
+from typing import Any
 
 from meshwright.comm.recorded_order import OrderEvent
 
@@ -56,7 +57,7 @@ def different_values(subject: str, found: Iterable[tuple[object, Sequence[int]]]
 def different_events(found: Collection[tuple[OrderEvent, Sequence[int]]]) -> str:
     """Describe ranks that disagree on what comes next, or on its values. `found` has each event with its ranks."""
     if len({event[:2] for event, _ in found}) == 1 or all(event.priority for event, _ in found):
-        told = [(*json.loads(event.values), ranks) for event, ranks in found if event.values]
+        told: list[Any] = [(*json.loads(event.values), ranks) for event, ranks in found if event.values]
         for subject in dict.fromkeys(subject for values, _, _ in told for subject in values):
             holders: dict[str, list[int]] = {}
             for values, _, ranks in told:

@@ -1,6 +1,7 @@
 """Checks that ranks do the same things in the same order. A step that repeats the recorded order sends nothing."""
 
 import json
+from typing import Any
 
 from meshwright.base.errors import CommunicationError
 from meshwright.comm.communicator import ACTIVATIONS, Group
@@ -49,7 +50,7 @@ def agree_on_event(order: RecordedOrder, event: OrderEvent, *, always: bool = Fa
 
 def _first_event(order: RecordedOrder, texts: dict[str, list[int]]) -> OrderEvent:
     """Return the event that goes first among those that the ranks have told, or raise if they cannot wait for it."""
-    found = [(*json.loads(text), ranks) for text, ranks in sorted(texts.items(), key=lambda pair: pair[1])]
+    found: list[Any] = [(*json.loads(text), ranks) for text, ranks in sorted(texts.items(), key=lambda pair: pair[1])]
     positions, events = {position for position, _, _ in found}, [OrderEvent(*event) for _, event, _ in found]
     if len(positions) == len({event.values for event in events}) == 1 and all(event.priority for event in events):
         return min(events, key=lambda event: (event.priority, event))

@@ -120,7 +120,7 @@ class Kernels(TorchDispatchMode):
 @pytest.mark.usefixtures("native")
 @pytest.mark.parametrize("wrap", [mw.fully_shard, mw.parallelize])
 def test_a_unit_takes_three_calls_and_as_many_kernels_on_512_ranks_as_on_2(wrap, monkeypatch):
-    monkeypatch.setattr("meshwright.parallel.fsdp.autograd._equals_shard", lambda *_: True)  # No values arrive.
+    monkeypatch.setattr("meshwright.parallel.fsdp.autograd.equals_shard", lambda *_: True)  # No values arrive.
 
     def steady_step(ranks):
         model = Stack(
