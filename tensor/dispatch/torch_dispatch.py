@@ -74,7 +74,9 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if decision.simple:
         shard = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
         if decision.is_view:
-            return _view(decision, operands[0], local_args[0], shard, decision.simple, 0)
+            base = operands[0]
+            aliases = aliases_of_view(base, base._local, base._spec.layout, shard)
+            return wrap_view(base, shard, decision.simple, aliases, base._offset + decision.offsets[0])
         return wrap(shard, decision.simple)
     return _run(op, args, kwargs, decision, operands, rank)
 
@@ -100,10 +102,8 @@ def _run(
     local_kwargs = dict(zip(kwargs, _substitute(kwargs.values(), supply), strict=True)) if kwargs else kwargs
     result = decision.kernel(local_args, local_kwargs, rank) if decision.kernel else op(*local_args, **local_kwargs)
 
-    if decision.written:
-        _write_back(op, decision, operands, shards)
+    targets = _write_back(op, decision, operands, shards) if decision.written else {}
     results = as_list(result)
-    targets = {id(shards[j]): operands[j] for j in decision.written}
     if decision.reduce_now:
         partial_values = [results[i] for i in decision.reduce_now]
         reduced = execute(list(decision.reduce_now.values()), partial_values, tag=ImplicitTag(op))
@@ -165,8 +165,13 @@ def _spec(decision: ShardingDecision, number: int, result: torch.Tensor) -> Spec
     return spec or spec_for(tuple(result.shape), result.stride(), decision.replicated, decision.own_batches)
 
 
-def _write_back(op: Operator, decision: ShardingDecision, operands: list[Any], shards: list[torch.Tensor]) -> None:
+def _write_back(
+    op: Operator, decision: ShardingDecision, operands: list[Any], shards: list[torch.Tensor]
+) -> dict[int, torch.Tensor]:
+    """Finish an operator's writes. Return each written operand by the id of the shard that the operator was given."""
+    targets = {}
     for i, write_back in decision.written.items():
+        targets[id(shards[i])] = operands[i]
         if not isinstance(target := operands[i], DistTensor):
             continue
         if decision.outputs is None and shards[i].shape != target._spec.shape:
@@ -176,6 +181,7 @@ def _write_back(op: Operator, decision: ShardingDecision, operands: list[Any], s
         elif write_back:
             execute([write_back], [shards[i]], [target._local], ImplicitTag(op))
         record_write(target, op)
+    return targets
 
 
 def _view(
