@@ -189,6 +189,11 @@ def is_about_missing_memory(error: RuntimeError) -> bool:
     return any(text in str(error) for text in ("its data is not allocated yet", "Cannot access data pointer of Tensor"))
 
 
+def is_about_detached_base(error: RuntimeError) -> bool:
+    """Return whether autograd has replayed a subclass's view on a base that `detach_` took out of the graph."""
+    return str(error).startswith("new_fn INTERNAL ASSERT FAILED")
+
+
 @contextmanager
 def with_dispatch() -> Iterator[None]:
     """Let operators reach `__torch_dispatch__` again. `torch.tensor` turns that off while it reads a list."""

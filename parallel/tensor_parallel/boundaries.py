@@ -39,7 +39,7 @@ def _shared_input(x: DistTensor) -> Tensor:
     layout, tracked = _replicated_over_tp(x._spec.layout), torch.is_grad_enabled() and x.requires_grad
     if layout == x._spec.layout and not tracked:
         return x
-    state, (seen, shared) = (write_count(x), tracked), vars(x).get(_CACHE, (None, x))
+    state, (seen, shared) = (write_count(x), x._spec, tracked), vars(x).get(_CACHE, (None, x))
     if seen != state:
         shared = _ReduceGradient.apply(x) if layout == x._spec.layout else reshard(x, layout, _INPUT)
         # A leaf outlives the step, and so would its cached copy.

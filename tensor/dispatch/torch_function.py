@@ -75,6 +75,11 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
         with torch_compat.without_torch_function():
             return function(*args, **kwargs)
     except RuntimeError as error:
+        if torch_compat.is_about_detached_base(error):
+            raise UnsupportedError(
+                "This view's base was detached in place and then written to, which autograd cannot follow for a "
+                "DistTensor. Take the view again, or use `x = x.detach()`."
+            ) from error
         if not torch_compat.is_about_missing_memory(error):
             raise
         raise needs_memory(getattr(function, "__name__", str(function))) from error

@@ -55,6 +55,9 @@ WRITES = {
     "clamp_": lambda x, y, d: x.clamp_(min=1.5),
     "copy_": lambda x, y, d: x.copy_(y * 2),
     "assign": lambda x, y, d: x.__setitem__(-1, 5) or x,
+    "put": lambda x, y, d: x.__setitem__(torch.tensor([0, -1])[: len(x)], 6) or x,
+    "through_data": lambda x, y, d: x.data.add_(2) is None or x,
+    "out": lambda x, y, d: torch.neg(y.detach().expand(x.shape) * 1, out=x.detach()) is None or x,
     "fill_diagonal_": lambda x, y, d: x.fill_diagonal_(7, wrap=bool(d)),
 }
 SHAPE_CHANGES = {
@@ -63,6 +66,7 @@ SHAPE_CHANGES = {
     "unsqueeze_": lambda x, y, d: x.unsqueeze_(d),
     "t_": lambda x, y, d: x.t_(),
     "transpose_": lambda x, y, d: x.transpose_(d, -1),
+    "detach_": lambda x, y, d: x.detach_(),
     "as_strided_": lambda x, y, d: x.as_strided_(x.shape[::-1], x.stride()[::-1]),
 }
 # Autograd does not follow these, in torch either, so they are drawn only for programs without gradients.
@@ -71,7 +75,6 @@ REBINDINGS = {
     "grow_": lambda x, y, d: x.resize_(2, x.numel()).fill_(4),
     "set_": lambda x, y, d: x.set_(y),
     "data": lambda x, y, d: setattr(x, "data", y) or x,
-    "detach_": lambda x, y, d: x.detach_(),
     "foreach_": lambda x, y, d: torch._foreach_add_([x[::2], x[1::2]], [1, 2]) and x,
 }
 STEPS = VIEWS | NEW_VALUES | WRITES | SHAPE_CHANGES | REBINDINGS
@@ -89,11 +92,13 @@ def run(program, leaves):
         alike = [y for y in values if y.shape == x.shape[x.ndim - y.ndim :]]
         if type(x) is torch.Tensor and (((name in WRITES or name == "foreach_") and overlaps(x)) or x.numel() > 200):
             raise RuntimeError("torch leaves the result of such a write undefined.")
+        if type(x) is torch.Tensor and name == "detach_" and x.requires_grad and any(y._base is x for y in values):
+            raise RuntimeError("A DistTensor refuses to use these views after a write.")
         result = STEPS[name](x, alike[second % len(alike)], dim % max(x.ndim, 1))
         values += [] if result is x or not isinstance(result, torch.Tensor) else [result]
     if leaves[0].requires_grad:
         sum((value * numbered(value.shape)).sum() for value in values).backward()
-    return [*(value.detach() for value in values), *(leaf.grad for leaf in leaves if leaf.requires_grad)]
+    return [*(value.detach() for value in values), *(leaf.grad for leaf in leaves if leaf.grad is not None)]
 
 
 def steps(kinds):

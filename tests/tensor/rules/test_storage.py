@@ -96,7 +96,10 @@ def test_bad_calls_name_their_cause(x):
     row = x.requires_grad_()[0]
     with torch.no_grad(), pytest.raises(mw.UnsupportedError, match="leaf that requires grad"):
         x.t_()
-    row.retain_grad()
+    first = (base := row * 2)[:1]
+    base.detach_().add_(1)
+    with pytest.raises(mw.UnsupportedError, match="detached in place"):
+        first * 2
     kept = (row * 2)[None]
     kept.retain_grad()
     with pytest.raises(mw.UnsupportedError, match="retain_grad"):
