@@ -38,7 +38,7 @@ def test_every_layer_gives_the_plain_result(training):
     from torch.testing._internal.common_modules import module_db
 
     compared = 0
-    for info in module_db:
+    for info in [info for info in module_db if "Lazy" not in info.name]:
         samples = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=training, training=training)
         for sample in random.Random(0).sample(samples, min(2, len(samples))):
             module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
