@@ -177,6 +177,11 @@ def nothing_records() -> bool:
     return not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0)
 
 
+def forward_mode_level() -> int:
+    """Return the open level of forward-mode autograd, or -1. All threads of a process share it."""
+    return forward_ad._current_level
+
+
 def in_forward_mode() -> bool:
     """Return whether forward-mode autograd is on, and sees the operators that run now. Inside dispatch it does not."""
     return forward_ad._current_level >= 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from meshwright.base.errors import CommunicationError, blame
+from meshwright.base import torch_compat
+from meshwright.base.errors import CommunicationError, UnsupportedError, blame
 from meshwright.base.integers import integer
 from meshwright.base.limits import SIMULATED_RANKS
 from meshwright.comm.communicator import CPU, CollectiveCall, Communicator, Group, Message, Tag, Wait
@@ -137,6 +138,7 @@ class _SimulatedRank(Communicator):
 
     def _main(self, fn: Callable[..., Any], args: Any) -> None:
         this_thread.simulated = self
+        self._callers_level = torch_compat.forward_mode_level()
         try:
             # On an accelerator, backward would otherwise move to a thread that all ranks share.
             with torch.autograd.set_multithreading_enabled(False):
@@ -167,6 +169,11 @@ class _SimulatedRank(Communicator):
 
         def wait() -> None:
             if not call.done and not self.cancelled:
+                if torch_compat.forward_mode_level() > self._callers_level:
+                    raise UnsupportedError(
+                        "Simulated ranks cannot communicate inside jvp or forward-mode autograd, of which torch has "
+                        "one level for the whole process. Use mw.launch."
+                    )
                 self.awaited = call
                 self._paused.release()
                 self._resume.acquire()

@@ -120,6 +120,12 @@ def dual_linear(place):
         return tuple(forward_ad.unpack_dual(F.linear(x, place(values(3, 2)).T).softmax(0)))
 
 
+def test_simulated_ranks_cannot_share_forward_mode():
+    with pytest.raises(mw.UnsupportedError, match="one level for the whole process"):
+        mw.simulate(lambda: compare({"dual": dual_linear}, 2), 2)
+    torch.testing.assert_close(dual_linear(torch.clone), mw.simulate(dual_linear, 2, torch.clone)[0])
+
+
 def on_real_processes():
     """Simulated ranks would share torch's one level of forward-mode autograd, and have no process group."""
     jvp = lambda place: torch.func.jvp(lambda x: (x @ x.T).mean(0), (place(values(5, 3)),), (place(values(5, 3)),))  # noqa: E731
