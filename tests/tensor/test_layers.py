@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ def test_every_layer_gives_the_plain_result(training):
             state = torch.get_rng_state()
             expected = run(copy.deepcopy(module), arguments, torch.clone)
             if torch.equal(state, torch.get_rng_state()):  # Random values differ from plain torch's.
-                found = mw.simulate(run, 2, module, arguments, by_rows)[0]
+                found = mw.simulate(partial(run, arguments=arguments, place=by_rows), 2, module)[0]
                 torch.testing.assert_close(found, expected, equal_nan=True, msg=f"{info.name}: {{}}".format)
                 compared += 1
     assert compared > 150
