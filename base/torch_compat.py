@@ -1,12 +1,13 @@
 """Holds every use of a private name of torch, each with the reason why no public name serves."""
 
 import traceback
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
@@ -267,9 +268,18 @@ CALL_WITH_HOOKS = "_call_impl"
 """This method of a module runs its forward hooks around its forward. `__call__` cannot be replaced on one object."""
 
 
-def forward_hooks(module: torch.nn.Module) -> tuple[Collection[Callable[..., Any]], Collection[Callable[..., Any]]]:
-    """Return a module's forward pre-hooks and its forward hooks, which nothing public lists."""
-    return module._forward_pre_hooks.values(), module._forward_hooks.values()
+def has_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def release_parameters(module: torch.nn.Module) -> None:
+    """Drop the references to its parameters that a layer of torch keeps, since `swap_tensors` allows none."""
+    if isinstance(module, torch.nn.RNNBase):
+        # A reference that is dead makes it look its weights up again.
+        vars(module)["_flat_weight_refs"] = [weakref.ref(torch.empty(0)) for _ in module._flat_weight_refs]
+    for name, x in vars(module).items() if module._forward_pre_hooks else ():
+        if isinstance(x, torch.Tensor) and x.grad_fn:  # The hooks of `weight_norm` and `prune` compute it anew.
+            vars(module)[name] = x.detach()
 
 
 # A module's dicts of parameters and of children. `parameters()` takes 20 times as long, and leaves out ties and None.
@@ -303,6 +313,19 @@ def set_gradient_hook(tensor: torch.Tensor, key: str, hook: Callable[[torch.Tens
     if hooks is None:
         hooks = tensor._backward_hooks = OrderedDict()
     hooks[key] = hook
+
+
+def skip_hooks_without_gradient(tensor: torch.Tensor) -> None:
+    """Keep a leaf's hooks from being called with None, as they are if a node that lists the leaf has no gradient."""
+    with without_torch_function():
+        hooks = tensor._backward_hooks or {}
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "func", None) is not _unless_none:
+            hooks[key] = partial(_unless_none, hook)
+
+
+def _unless_none(hook: Callable[[torch.Tensor], Any], grad: torch.Tensor | None) -> Any:
+    return None if grad is None else hook(grad)
 
 
 def in_functional_call() -> bool:

@@ -148,6 +148,15 @@ def _check_call(function: str, model: nn.Module, mesh: Mesh) -> None:
     check_mesh(mesh)
     if communicator().rank not in mesh:
         raise LayoutError(f"{function} was called on rank {communicator().rank}, which is not in {mesh}.")
+    places: dict[object, str] = {}
+    for name, x in model.named_parameters():
+        is_dense = type(x) is nn.Parameter and x.layout == torch.strided and x.numel() and not x.is_meta
+        if is_dense and (first := places.setdefault((x.device, x.data_ptr()), name)) != name:
+            warnings.warn(
+                f'The parameters "{first}" and "{name}" share their memory, but their shards will be trained apart. '
+                "Tie them as one parameter, by `a.weight = b.weight`.",
+                stacklevel=3,
+            )
 
 
 def _best_mesh(model: nn.Module, **workload: Any) -> tuple[Mesh, bool, bool]:

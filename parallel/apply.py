@@ -1,16 +1,13 @@
 """Carries out a `Strategy` on a model, in place. It decides nothing."""
 
-from functools import partial
-
 from torch import nn
 
 from meshwright.base import torch_compat
-from meshwright.parallel.contexts import generate_unevenly
 from meshwright.parallel.first_rank import take_first_ranks_seed, warn_of_own_seeds
 from meshwright.parallel.forward_wrapper import wrap_method
+from meshwright.parallel.fsdp.unsharded_parameters import watch_optimizers
 from meshwright.parallel.meta_init import Device, device_for_meta_tensors
 from meshwright.parallel.model_adapter import ModelAdapter
-from meshwright.parallel.split_input import ModelInputs
 from meshwright.parallel.strategy import Strategy
 from meshwright.parallel.wrapped_model import WrappedModel, require_same_model
 from meshwright.tensor.dist_tensor import DistTensor
@@ -27,6 +24,7 @@ def apply(model: nn.Module, strategy: Strategy, adapter: ModelAdapter, device: D
     require_same_model(model, strategy, modules, "All must build the same model.")
     if strategy.own_batches:
         warn_of_own_seeds(strategy.mesh)
+        watch_optimizers()
     devices = [device if x.is_meta else x.device for x in model.parameters() if not isinstance(x, DistTensor)]
     take_first_ranks_seed(strategy.mesh, devices)
 
@@ -34,6 +32,3 @@ def apply(model: nn.Module, strategy: Strategy, adapter: ModelAdapter, device: D
     wrapped.shard_and_wrap(device, modules)
     adapter.prepare(model, strategy)
     wrap_method(model, torch_compat.CALL_WITH_HOOKS, wrapped)
-    if callable(generate := getattr(model, "generate", None)) and not isinstance(generate, nn.Module):
-        wrapper = partial(ModelInputs.generate, wrapped.inputs) if wrapped.inputs else generate_unevenly
-        wrap_method(model, "generate", partial(wrapper, model))

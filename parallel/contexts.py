@@ -7,10 +7,9 @@ from typing import Any
 from torch import nn
 
 from meshwright.base.errors import LayoutError, UnsupportedError
-from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrappers_of
+from meshwright.parallel.forward_wrapper import wrappers_of
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.unit import Unit
-from meshwright.parallel.wrapped_model import adopt_changes
 
 
 @contextmanager
@@ -71,7 +70,8 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
     if prefetcher.uneven:
         yield
         return
-    adopt_changes(model)
+    if owner := _units(model)[0].owner:
+        owner.adopt_changes()
     prefetcher.start_uneven()
     try:
         yield
@@ -80,15 +80,13 @@ def uneven_calls(model: nn.Module) -> Iterator[None]:
         prefetcher.uneven = None
 
 
-def generate_unevenly(model: nn.Module, generate: Method, args: Args, kwargs: Kwargs) -> Any:
-    """Run `generate` under `uneven_calls`, since one rank's sequences may end before another's."""
-    with uneven_calls(model):
-        return generate(*args, **kwargs)
+def _units(model: nn.Module) -> list[Unit]:
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    wrappers = (wrapper for module in modules for name in list(vars(module)) for wrapper in wrappers_of(module, name))
+    return [unit for unit in wrappers if isinstance(unit, Unit)]
 
 
 def _prefetchers(function: str, model: nn.Module) -> list[Prefetcher]:
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    wrappers = (wrapper for module in modules for name in list(vars(module)) for wrapper in wrappers_of(module, name))
-    if not (found := list(dict.fromkeys(unit.prefetcher for unit in wrappers if isinstance(unit, Unit)))):
+    if not (found := list(dict.fromkeys(unit.prefetcher for unit in _units(model)))):
         raise LayoutError(f"{function} takes a model that fully_shard or parallelize has wrapped.")
     return found

@@ -6,6 +6,7 @@ their clean-up on Ctrl-C.
 
 import functools
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -31,9 +32,18 @@ class WrappedMethod:
     def __init__(self, method: Method, wrapper: Wrapper) -> None:
         functools.update_wrapper(self, method, updated=())
         self.method, self.wrapper = method, wrapper
+        self.class_method: str | None = None
+        """If the method is that of its module's class, this is its name."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.wrapper(self.method, args, kwargs)
+        return self.wrapper(self.current() if self.class_method else self.method, args, kwargs)
+
+    def current(self) -> Method:
+        """Return the method. Libraries patch classes and swap them, so a class's method is looked up at each call."""
+        if not self.class_method:
+            return self.method
+        module = self.method.__self__  # type: ignore[attr-defined]
+        return getattr(type(module), self.class_method).__get__(module)
 
     def __getstate__(self) -> dict[str, Any]:
         # A method's annotations may hold compiled code, which cannot be pickled.
@@ -45,7 +55,17 @@ keep_from_compiler(WrappedMethod.__call__)
 
 def wrap_method(module: nn.Module, name: str, wrapper: Wrapper) -> None:
     """Make the calls of one module's method go to `wrapper`, which runs outside any wrappers that it already has."""
-    vars(module)[name] = WrappedMethod(getattr(module, name), wrapper)
+    wrapped = WrappedMethod(method := getattr(module, name), wrapper)
+    if name not in vars(module) and isinstance(method, MethodType) and method.__self__ is module:
+        wrapped.class_method = name
+    vars(module)[name] = wrapped
+
+
+def unwrapped(method: Any) -> Any:
+    """Return a method without its wrappers."""
+    while isinstance(method, WrappedMethod):
+        method = method.current()
+    return method
 
 
 def wrappers_of(module: nn.Module, name: str) -> Iterator[Wrapper]:

@@ -59,10 +59,12 @@ def _float32_on_purpose(model: nn.Module, adapter: ModelAdapter) -> set[Tensor]:
         for name, x in module.named_parameters()
         if fnmatchcase(f".{name}.", f"*.{pattern}.*")
     }
-    sizes = [(x.numel(), x.dtype.is_floating_point and x.dtype.itemsize < 4) for x in model.parameters()]
-    if 2 * sum(size for size, narrow in sizes if narrow) > sum(size for size, _ in sizes):
+    narrow = [x for x in model.parameters() if x.dtype.is_floating_point and x.dtype.itemsize < 4]
+    if 2 * sum(x.numel() for x in narrow) > sum(x.numel() for x in model.parameters()):
+        # Beside a frozen model, float32 is how adapters are stored for training, and not how they must be computed.
+        trains = any(x.requires_grad for x in narrow)
         for module in model.modules():
-            own = [x for x in module.parameters(recurse=False) if x.dtype == torch.float32]
+            own = [x for x in module.parameters(recurse=False) if trains or not x.requires_grad]
             # Nothing would cast the other operand of a float32 matrix that the model's own code multiplies.
             found.update(own if _is_torchs(module) or all(x.ndim < 2 for x in own) else ())
     return {x for x in found if x.dtype == torch.float32}

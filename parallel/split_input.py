@@ -1,7 +1,8 @@
 """What happens where a model under `parallelize` is entered: ranks compare their arguments, and split the batch."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from meshwright.parallel.containers import replaced, substituted, tensor_paths
 from meshwright.parallel.data import with_split_sequence
 from meshwright.parallel.first_rank import take_first_ranks_seed
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, refuse_function_transform
-from meshwright.parallel.input_check import require_same_arguments
+from meshwright.parallel.input_check import KEY, require_same_arguments
 from meshwright.placement.layout import Layout
 from meshwright.tensor.convert import distribute
 from meshwright.tensor.dist_tensor import DistTensor, write_count
@@ -30,12 +31,27 @@ class ModelInputs:
     is_generating: bool = False
     _compared: set[bool] = field(default_factory=set)
     """The values that `torch.is_grad_enabled()` has had in the calls so far."""
+    _outer: dict[str, Any] = field(default_factory=dict)
+    """The arguments of the methods that are running, such as a `training_step`, by what an error calls them."""
+
+    @contextmanager
+    def inside(self, name: str, names: Sequence[str], args: Args, kwargs: Kwargs) -> Iterator[None]:
+        """Enclose a method whose arguments are compared only if it goes on to call the model."""
+        outer, self._outer = self._outer, self._outer | _by_name(name, names, args, kwargs)
+        try:
+            yield
+        finally:
+            self._outer = outer
 
     def compare(self, name: str, names: Sequence[str], args: Args, kwargs: Kwargs, *, may_wait: bool = False) -> None:
         """Raise if the ranks' arguments differ. A first call reads an accelerator's tensors, for a better error."""
         if self.layout.mesh.size > 1:
             may_wait |= torch.is_grad_enabled() not in self._compared
-            arguments = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)} | kwargs
+            arguments, outer = _by_name(name, names, args, kwargs), self._outer
+            if outer and _has_dist_tensor(arguments) and not _has_dist_tensor(outer):
+                # The method has been given each rank's own share, and has joined the shares.
+                outer = {key: value for key, value in outer.items() if isinstance(value, int | float | str)}
+            arguments |= outer
             with torch_compat.hidden_from_checkpoints():
                 require_same_arguments(name, arguments, self.layout.mesh.ranks, may_wait=may_wait)
             self._compared.add(torch.is_grad_enabled())
@@ -86,7 +102,7 @@ class SplitInput:
             output = self._run_split(forward, args, kwargs) if self._was_entered_here else forward(*args, **kwargs)
         finally:
             inputs.is_entered = False
-        if self.is_root and inputs.is_generating and isinstance(getattr(output, "logits", None), DistTensor):
+        if inputs.is_generating and isinstance(getattr(output, "logits", None), DistTensor):
             output.logits = output.logits.full()
         return output
 
@@ -120,7 +136,34 @@ class SplitInput:
         return reshard(main, layout) if isinstance(main, DistTensor) else distribute(main, layout)
 
 
+@dataclass(eq=False)
+class CompareInputs:
+    """A wrapper of a module without parameters, such as a loss. It may be used on a rank's own plain tensors."""
+
+    inputs: ModelInputs
+    name: str
+    argument_names: Sequence[str]
+
+    def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+        if not (self.inputs.is_entered or torch_compat.in_backward()) and _has_dist_tensor((args, kwargs)):
+            self.inputs.compare(self.name, self.argument_names, args, kwargs)
+        return forward(*args, **kwargs)
+
+
+def _by_name(method: str, names: Sequence[str], args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    """Return a call's arguments by the words for them in an error."""
+    arguments = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)} | kwargs
+    return {f"the batch, in the argument {name}{KEY} of {method}": value for name, value in arguments.items()}
+
+
+def _has_dist_tensor(value: Any) -> bool:
+    return any(isinstance(x, DistTensor) for _, x in tensor_paths(value))
+
+
 def argument_names(method: Method) -> Sequence[str]:
     """Return the names of a method's arguments, without `*args` and `**kwargs`."""
-    found = inspect.signature(method).parameters.values()
+    try:
+        found = inspect.signature(method).parameters.values()
+    except ValueError:  # A function of C has none.
+        return []
     return [x.name for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]

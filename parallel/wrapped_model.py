@@ -11,6 +11,8 @@ from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
 from meshwright.comm.agreement import require_same
 from meshwright.comm.fingerprint import digest
+from meshwright.parallel.blocks import named_parameters
+from meshwright.parallel.entry_points import EntryPoints
 from meshwright.parallel.expert_parallel.experts import run_local_experts
 from meshwright.parallel.first_rank import take_first_ranks_buffers
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method, wrappers_of
@@ -18,13 +20,13 @@ from meshwright.parallel.fsdp.attach import ModelUnits
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.shard import shard_parameters
+from meshwright.parallel.fsdp.shard_use import InsideModel
 from meshwright.parallel.fsdp.unit import Unit
 from meshwright.parallel.infer import infer_changed
 from meshwright.parallel.meta_init import RequireValues, device_for_meta_tensors, materialize, uninitialized_names
-from meshwright.parallel.methods import makes_tensors, only_with_tensors
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.snapshot import Snapshot
-from meshwright.parallel.split_input import ModelInputs, SplitInput, argument_names
+from meshwright.parallel.split_input import ModelInputs
 from meshwright.parallel.strategy import Strategy
 from meshwright.parallel.tensor_parallel.boundaries import column_parallel, row_parallel
 from meshwright.tensor.dist_tensor import DistTensor
@@ -36,23 +38,31 @@ class WrappedModel:
     def __init__(self, model: nn.Module, strategy: Strategy, adapter: ModelAdapter) -> None:
         self.model, self.strategy, self.adapter = model, strategy, adapter
         gathers = strategy.own_batches or any(x.sharded != x.unsharded for x in strategy.parameters())
-        prefetcher = Prefetcher(type(model).__name__, strategy.mesh, strategy.own_batches, gathers)
-        self.units = ModelUnits(prefetcher, self.adopt_changes)
+        name, mesh = type(model).__name__, strategy.mesh
+        self.units = ModelUnits(Prefetcher(name, mesh, strategy.own_batches, gathers, strategy.compute_dtype), self)
         self.inputs = None if strategy.input_layout is None else ModelInputs(strategy.input_layout)
         self.parameters: list[ShardedParam] = []
         self._nested: list[WrappedModel] = []
         """These are the parts of the model that were wrapped on their own."""
         self._snapshot = Snapshot(model)
+        self._entered: set[Unit] = set()
+        """The model has been entered at these since it was last compared with the snapshot."""
 
     def __call__(self, call: Method, args: Args, kwargs: Kwargs) -> Any:
-        hooks_had_unit = (self.model, torch_compat.CALL_WITH_HOOKS) in self.units.by_method
         is_current = self.adopt_changes()
-        if not hooks_had_unit and (unit := self.units.by_method.get((self.model, torch_compat.CALL_WITH_HOOKS))):
-            return unit(call, args, kwargs)
-        output = call(*args, **kwargs)
-        if is_current and self.strategy.own_batches and torch.is_grad_enabled() and not self._snapshot.is_current():
+        if not self.strategy.own_batches:
+            return call(*args, **kwargs)
+        with self._inside().active():  # For the model's own hooks.
+            output = call(*args, **kwargs)
+        if is_current and torch.is_grad_enabled() and not self._snapshot.is_current():
             self._refuse_parameters_from_forward()
         return output
+
+    def enter(self, unit: Unit) -> None:
+        """Look for changes, unless this unit is just the next of several that are being called one after another."""
+        if unit.is_root or unit in self._entered or not self._entered or self._snapshot.has_seen_assignments():
+            self.adopt_changes()
+        self._entered.add(unit)
 
     def shard_and_wrap(self, device: torch.device, new: list[nn.Module]) -> None:
         """Carry out the strategy. Of the modules, only those that are `new` have not been through this before."""
@@ -64,8 +74,7 @@ class WrappedModel:
         names = [*(parameter.name for parameter in self.parameters), *dict(model.named_buffers())]
         if without_values := uninitialized_names(model, names):
             wrap_method(model, "forward", RequireValues(model, without_values))
-        for module, method in self.units.by_method:
-            self._wrap_entry(module, method)
+        self._entry_points().wrap(model)
         self._snapshot = Snapshot(model)
 
     def adopt_changes(self) -> bool:
@@ -75,6 +84,7 @@ class WrappedModel:
         """
         if self.units.prefetcher.depth or torch_compat.in_backward():
             return False
+        self._entered.clear()
         if not self._snapshot.is_current():
             if torch_compat.in_functional_call() or not all(
                 isinstance(x, nn.Parameter) for x in self.model.parameters()
@@ -84,10 +94,9 @@ class WrappedModel:
             with torch.inference_mode(False), torch_compat.hidden_from_checkpoints():
                 self._adopt()
         for wrapped in (*self._nested, self):
-            wrapped.units.follow_hooks()
             for module in wrapped.units.replaced_forwards():
                 wrap_method(module, "forward", wrapped.units.by_method[module, "forward"])
-                wrapped._wrap_entry(module, "forward")
+                wrapped._entry_points().split_input(module, "forward")
         return True
 
     def _adopt(self) -> None:
@@ -101,8 +110,6 @@ class WrappedModel:
         new = [module for module in model.modules() if module not in names]
         require_same_model(model, strategy, new, "All must change the model in the same way, before the same call.")
         self.strategy = strategy
-        if strategy.own_batches:
-            _gather_derived_buffers(model)
         self.shard_and_wrap(device_for_meta_tensors(model, None), new)
 
     def _attach_units(self) -> None:
@@ -121,18 +128,11 @@ class WrappedModel:
             inner = {module for other in wrapped._nested for module in other.model.modules()}
             wrapped.units.attach(wrapped.model, wrapped.strategy, wrapped.parameters, inner)
 
-    def _wrap_entry(self, module: nn.Module, method: str) -> None:
-        """Make a method that has a unit split its main input, unless each rank has its own batch."""
-        if method == torch_compat.CALL_WITH_HOOKS:
-            return
-        wrappers, unit = list(wrappers_of(module, method)), self.units.by_method[module, method]
-        if split := next((x for x in wrappers if isinstance(x, SplitInput)), None):
-            split.inputs, split.name = self.inputs or split.inputs, unit.name
-        elif self.inputs:
-            names = argument_names(getattr(module, method)), self.adapter.main_input_names(module)
-            wrap_method(module, method, SplitInput(self.inputs, unit.name, *names, unit.is_root))
-        if method != "forward" and wrappers[0] is unit and not split and not makes_tensors(module, method):
-            wrap_method(module, method, only_with_tensors)
+    def _entry_points(self) -> EntryPoints:
+        return EntryPoints(self.units, self.inputs or self._inside(), self.strategy.compute_dtype, self.adapter)
+
+    def _inside(self) -> InsideModel:
+        return InsideModel(self.strategy.mesh, self.strategy.compute_dtype, in_forward=False)
 
     def _check_substitutes(self) -> None:
         if not self._snapshot.has_same_names():
@@ -145,6 +145,8 @@ class WrappedModel:
                 "With recompute=True, this model's backward would no longer find the tensors that stand in for its "
                 "parameters, as in functional_call. Leave recompute off."
             )
+        if self.inputs:
+            self.inputs.compare(f"{type(self.model).__name__}'s substitutes", (), (), named_parameters(self.model))
 
     def _refuse_parameters_from_forward(self) -> None:
         for name, x in self.model.named_parameters():
@@ -182,14 +184,6 @@ def _wrap_parallel_layers(model: nn.Module, strategy: Strategy) -> None:
             case "experts":
                 meshes = strategy.expert_mesh or strategy.mesh, strategy.mesh
                 wrap_method(module, "forward", partial(run_local_experts, module, *meshes))
-
-
-def _gather_derived_buffers(model: nn.Module) -> None:
-    """Make buffers plain that were computed from shards, such as a pruning mask, since they will meet plain tensors."""
-    for module in model.modules():
-        for name, x in list(module.named_buffers(recurse=False)):
-            if isinstance(x, DistTensor) and x._spec.own_batches:
-                torch_compat.set_tensor(module, name, x.full().detach())
 
 
 def require_same_model(model: nn.Module, strategy: Strategy, new: Sequence[nn.Module], remedy: str) -> None:

@@ -1,6 +1,6 @@
 """Puts a `Unit` around each method of a model's modules that may need unsharded parameters."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.parallel.blocks import is_callable, parameters_below
-from meshwright.parallel.forward_wrapper import wrap_method, wrappers_of
+from meshwright.parallel.forward_wrapper import WrappedMethod, wrap_method, wrappers_of
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
-from meshwright.parallel.fsdp.unit import Unit
-from meshwright.parallel.methods import hook_computes_with, parameter_methods
+from meshwright.parallel.fsdp.unit import Owner, Unit
+from meshwright.parallel.methods import own_methods
 from meshwright.parallel.strategy import Strategy
 
 
@@ -24,11 +24,11 @@ class ModelUnits:
     """
 
     prefetcher: Prefetcher
-    before_pass: Callable[[], object]
+    owner: Owner
     prefix: str | None = None
     """If the model is part of another that is wrapped on the same mesh, this is its name there."""
     by_method: dict[tuple[nn.Module, str], Unit] = field(default_factory=dict)
-    _planned: list[nn.Module] = field(default_factory=list)
+    _callable: list[nn.Module] = field(default_factory=list)
 
     def attach(
         self, model: nn.Module, strategy: Strategy, sharded: Sequence[ShardedParam], nested: Collection[nn.Module]
@@ -51,7 +51,7 @@ class ModelUnits:
                 name=f'{type(module).__name__} "{path}"' if path else type(module).__name__,
                 parameters=own,
                 prefetcher=self.prefetcher,
-                before_pass=self.before_pass,
+                owner=self.owner,
                 is_root=not name and self.prefix is None,
                 reshard_after_forward=plan.reshard_after_forward,
                 is_recomputed=plan.recompute or (strategy.model_recomputes and plan is not root),
@@ -69,42 +69,24 @@ class ModelUnits:
                 # A rank must be able to name, and to take part in, a gather that it has never made itself.
                 self.prefetcher.group(found.name, found.parameters)
                 self.prefetcher.group(found.name, [x for x in found.parameters if x not in roots])
-        self._planned = [module for module in planned if (module, "forward") in self.by_method]
-
-    def follow_hooks(self) -> None:
-        """Let forward hooks that have been added since get unsharded parameters, if they compute with them."""
-        for module in self._planned:
-            key = module, torch_compat.CALL_WITH_HOOKS
-            if key in self.by_method or not any(torch_compat.forward_hooks(module)):
-                continue
-            if _hooks_compute(module, unit := self.by_method[module, "forward"]):
-                self.by_method[key] = replace(unit)
-                wrap_method(*key, self.by_method[key])
+        self._callable = [module for module, method in self.by_method if method == "forward"]
 
     def replaced_forwards(self) -> list[nn.Module]:
-        """Return the strategy's units whose `forward` has been assigned to since it was wrapped."""
-        return [module for module in self._planned if next(wrappers_of(module, "forward"), None) is None]
+        """Return the modules whose `forward` has been assigned to since it was wrapped."""
+        return [module for module in self._callable if type(vars(module).get("forward")) is not WrappedMethod]
 
 
 def _units_for(module: nn.Module, unit: Unit, *, is_new: bool) -> Iterator[tuple[str, Unit]]:
     """Yield the names of the module's methods that need a unit, each with a unit like the given one."""
     if is_callable(module):
         yield "forward", unit
-        pre_hooks, _ = torch_compat.forward_hooks(module)
-        if (is_new and pre_hooks) or _unit_of(module, torch_compat.CALL_WITH_HOOKS) or _hooks_compute(module, unit):
+        # `spectral_norm` and its kin compute the weight in a pre-hook.
+        if (is_new and torch_compat.has_pre_hooks(module)) or _unit_of(module, torch_compat.CALL_WITH_HOOKS):
             yield torch_compat.CALL_WITH_HOOKS, replace(unit)
-    for method, usage in parameter_methods(module, _attributes(unit.parameters)):
-        read = [x for x in unit.parameters if not usage.reads.isdisjoint(_attributes([x]))]
-        yield method, replace(unit, name=f"{unit.name}.{method}", parameters=read, is_root=False, is_forward=False)
-
-
-def _hooks_compute(module: nn.Module, unit: Unit) -> bool:
-    names = _attributes(unit.parameters)
-    return any(hook_computes_with(hook, names) for hooks in torch_compat.forward_hooks(module) for hook in hooks)
-
-
-def _attributes(parameters: Sequence[ShardedParam]) -> set[str]:
-    return {attribute for parameter in parameters for _, attribute in parameter.slots}
+    for method, usage in own_methods(module):
+        read = [x for x in unit.parameters if any(attribute in usage.reads for _, attribute in x.slots)]
+        if read and not any(attribute in usage.writes for x in unit.parameters for _, attribute in x.slots):
+            yield method, replace(unit, name=f"{unit.name}.{method}", parameters=read, is_root=False, is_forward=False)
 
 
 def _unit_of(module: nn.Module, method: str) -> Unit | None:

@@ -15,12 +15,16 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
+from meshwright.comm.agreement import require_same
+from meshwright.comm.fingerprint import digest
 from meshwright.parallel.fsdp.collectives import GradReduction
 from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.writes import equals_shard, write_back, write_state
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.spec import spec_for
+
+_BETWEEN = "Do that between calls of the model."
 
 _OWN_ATTRIBUTES = frozenset([*DistTensor.__annotations__, "_is_param"])
 """Any other attribute of a shard was set by the user or a library."""
@@ -46,13 +50,14 @@ class UnshardedParams:
         return any(parameter.unsharded_layout != shard._spec.layout for parameter, shard in pairs)
 
     @contextmanager
-    def installed(self, *, thorough: bool, recomputed: bool) -> Iterator[Sequence[Tensor]]:
+    def installed(self, *, thorough: bool, recomputed: bool, in_forward: bool) -> Iterator[Sequence[Tensor]]:
         """Gather the parameters into the model. A write to them reaches the shards afterwards, or raises if it cannot.
 
         `thorough` allows a check for which the host must wait. `recomputed` says that backward will repeat the forward.
         """
         unsharded, parameters = self._gather(), self.group.parameters
         states = list(map(write_state, unsharded))
+        frozen = [whole for i, whole in enumerate(unsharded) if i not in self.trains]
         try:
             for parameter, whole in zip(parameters, unsharded, strict=True):
                 if attached := vars(parameter.shard).keys() - _OWN_ATTRIBUTES:
@@ -60,6 +65,10 @@ class UnshardedParams:
                 parameter.install(whole)
             yield unsharded
             replaced = [x.name for x, whole in zip(parameters, unsharded, strict=True) if not x.is_held_as(whole)]
+        except RuntimeError as error:
+            if "requires_grad flags of leaf" in str(error):
+                raise UnsupportedError(f"{self.group.name} freezes a parameter in its forward. {_BETWEEN}") from error
+            raise
         finally:
             for parameter in parameters:
                 parameter.install(parameter.shard)
@@ -67,10 +76,17 @@ class UnshardedParams:
             raise UnsupportedError(
                 f'{self.group.name} replaces the parameter "{replaced[0]}" in its forward. Replace it between calls.'
             )
+        if any(whole.requires_grad for whole in frozen):
+            raise UnsupportedError(f"{self.group.name} unfreezes a parameter in its forward. {_BETWEEN}")
         with torch_compat.hidden_from_checkpoints():
             for parameter, whole, state in zip(parameters, unsharded, states, strict=True):
+                vars(parameter.shard).update({name: x for name, x in vars(whole).items() if name[0] != "_"})
                 if write_state(whole) != state or not equals_shard(whole, parameter.shard, thorough):
-                    self._check_write(parameter, recomputed)
+                    if in_forward:
+                        self._check_write(parameter, recomputed)
+                    elif self.prefetcher.own_batches:
+                        subject = f'what {self.group.name} writes to "{parameter.name}"'
+                        require_same(digest([whole]), self.prefetcher.mesh.ranks, subject, "It must be equal.")
                     write_back(whole, state, parameter.shard)
                     self.written = True
 
@@ -115,6 +131,8 @@ class _WaitForReduction(torch.autograd.Function):
         params = ctx.params
         reduction, params.reduction = params.reduction, None
         grads = params.prefetcher.finish(reduction) if reduction else {}
+        for i in params.trains if len(grads) < len(params.trains) else ():
+            torch_compat.skip_hooks_without_gradient(params.shards[i])
         return None, *map(grads.get, range(len(params.shards)))
 
 

@@ -7,9 +7,10 @@ same record, so they prefetch the same ones, and a gather that turns out not to 
 Under `uneven_calls`, ranks may come to different events. Each takes part in the others' until its own has its turn.
 """
 
+import copy
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice, product
 
@@ -27,6 +28,7 @@ from meshwright.parallel.fsdp.collectives import AllGather, GradReduction, add_t
 from meshwright.parallel.fsdp.events import ACTIONS, Action, event_of, key_of, priority
 from meshwright.parallel.fsdp.first_step import FirstStepCheck
 from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
+from meshwright.parallel.fsdp.shard_use import InsideModel
 from meshwright.parallel.fsdp.uneven import UnevenCalls
 from meshwright.placement.mesh import Mesh
 
@@ -40,6 +42,7 @@ class Prefetcher:
     own_batches: bool
     gathers: bool
     """Whether a unit's call gets other tensors than the shards."""
+    compute_dtype: torch.dtype | None
     uneven: UnevenCalls | None = None
     """It is set while `uneven_calls` is active."""
     depth: int = 0
@@ -79,6 +82,12 @@ class Prefetcher:
         self._groups, self._events, self._partly_used = {}, {}, set()
         self._model_group = self.group(self.name, ())
 
+    def without_groups(self) -> "Prefetcher":
+        """Return a deep copy that refers to no parameter."""
+        twin = copy.copy(self)
+        twin.forget_groups()
+        return copy.deepcopy(twin)
+
     def group(self, name: str, parameters: Sequence[ShardedParam]) -> ParamGroup:
         """Return the one `ParamGroup` of these parameters of a unit."""
         if (key := (name, *parameters)) not in self._groups:
@@ -89,7 +98,7 @@ class Prefetcher:
         return self._groups[key]
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self, *, in_forward: bool) -> Iterator[None]:
         """Enclose a unit's call. The outermost call is a pass, unless backward is recomputing it."""
         outermost = not self.depth and not torch_compat.in_backward()
         if outermost:
@@ -99,9 +108,11 @@ class Prefetcher:
                 self.uneven.count_updates()
             else:
                 self._first_step.starts_forward()
+        inside = self.own_batches and not self.depth
         self.depth += 1
         try:
-            yield
+            with InsideModel(self.mesh, self.compute_dtype, in_forward).active() if inside else nullcontext():
+                yield
         finally:
             self.depth -= 1
         if outermost:
@@ -137,6 +148,7 @@ class Prefetcher:
     ) -> GradReduction | None:
         """Start to reduce a group's gradients, or add them to those that are deferred.
 
+        The caller gets the reduction if it must `finish` it and pass its gradients on.
         `accumulates` is false if backward wants them for something else than `.grad`, as under `autograd.grad`.
         """
         if any(grad is not None and grad.is_sparse for grad in grads.values()):
@@ -150,6 +162,9 @@ class Prefetcher:
         reduction = GradReduction(group, grads, self.own_batches)
         with self._recorded("reducing the gradients of", group, reduction.fingerprint + "?" * (not accumulates)):
             self._start_reduction(reduction)
+        if self.uneven and accumulates:
+            self.uneven.reductions.append(reduction)
+            return None
         return reduction
 
     def finish(self, reduction: GradReduction) -> dict[int, Tensor]:
@@ -178,7 +193,6 @@ class Prefetcher:
         assert self.uneven
         self.uneven.count_updates()
         self._agree("finished with", self._model_group)
-        add_to_grads(self.uneven.take_reductions())
 
     @contextmanager
     def _recorded(self, action: Action, group: ParamGroup, detail: str = "") -> Iterator[None]:
@@ -197,8 +211,7 @@ class Prefetcher:
         if self.uneven:
             event = self.uneven.with_updates(event._replace(priority=priority(action, group, self._in_backward)))
         while (first := self._agreed(event)) != event:
-            with self._buffers.activated():
-                self._take_part(first)
+            self._take_part(first)
             self._buffers.age()
 
     def _agreed(self, event: OrderEvent) -> OrderEvent:
@@ -311,11 +324,8 @@ class Prefetcher:
 
     def _end_pass(self) -> None:
         self._agree("ending a pass of", self._model_group)
-        backward = self._in_backward
-        self._count_pass(forward=not backward)
+        self._count_pass(forward=not self._in_backward)
         self._reset()
-        if self.uneven and backward:
-            add_to_grads(self.uneven.take_reductions())
 
     def _count_pass(self, *, forward: bool) -> None:
         """Do what all ranks must do when a pass ends, also those whose pass it is not."""
@@ -323,6 +333,9 @@ class Prefetcher:
         reduced = self._has_reduced
         self._finish_all()
         self._first_step.ends_pass(forward=forward, reduced=reduced)
+        # All ranks add the same gradients at the same event, so hooks see whole sums and may communicate.
+        if self.uneven and not forward:
+            add_to_grads(self.uneven.take_reductions())
 
     def _reset(self) -> None:
         """Finish all communication that is in flight, as after a pass that raised, and forget the pass."""

@@ -28,6 +28,7 @@ def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Te
     """
     slots: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
+        torch_compat.release_parameters(module)
         for attribute, x in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False):
             slots[x].append((module, attribute))
     parameters, found = named_parameters(model), []
@@ -61,7 +62,11 @@ def _swapped(parameter: Tensor, shard: DistTensor) -> DistTensor:
     grad, attach_hooks = None if parameter.is_meta else parameter.grad, torch_compat.take_gradient_hooks(parameter)
     new: Any = nn.Parameter(shard, parameter.requires_grad)
     new._aliases.uninitialized = shard._aliases.uninitialized
-    new.__dict__.update({name: value for name, value in parameter.__dict__.items() if name not in new.__dict__})
+    # A subclass of Parameter cannot stay, but what it says of its instances can.
+    classes = [base for base in type(parameter).__mro__ if issubclass(base, nn.Parameter) and base is not nn.Parameter]
+    inherited = {name: getattr(parameter, name) for base in classes for name in vars(base) if not hasattr(Tensor, name)}
+    attributes = {name: x for name, x in inherited.items() if name[:2] != "__"} | parameter.__dict__
+    new.__dict__.update({name: value for name, value in attributes.items() if name not in new.__dict__})
     try:
         torch.utils.swap_tensors(parameter, new)
         new = parameter

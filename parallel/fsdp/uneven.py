@@ -17,7 +17,7 @@ class UnevenCalls:
         self._shards = [parameter.shard for parameter in parameters]
         self._state, self._updates = list(map(write_state, self._shards)), 0
         self.reductions: list[GradReduction] = []
-        """This rank has taken part in these for other ranks, and has yet to add their results to its gradients."""
+        """Their results are added to the gradients when the next backward ends, on whichever rank."""
 
     def count_updates(self) -> None:
         """Count an update if any shard has changed since the last call."""

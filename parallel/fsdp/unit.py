@@ -1,10 +1,11 @@
 """A unit is a module that gathers the parameters below it, for as long as it is being called."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -20,6 +21,18 @@ from meshwright.parallel.fsdp.substitutes import unsharded_substitutes
 from meshwright.tensor.dist_tensor import local_of
 
 
+class Owner(Protocol):
+    """The wrapped model that a unit belongs to."""
+
+    model: torch.nn.Module
+
+    def adopt_changes(self) -> bool:
+        """Bring all units up to date with the model."""
+
+    def enter(self, unit: "Unit") -> None:
+        """Do that if it may be needed, since the model is being entered at this unit."""
+
+
 @dataclass(eq=False)
 class Unit:
     """A wrapper of a module's forward, or of another method, that all-gathers those parameters that are still sharded.
@@ -30,8 +43,8 @@ class Unit:
     name: str
     parameters: Sequence[ShardedParam]
     prefetcher: Prefetcher
-    before_pass: Callable[[], object]
-    """It is called when no other unit is running, and brings all units up to date with the model."""
+    owner: Owner | None
+    """It is None in a copy of a part of the model, until that is added to a model."""
     is_root: bool
     reshard_after_forward: bool
     is_recomputed: bool
@@ -42,8 +55,9 @@ class Unit:
     _called: bool = False
 
     def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
-        if outermost := not self.prefetcher.depth and not torch_compat.in_backward():
-            self.before_pass()
+        outermost = not self.prefetcher.depth and not torch_compat.in_backward()
+        if outermost and self.owner:
+            self.owner.enter(self)
         if not self.input_dtype or not (self.is_forward or outermost):
             return self._run_unsharded(forward, args, kwargs)
         with ExitStack() as stack:
@@ -51,6 +65,16 @@ class Unit:
                 if x.is_floating_point() and x.dtype != self.input_dtype:
                     args, kwargs = stack.enter_context(substituted((args, kwargs), path, x.to(self.input_dtype)))
             return self._run_unsharded(forward, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
+        """Copy the unit. If only a part of the model is being copied, leave out what leads to all the rest."""
+        twin = memo[id(self)] = copy.copy(self)
+        if self.owner and id(self.owner.model) not in memo:
+            twin.owner = None
+            if id(self.prefetcher) not in memo:
+                memo[id(self.prefetcher)] = self.prefetcher.without_groups()
+        vars(twin).update(copy.deepcopy(dict(vars(twin)), memo))
+        return twin
 
     def recompute(self, module: torch.nn.Module, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         """Run the forward under activation checkpointing. The recomputation gathers the parameters again."""
@@ -64,7 +88,7 @@ class Unit:
         if not needed and (self.prefetcher.depth or (torch_compat.in_backward() and not self.is_root)):
             return forward(*args, **kwargs)
         refuse_function_transform(self.name)
-        with self.prefetcher.calling():
+        with self.prefetcher.calling(in_forward=self.is_forward):
             if others := [parameter for parameter in needed if not parameter.is_held_as(parameter.shard)]:
                 with unsharded_substitutes(others, self.prefetcher.own_batches):
                     return self._gather_for([x for x in needed if x not in others], partial(forward, *args, **kwargs))
@@ -73,7 +97,8 @@ class Unit:
     def _gather_for(self, parameters: Sequence[ShardedParam], forward: Callable[[], Any]) -> Any:
         first, self._called = not self._called, True
         params = UnshardedParams(self.prefetcher.group(self.name, parameters), self.prefetcher)
-        with params.installed(thorough=first, recomputed=self.is_recomputed and torch.is_grad_enabled()) as unsharded:
+        recomputed = self.is_recomputed and torch.is_grad_enabled()
+        with params.installed(thorough=first, recomputed=recomputed, in_forward=self.is_forward) as unsharded:
             if not self.prefetcher.gathers or not SavedParameters.can_apply():
                 return forward()
             local_tensors = [local_of(x).detach() for x in unsharded]

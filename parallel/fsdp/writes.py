@@ -37,8 +37,7 @@ def equals_shard(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
 @torch.no_grad()
 def write_back(whole: Tensor, before: WriteState, shard: DistTensor) -> None:
     """Repeat on a shard what was done to its unsharded parameter. Each rank has all that it needs for that."""
-    assert isinstance(whole, DistTensor)
-    if whole._aliases is shard._aliases:
+    if isinstance(whole, DistTensor) and whole._aliases is shard._aliases:
         return
     if whole.shape != shard.shape:
         shard.data = whole.to(shard.dtype, copy=True)

@@ -1,8 +1,9 @@
 """Handles a torch function on DistTensors above autograd, before it turns into operators."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -17,6 +18,19 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 _overrides: dict[Function, Function] = {}
+
+
+class ShardUse(Protocol):
+    """Decides what happens when a model of `fully_shard` uses a shard in its own code, which all ranks run."""
+
+    def gathered(self, name: str, tensor: DistTensor, plain: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return the plain tensor with which a function is called in its place, beside other plain ones."""
+
+    def check_write(self, name: str, operands: Sequence[Any]) -> None:
+        """Raise if a function may write other values to it on other ranks."""
+
+
+shard_use: ContextVar[ShardUse | None] = ContextVar("shard_use", default=None)
 
 # These call other torch functions that must be caught too, such as attention in a checkpoint's recomputation.
 _TRANSPARENT = {
@@ -61,6 +75,12 @@ def autocasts(device: torch.device) -> bool:
 
 def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Implement `__torch_function__`: run the function's override, or else the function itself."""
+    use = shard_use.get()
+    if use and _writes_to_first(function):
+        # The functions of `nn.init` pass their tensor by name.
+        target, *operands = *args, *kwargs.values()
+        if isinstance(target, DistTensor) and target._spec.own_batches:
+            use.check_write(function.__name__, operands)
     if function in _overrides and (result := _overrides[function](*args, **kwargs)) is not NotImplemented:
         return result
     if function not in _TRANSPARENT:
@@ -104,8 +124,8 @@ def _reconcile_plain(
     distributed = _find([*args, *kwargs.values()], True)
     target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
     writes_distributed = bool(_find([target], True))
-    if not writes_distributed and (own_batches := [t for t in distributed if t._spec.own_batches]):
-        _check_own_batches(function, own_batches, plain)
+    if not writes_distributed and _mixes_own_batches(distributed, plain):
+        return _with_whole_parameters(getattr(function, "__name__", str(function)), plain, args, kwargs)
     # A sparse tensor, or one of its kin, cannot be a local shard. The function then runs on plain tensors alone.
     gathers = not all(map(is_ordinary, plain))
     if gathers and writes_distributed:
@@ -130,15 +150,30 @@ def _reconcile_plain(
     return reconciled(tuple(args)), {name: reconciled(value) for name, value in kwargs.items()}
 
 
-def _check_own_batches(function: Function, own_batches: list[DistTensor], plain: list[torch.Tensor]) -> None:
-    """Raise if plain tensors, which differ by rank under `fully_shard`, would be taken for replicated."""
+def _mixes_own_batches(distributed: list[DistTensor], plain: list[torch.Tensor]) -> bool:
+    """Return whether plain tensors, which differ by rank under `fully_shard`, would be taken for replicated."""
+    own_batches = [t for t in distributed if t._spec.own_batches]
     # An optimizer's step count and learning rate may be plain 0-d tensors. So is a loss, but that is differentiated.
-    if any(t.ndim for t in plain) or (torch.is_grad_enabled() and any(t.requires_grad for t in own_batches)):
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in own_batches)
+    return bool(own_batches) and (trains or any(t.ndim for t in plain))
+
+
+def _with_whole_parameters(
+    name: str, plain: list[torch.Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    if (use := shard_use.get()) is None:
         raise LayoutError(
-            f"{getattr(function, '__name__', function)} got a parameter of fully_shard and a plain tensor, which may "
-            "differ by rank. A parameter is whole only in the forward of a module that holds it. Elsewhere, call "
-            ".full() on it, or on what was computed from it, on all ranks."
+            f"{name} got a parameter of fully_shard and a plain tensor, which may differ by rank. A parameter is whole "
+            "only in the model's own methods. Elsewhere, call .full() on it, or on what was computed from it, on all "
+            "ranks."
         )
+
+    def gathered(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(gathered, value))
+        return use.gathered(name, value, plain) if isinstance(value, DistTensor) else value
+
+    return gathered(tuple(args)), {key: gathered(value) for key, value in kwargs.items()}
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,7 @@
 """Under `parallelize`, ranks that pass different arguments are told so, at any step and through any entry."""
 
 import os
+from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
 from types import SimpleNamespace
@@ -20,13 +21,19 @@ from tests.parallel.training import gradients, tiny_llama
 class Scaled(Stack):
     def __init__(self):
         super().__init__(mlp())
-        self.gain = nn.Parameter(torch.ones(4))
+        self.gain, self.criterion = nn.Parameter(torch.ones(4)), nn.MSELoss()
 
     def forward(self, x, scale=1.0, **extra):
         return super().forward(x) * scale
 
     def encode(self, x):
         return x * self.gain
+
+    def training_step(self, x, y):
+        return self(x) - y
+
+    def joining_step(self, share, scale):
+        return self(mw.join_shares(share.type_as(self.gain), PAIR)) * scale
 
 
 @dataclass
@@ -53,6 +60,12 @@ DIFFERENCES = {
     "dataclass": (lambda model, n: model(X, box=Box(n)), r"argument box\['value'\]"),
     "namespace": (lambda model, n: model(X, box=SimpleNamespace(value=n)), "argument box"),
     "object": (lambda model, n: model(X, box=Holder(X + n)), "argument box"),
+    "nested objects": (lambda model, n: model(X, cache=Holder([Holder({"k": X + n})])), "argument cache"),
+    "deque": (lambda model, n: model(X, history=deque([X, n])), "argument history"),
+    "training step": (lambda model, n: model.training_step(X, X + n), "argument y of Scaled.training_step"),
+    "joining step": (lambda model, n: model.joining_step(X + mw.rank(), 1 + n), "argument scale of Scaled.joining"),
+    "loss module": (lambda model, n: model.criterion(model(X), X + n), "argument target of MSELoss"),
+    "substitute": (lambda model, n: torch.func.functional_call(model, {"gain": X[0] + n}, X), "argument gain"),
     "array": (lambda model, n: model(X, array=np.arange(2000) == 1000 + n), "argument array"),
     "set": (lambda model, n: model(X, tasks={"a", str(n)}), "argument tasks"),
     "sparse": (lambda model, n: model(X, edges=(X + n).to_sparse()), "argument edges"),

@@ -79,6 +79,16 @@ def forward_around_the_old_one(model):
     model.forward = lambda x, old=model.forward: old(x).tanh()
 
 
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x[None])[0][0]
+
+
 CHANGES = {
     "a layer replaced": lambda m: m.blocks[1].__setitem__(2, linear(7, 3)),
     "a block replaced": lambda m: m.blocks.__setitem__(0, mlp().double()),
@@ -97,6 +107,10 @@ CHANGES = {
     "pruned": lambda m: prune.l1_unstructured(m.blocks[0][0], "weight", 5),
     "a hook on a block": lambda m: m.blocks[0].register_forward_hook(lambda block, _, out: out + block[2].bias),
     "a hook on the model": lambda m: m.register_forward_hook(lambda model, _, out: out * model.gain),
+    "another class": lambda m: setattr(m.blocks[0][0], "__class__", Doubling),
+    "a recurrent layer": lambda m: m.blocks.append(Recurrent(4, 4, dtype=torch.float64)),
+    "old weight norm": lambda m: nn.utils.weight_norm(m.blocks[0][0]),
+    "a hook with a closure": lambda m: m.blocks[0].register_forward_hook(lambda *call: call[2] * m.blocks[1][2].bias),
     "its own forward": own_forward,
     "a forward around the old one": forward_around_the_old_one,
 }
@@ -129,8 +143,22 @@ class Gained(Stack):
     def gain_itself(self):
         return self.gain
 
+    def masked(self, x):
+        return (x * self.gain).masked_fill_(x > 0.5, 0)
 
-@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+    def scale_gain(self, factor):
+        gain = self.gain
+        with torch.no_grad():
+            gain.mul_(factor)
+
+    def distance_to(self, other):
+        return (self.gain - other).abs().max()
+
+    def like_gain(self, x):
+        return x.type_as(self.gain) if self.gain is not None and self.gain.ndim else None
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning", "ignore::FutureWarning", "error:A parameter is still")
 @pytest.mark.parametrize("wrapper", ["fully_shard", "fsdp", "tp"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_model_that_changes_between_steps(change, wrapper):
@@ -342,6 +370,8 @@ class Growing(nn.Linear):
         *((Writing(write), mw.fully_shard, 'writes to a parameter, "blocks.0.weight"') for write in WRITES.values()),
         (Writing(WRITES["data"]), partial(mw.parallelize, recompute=True), "recompute would do twice"),
         (Writing(lambda m: setattr(m, "bias", nn.Parameter(torch.ones(4)))), mw.parallelize, "replaces the parameter"),
+        (Writing(lambda m: m.weight.requires_grad_(False)), mw.parallelize, "freezes a parameter"),
+        (Writing(lambda m: m.requires_grad_()).requires_grad_(False), mw.fully_shard, "unfreezes a parameter"),
         (Growing(4, 4), mw.fully_shard, 'has made the parameter "blocks.0.extra"'),
     ],
 )
@@ -354,10 +384,71 @@ def test_a_write_that_cannot_be_kept_is_refused(layer, wrap, message):
 def test_methods_other_than_forward(wrapper):
     def program(model, wrap, x):
         wrap(model).set_gain(torch.arange(4.0))
-        assert model.gain_itself() is model.gain
-        return trained(model, x, lambda x: model.features(x) + model.by_hand(x) + model.sample(len(x)))
+        model.scale_gain(torch.tensor([1.0, 2, 3, 4]))
+        assert model.gain_itself() is model.gain and (mw.rank() or model.like_gain(x) is x)
+        return trained(
+            model, x, lambda x: model.features(x) + model.by_hand(x) + model.sample(len(x)) + model.masked(x)
+        )
 
     one_device_and_wrapped(program, Gained(), wrapper)
+
+
+def test_a_method_that_calls_no_layer_sees_the_float32_shards():
+    def program(model):
+        other = model.gain.detach() + 0.001
+        return mw.parallelize(model, PAIR, compute_dtype=torch.bfloat16).distance_to(other).item()
+
+    assert mw.simulate(program, 2, Gained()) == pytest.approx([0.001] * 2, rel=1e-3)
+
+
+def test_a_write_to_another_units_shard_must_be_equal_on_all_ranks():
+    def program(model):
+        mw.fully_shard(model, PAIR).blocks[0].register_forward_hook(
+            lambda _, args, out: nn.init.constant_(model.blocks[1][0].weight, args[0].sum().item()) is None or None
+        )
+        model(torch.ones(1, 4))
+        with pytest.raises(mw.CommunicationError, match="writes to a parameter"):
+            model(torch.ones(1, 4) + mw.rank())
+
+    mw.simulate(program, 2, Stack(mlp(), mlp()))
+
+
+def test_a_hook_is_not_called_for_a_parameter_without_a_gradient():
+    def program(model, wrap, x):
+        wrap(model).token.register_hook(lambda grad: grad.clamp(-1, 1))
+        return trained(model, x)
+
+    one_device_and_wrapped(program, Gained(), "fully_shard")
+
+
+def test_a_copy_of_a_part_copies_nothing_else_and_can_be_called():
+    def program(model):
+        twin = copy.deepcopy(mw.fully_shard(model, PAIR).blocks[0], memo := {})
+        assert id(model.gain) not in memo
+        return twin(torch.ones(1, 4))
+
+    model = Gained()
+    torch.testing.assert_close(mw.simulate(program, 2, model), [model.blocks[0](torch.ones(1, 4))] * 2)
+
+
+def test_generate_of_an_inner_model_samples_as_on_one_device():
+    def program(model, wrap, _):
+        return wrap(model)["lm"].generate(ids, do_sample=True, max_new_tokens=4)
+
+    ids = torch.randint(101, (2, 3))
+    one_device_and_wrapped(program, nn.ModuleDict({"lm": tiny_llama(num_hidden_layers=1)}), "fsdp")
+
+
+def test_what_cannot_be_averaged_or_stay_tied_gets_a_warning():
+    def beside(model):
+        trained(nn.Sequential(mw.fully_shard(model, PAIR), nn.Linear(4, 2)), torch.ones(1, 4))
+
+    with pytest.warns(UserWarning, match="2 that are not sharded.*drift apart"):
+        mw.simulate(beside, 2, mlp())
+    model = Stack(mlp(), mlp())
+    model.blocks[1][0].weight.data = model.blocks[0][0].weight.data
+    with pytest.warns(UserWarning, match='"blocks.0.0.weight" and "blocks.1.0.weight" share their memory'):
+        mw.simulate(lambda: mw.fully_shard(model, mw.Mesh({"fsdp": 1})), 1)
 
 
 def test_a_method_that_gets_another_number_of_rows_on_each_rank():

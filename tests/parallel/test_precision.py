@@ -86,3 +86,9 @@ def test_a_float32_norm_in_a_bfloat16_model_stays_so(wrap):
     nn.init.normal_(model.blocks[1].weight)
     names, out = mw.simulate(dtypes_in_forward, 2, model, wrap)[0]
     assert names == ["blocks.1"] and torch.equal(out, copy.deepcopy(model)(torch.ones(2, 4).bfloat16()))
+
+
+@on_both_wrappers
+def test_float32_adapters_on_a_frozen_bfloat16_model_are_computed_in_bfloat16(wrap):
+    model = Stack(mlp().bfloat16().requires_grad_(False), nn.Linear(4, 1))
+    assert mw.simulate(dtypes_in_forward, 2, model, wrap)[0][0] == []

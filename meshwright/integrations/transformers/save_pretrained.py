@@ -8,13 +8,14 @@ from typing import Any
 from torch import nn
 
 from meshwright.base.errors import UnsupportedError
-from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method, wrappers_of
 from meshwright.tensor.dist_tensor import DistTensor
 
 
 def guard_save_pretrained(model: nn.Module) -> None:
     for module in model.modules():
-        if hasattr(type(module), "save_pretrained") and "save_pretrained" not in vars(module):
+        wrappers = wrappers_of(module, "save_pretrained")
+        if hasattr(type(module), "save_pretrained") and not any(isinstance(x, partial) for x in wrappers):
             wrap_method(module, "save_pretrained", partial(_save_if_unsharded, module))
 
 

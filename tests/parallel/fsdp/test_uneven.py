@@ -69,6 +69,23 @@ def test_on_real_processes_one_rank_alone_runs_the_vision_block(four_processes):
     torch.testing.assert_close(found, [steps(model, routes, None)] * 4)
 
 
+def test_gradient_hooks_see_whole_sums_and_may_communicate():
+    def program(model, sizes):
+        for parameter in model.parameters():
+            parameter.register_hook(lambda grad: grad / grad.norm())
+        if sizes:
+            return steps(model, [[route] for route in routes], sizes)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            sum(model(batch(rank), route).square().mean() for rank, route in enumerate(routes)).backward()
+            optimizer.step()
+        return gradients(model)
+
+    model, routes = Routed().double(), [[0, 1, 1], [1]]
+    torch.testing.assert_close(mw.simulate(program, 2, model, {"fsdp": 2}), [program(model, None)] * 2)
+
+
 def test_ranks_meet_again_after_a_block_that_only_one_runs():
     def received(model, routes):
         before = mw.counters()

@@ -1,0 +1,89 @@
+"""Wraps every method through which a model may be entered: its modules' forwards, `generate`, and its own methods."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.base import torch_compat
+from meshwright.parallel.blocks import is_callable, named_parameters
+from meshwright.parallel.contexts import uneven_calls
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, Wrapper, wrap_method, wrappers_of
+from meshwright.parallel.fsdp.attach import ModelUnits
+from meshwright.parallel.fsdp.shard_use import InsideModel
+from meshwright.parallel.fsdp.unit import Unit
+from meshwright.parallel.method_call import MethodCall
+from meshwright.parallel.methods import own_methods
+from meshwright.parallel.model_adapter import ModelAdapter
+from meshwright.parallel.split_input import CompareInputs, ModelInputs, SplitInput, argument_names
+
+
+@dataclass(eq=False)
+class Generate:
+    """A wrapper of a module's `generate`. Under `fully_shard`, one rank's sequences may end before another's."""
+
+    module: nn.Module
+    inputs: ModelInputs | None
+
+    def __call__(self, generate: Method, args: Args, kwargs: Kwargs) -> Any:
+        if self.inputs:
+            return self.inputs.generate(self.module, generate, args, kwargs)
+        with uneven_calls(self.module):
+            return generate(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class EntryPoints:
+    units: ModelUnits
+    around: ModelInputs | InsideModel
+    """It is the first under `parallelize`, and the second under `fully_shard`."""
+    compute_dtype: torch.dtype | None
+    adapter: ModelAdapter
+
+    def wrap(self, model: nn.Module) -> None:
+        """Wrap the methods of the model and of all modules in it, or update the wrappers that they have."""
+        inputs = self.around if isinstance(self.around, ModelInputs) else None
+        for module, method in self.units.by_method:
+            if method != torch_compat.CALL_WITH_HOOKS:
+                self.split_input(module, method)
+        for path, module in model.named_modules():
+            name = f'{type(module).__name__} "{path}"' if path else type(module).__name__
+            if parameters := {key.rpartition(".")[2] for key in named_parameters(module)}:
+                self._wrap_own_methods(module, name, parameters)
+                # A model that wraps another, as peft's does, may get its `generate` from that one.
+                generate = getattr(module, "generate", None) if not path or hasattr(type(module), "generate") else None
+                if callable(generate) and not isinstance(generate, nn.Module):
+                    _set_wrapper(module, "generate", Generate(module, inputs))
+            elif inputs and path and is_callable(module):
+                _set_wrapper(module, "forward", CompareInputs(inputs, name, argument_names(module.forward)))
+
+    def split_input(self, module: nn.Module, method: str) -> None:
+        """Make a method that has a unit split its main input, unless each rank has its own batch."""
+        if isinstance(self.around, ModelInputs):
+            unit, names = self.units.by_method[module, method], argument_names(getattr(module, method))
+            main_names = self.adapter.main_input_names(module)
+            _set_wrapper(module, method, SplitInput(self.around, unit.name, names, main_names, unit.is_root))
+
+    def _wrap_own_methods(self, module: nn.Module, name: str, parameters: set[str]) -> None:
+        children = {"forward", *(key for key, _ in module.named_children())}
+        for method, usage in own_methods(module):
+            # Under fully_shard, a method that only calls modules needs nothing.
+            if usage.names & parameters or (isinstance(self.around, ModelInputs) and usage.names & children):
+                wrapper = MethodCall(
+                    name=f"{name}.{method}",
+                    argument_names=argument_names(getattr(module, method)),
+                    around=self.around,
+                    reads_parameters=bool(usage.reads & parameters),
+                    has_unit=any(isinstance(x, Unit) for x in wrappers_of(module, method)),
+                    needed_dtype=None if usage.names & children else self.compute_dtype,
+                )
+                _set_wrapper(module, method, wrapper)
+
+
+def _set_wrapper(module: nn.Module, method: str, wrapper: Wrapper) -> None:
+    """Wrap a method. If it has a wrapper of this class already, give that one the new fields instead."""
+    if found := next((x for x in wrappers_of(module, method) if type(x) is type(wrapper)), None):
+        vars(found).update(vars(wrapper))
+    else:
+        wrap_method(module, method, wrapper)

@@ -1,0 +1,42 @@
+"""What happens when a method of a wrapped model other than `forward` is called."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.parallel.containers import tensor_paths
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, unwrapped
+from meshwright.parallel.fsdp.shard_use import InsideModel
+from meshwright.parallel.split_input import ModelInputs
+
+
+@dataclass(eq=False)
+class MethodCall:
+    """The outermost wrapper of a method that uses parameters or calls children. Any others, a call may well skip."""
+
+    name: str
+    argument_names: Sequence[str]
+    around: ModelInputs | InsideModel
+    """It is the first under `parallelize`, and the second under `fully_shard`."""
+    reads_parameters: bool
+    has_unit: bool
+    needed_dtype: torch.dtype | None
+    """The unit would cast its parameters to this. Unless it is None, an argument must have this dtype."""
+
+    def __call__(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
+        given = [x for _, x in tensor_paths((args, kwargs)) if not isinstance(x, nn.Parameter)]
+        gathers = self.has_unit and given and self.needed_dtype in (None, *(x.dtype for x in given))
+        method = method if gathers else unwrapped(method)
+        if isinstance(self.around, InsideModel):
+            with self.around.active():
+                return method(*args, **kwargs)
+        if gathers or self.around.is_entered:
+            return method(*args, **kwargs)
+        if given and self.reads_parameters:
+            self.around.compare(self.name, self.argument_names, args, kwargs)
+            return method(*args, **kwargs)
+        with self.around.inside(self.name, self.argument_names, args, kwargs):
+            return method(*args, **kwargs)
