@@ -100,6 +100,11 @@ def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, 
                 "This view's base was detached in place and then written to, which autograd cannot follow for a "
                 "DistTensor. Take the view again, or use `x = x.detach()`."
             ) from error
+        if "AsStridedOutsideItsView" in str(error):
+            raise UnsupportedError(
+                "This as_strided took elements outside the view that it was called on, so autograd cannot follow a "
+                "write to its memory for a DistTensor. Call as_strided on the view's base."
+            ) from error
         if not torch_compat.is_about_missing_memory(error):
             raise
         raise needs_memory(getattr(function, "__name__", str(function))) from error

@@ -83,6 +83,63 @@ def _reordered(x: DistTensor, shape: Shape, stride: Shape) -> Any:
     )
 
 
+class AsStridedOutsideItsView(torch.autograd.Function):
+    """Marks a view, since autograd refuses to follow a write to one that a custom function has returned."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return aten.alias(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is nothing to save."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _strided_view(self: Any, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Any:
+    """Run `as_strided` above autograd, where it may take elements that the view `self` does not have.
+
+    After a write, autograd repeats a subclass's views one by one, so no gradient would reach those elements. A view
+    without a gradient can be left out of that chain. With one, the write is refused.
+    """
+    with torch_compat.without_torch_function():
+        view, base = aten.as_strided(self, size, stride, storage_offset), torch_compat.base_of(self)
+        if base is self or not torch.is_grad_enabled() or torch_compat.in_forward_mode() or _lies_in(view, self):
+            return view
+        if self.requires_grad:
+            return AsStridedOutsideItsView.apply(view)
+        alike = (base.dtype, base.is_conj(), base.is_neg()) == (self.dtype, self.is_conj(), self.is_neg())
+        return aten.as_strided(base, size, stride, view.storage_offset()) if alike else view
+
+
+def _lies_in(view: DistTensor, x: DistTensor) -> bool:
+    """Return whether `x` has each element of `view`. Both are in one storage, and have one dtype."""
+    if not view.numel():
+        return True
+    if view._offset < x._offset or _end(parts_of(view)) > _end(parts_of(x)):
+        return False
+    steps = [sorted(zip(each.shape, each.stride(), strict=True)) for each in (view, x)]
+    if is_dense(x._spec.shape, x._spec.stride) or steps[0] == steps[1]:
+        return True
+    taken = torch.zeros(storage_size(x._spec.shape, x._spec.stride), dtype=torch.bool, device="cpu")
+    taken.as_strided(x.shape, x.stride()).fill_(True)
+    return bool(taken.as_strided(view.shape, view.stride(), view.storage_offset() - x.storage_offset()).all())
+
+
+def _as_strided_function(*args: Any, **kwargs: Any) -> Any:
+    """`torch.as_strided` calls its tensor `input`, and the operator calls it `self`."""
+    return _strided_view(*args, **{"self" if name == "input" else name: value for name, value in kwargs.items()})
+
+
+for _form in (Tensor.as_strided, torch.as_strided, aten.as_strided, aten.as_strided.default):
+    torch_function_override(_form)(_as_strided_function)
+
+
 @decomposition_for(aten.as_strided_copy.default)
 def _as_strided_copy(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     return aten.as_strided(*args, **kwargs).clone(memory_format=torch.contiguous_format)
@@ -179,7 +236,7 @@ def _become_view(name: str, *args: Any, **kwargs: Any) -> Any:
         ):
             args = (x, args[1:])
         with torch.inference_mode(False):
-            view = _VIEWS[name](*args, **kwargs)
+            view = (_as_strided_function if name == "as_strided_" else _VIEWS[name])(*args, **kwargs)
         stands_for_base = x._stands_for_base or not is_view
         _swap(name, x, view)
         x._stands_for_base = stands_for_base

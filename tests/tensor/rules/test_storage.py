@@ -39,6 +39,35 @@ def test_a_base_that_changed_its_shape_keeps_its_views_and_can_be_detached():
     same_on_two_ranks(program)
 
 
+@pytest.mark.parametrize("part", [slice(2), slice(1, 4), slice(None, None, 2)])
+@pytest.mark.parametrize("trains", [False, True])
+def test_as_strided_outside_its_view_gives_torchs_gradient(part, trains):
+    def program(place):
+        x = place(numbered((2, 6))).requires_grad_()
+        base = x * 1 if trains else x.detach() * 1
+        view = base[0, part].as_strided((4,), (1,), 0)
+        if not trains:
+            base.mul_(x)
+        (view * view).sum().backward()
+        return [x.grad]
+
+    same_on_two_ranks(program)
+
+
+@on_two_ranks
+def test_a_write_under_as_strided_outside_its_view_is_refused(x):
+    base = x.requires_grad_() * 1
+    outside = base[0].as_strided((6,), (1,)), torch.as_strided(input=base[:, 0], size=(3,), stride=(1,))
+    inside = base[:, :2].as_strided((2,), (4,), 1)
+    changed = base[0].as_strided_((6,), (1,))
+    base.mul_(2)
+    for view in (*outside, changed):
+        with pytest.raises(mw.UnsupportedError, match="as_strided on the view's base"):
+            view.sum()
+    inside.sum().backward()
+    assert x.grad.flatten().tolist() == [0, 2, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0]
+
+
 def test_views_keep_their_offsets_through_detach_deepcopy_and_other_dtypes():
     def program(place):
         x = place(numbered((4, 4)))
