@@ -54,6 +54,8 @@ def _guarded(export: Callable[..., Any]) -> Callable[..., Any]:
             raise needs_memory("to_dlpack")
         return export(data, *args, **kwargs)
 
+    # pickle finds a function again by its name, and the one that `wraps` has copied leads to torch's.
+    to_dlpack.__module__, to_dlpack.__qualname__ = dlpack.__name__, "to_dlpack"
     return to_dlpack
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from meshwright.tensor.dist_tensor import DistTensor
 
 
-def _call(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> Any:
+def _call(encoder: nn.TransformerEncoder, /, *args: Any, **kwargs: Any) -> Any:
     call = super(nn.TransformerEncoder, encoder).__call__
     given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
     if torch.compiler.is_compiling() or not _would_drop_padding(encoder, given):
@@ -56,4 +56,5 @@ def _would_drop_padding(encoder: nn.TransformerEncoder, given: dict[str, Any]) -
     )
 
 
+_call.__name__ = "__call__"  # pickle finds a bound method again by its name.
 nn.TransformerEncoder.__call__ = _call  # type: ignore[method-assign]

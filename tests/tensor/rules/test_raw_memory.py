@@ -1,5 +1,7 @@
 """torch's functions that read a tensor's memory without dispatch give the whole value, or an error of ours."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -143,3 +145,7 @@ def on_real_processes():
 
 def test_forward_mode_and_collectives(four_processes):
     assert four_processes(on_real_processes) == [(40, [2, 6])] * 4
+
+
+def test_to_dlpack_can_be_pickled():
+    assert pickle.loads(pickle.dumps(torch.to_dlpack)) is torch.to_dlpack

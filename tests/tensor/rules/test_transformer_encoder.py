@@ -1,5 +1,7 @@
 """`nn.TransformerEncoder` in inference has what torch's nested tensors leave at padded positions."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -50,3 +52,10 @@ def test_a_plain_encoder_still_compiles_and_scripts():
     model, x = encoder(True, enable_nested_tensor=False), torch.randn(4, 5, 8)
     for compiled in (torch.compile(model, backend="eager", fullgraph=True), torch.jit.script(model)):
         torch.testing.assert_close(compiled(x, None, AT_THE_END), model(x, None, AT_THE_END))
+
+
+def test_a_plain_call_can_be_pickled_and_takes_any_keyword():
+    encoder, x = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True), 1), torch.ones(1, 2, 4)
+    assert torch.equal(pickle.loads(pickle.dumps(encoder.__call__))(x), encoder(x))
+    encoder.forward = lambda encoder: encoder
+    assert encoder(encoder=3) == 3
