@@ -237,6 +237,8 @@ def _become_view(name: str, *args: Any, **kwargs: Any) -> Any:
             args = (x, args[1:])
         with torch.inference_mode(False):
             view = (_as_strided_function if name == "as_strided_" else _VIEWS[name])(*args, **kwargs)
+            if is_view and name.startswith("resize") and not _lies_in(view, x):
+                view = _strided_view(x, view.shape, view.stride())
         stands_for_base = x._stands_for_base or not is_view
         _swap(name, x, view)
         x._stands_for_base = stands_for_base

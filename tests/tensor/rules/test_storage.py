@@ -54,6 +54,18 @@ def test_as_strided_outside_its_view_gives_torchs_gradient(part, trains):
     same_on_two_ranks(program)
 
 
+def test_a_view_that_resize_has_enlarged_gets_the_gradient_of_a_later_write():
+    def program(place):
+        x = place(numbered((4, 3))).requires_grad_()
+        base = x.detach() * 1
+        view = base[:1].resize_(6)
+        base.mul_(x)
+        (view * view).sum().backward()
+        return [x.grad]
+
+    same_on_two_ranks(program)
+
+
 @on_two_ranks
 def test_a_write_under_as_strided_outside_its_view_is_refused(x):
     base = x.requires_grad_() * 1
