@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from meshwright.attention.attention_call import call_for
-from meshwright.attention.executor import run
+from meshwright.attention.executor import attend_with, fake_attention
 from meshwright.attention.masks.mask_options import CuSeqlens, WindowSize
+from meshwright.tensor.compile.opaque import GraphFunction, call_in_graph, graph_functions, substitutes
 
 
 def ring_attention(
@@ -83,5 +83,12 @@ def ring_attention(
         >>> torch.allclose(mw.simulate(program, 2)[0], mw.ring_attention(q, k, v, causal=True), atol=1e-5)
         True
     """
-    out, lse = run(call_for(**locals()), with_lse=return_lse)
-    return (out, lse) if return_lse else out
+    return attend_with(**locals())
+
+
+def _traced(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    return call_in_graph("ring_attention", q, k, v, **options)
+
+
+graph_functions["ring_attention"] = GraphFunction(ring_attention, fake_attention)
+substitutes[ring_attention] = _traced

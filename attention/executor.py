@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from meshwright.attention.attention_call import AttentionCall
+from meshwright.attention.argument_checks import compute_dtype
+from meshwright.attention.attention_call import AttentionCall, call_for
 from meshwright.attention.backends.block import BlockMask, Scores, accumulation_dtype, block_mask
 from meshwright.attention.backends.dropout import Dropout
 from meshwright.attention.backends.tile_tensors import shift_for
@@ -23,6 +25,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import Region, Span, span_of
+from meshwright.tensor.compile.opaque import is_recording, run_opaque
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor, operand_info
 from meshwright.tensor.random import draw_key, next_key
@@ -35,6 +38,33 @@ def run(call: AttentionCall, *, with_lse: bool = False) -> tuple[Tensor, Tensor 
     """Return the result, laid out like q, and the lse if it is asked for."""
     out, lse = run_ring(*prepare_on_one_device(call)) if call.mesh is None else _on_mesh(call, call.mesh, with_lse)
     return out, lse if with_lse else None
+
+
+def attend_with(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """Carry out `ring_attention`.
+
+    A compiled function runs all of it eagerly if it has masks or seeds, which may then change freely. Otherwise it does
+    so only with the ring itself.
+    """
+    attend_all = partial(_attend_with, list(options))
+    if is_recording() and (options.get("dropout_p") or any(isinstance(x, Tensor) for x in options.values())):
+        return run_opaque(attend_all, q, k, v, *options.values())
+    return attend_all(q, k, v, *options.values())
+
+
+def _attend_with(names: Sequence[str], q: Tensor, k: Tensor, v: Tensor, *values: Any) -> Any:
+    options = dict(zip(names, values, strict=True))
+    out, lse = run(call_for(q, k, v, **options), with_lse=options.get("return_lse", False))
+    return out if lse is None else (out, lse)
+
+
+def fake_attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
+    """Return what a capture takes for the result of `ring_attention`. It depends on every input that trains."""
+    tensors = [x for x in (q, k, v, *options.values()) if isinstance(x, Tensor) and x.requires_grad]
+    dtype, depends = compute_dtype([q, k, v]), sum(x.sum() for x in tensors)
+    out = (q.new_empty(*q.shape[:3], v.shape[3]) + depends).to(dtype)
+    lse = (q.new_empty(q.shape[0], q.shape[2], q.shape[1]) + depends).to(accumulation_dtype(dtype))
+    return (out, lse) if return_lse else out
 
 
 class _LocalSchedule(NamedTuple):
@@ -163,7 +193,7 @@ def _prepare(
 
 def run_ring(ring: Ring, shards: LocalShards, padded: Tensor | None) -> tuple[Tensor, Tensor]:
     """Run the ring, and return the local result and lse, in which padded queries count as seeing no key."""
-    out, lse = attend(ring, shards)
+    out, lse = run_opaque(lambda *tensors: attend(ring, LocalShards(*tensors)), *shards)
     if padded is not None:
         # The kernels do compute the rows of padding that the host has not read.
         lse = torch.where(padded[:, None], -torch.inf if shards.sink is None else shards.sink.to(lse)[:, None], lse)

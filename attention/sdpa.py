@@ -11,8 +11,9 @@ from torch.nn import functional as F
 from meshwright.attention.argument_checks import compute_dtype
 from meshwright.attention.attention_call import AttentionCall, call_for
 from meshwright.attention.context_parallel.layouts import QKVLayouts, nearest_layouts
-from meshwright.attention.executor import local_shard_like_q, run
+from meshwright.attention.executor import attend_with, local_shard_like_q, run
 from meshwright.base.errors import LayoutError
+from meshwright.tensor.compile.opaque import is_recording
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
 from meshwright.tensor.redistribute import reshard_for
@@ -45,12 +46,16 @@ def _attention(
     )
     if attn_mask is not None and len(leading) > 1 and attn_mask.ndim > 3:
         attn_mask = _four_dims(attn_mask, leading, attn_mask.shape[-3])
-    call = call_for(q, k, v, attn_mask=attn_mask, dropout_p=dropout_p, softmax_scale=scale, **options)
+    options |= {"attn_mask": attn_mask, "dropout_p": dropout_p, "softmax_scale": scale}
+    call = call_for(q, k, v, **options)
     assert call.mesh is not None
     layouts = nearest_layouts(call.q, call.k, call.mesh)
     causal_beyond_torch = options["causal"] and (attn_mask is not None or not call.mask.top_left)
     ours = call.dropout or layouts.ring_size > 1 or causal_beyond_torch
-    out = (run(call)[0] if ours else _local_sdpa(call, layouts)).transpose(1, 2)
+    if not ours:
+        out = _local_sdpa(call, layouts).transpose(1, 2)
+    else:
+        out = (attend_with(q, k, v, **options) if is_recording() else run(call)[0]).transpose(1, 2)
     shape = (*leading, heads, *out.shape[2:])[-max(query.ndim, key.ndim, value.ndim) :]
     return out if out.shape == shape else out.reshape(shape)
 

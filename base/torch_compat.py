@@ -10,7 +10,7 @@ from datetime import timedelta
 from functools import lru_cache, partial
 from operator import attrgetter
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -18,6 +18,7 @@ from torch.nn.utils import stateless
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _python_dispatch
 
+F = TypeVar("F", bound=Callable[..., Any])
 Operator = torch._ops.OpOverload[..., Any]
 
 # A subclass that has no memory of its own, and a way to call torch from its `__torch_function__`.
@@ -161,6 +162,62 @@ def keep_from_compiler(member: object) -> None:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
         vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="Meshwright runs eagerly")
+
+
+# Unlike `without_dispatch_modes`, it leaves tensor subclasses their dispatch.
+without_dispatch_modes_only = _python_dispatch._disable_current_modes
+
+
+def with_autograd() -> AbstractContextManager[Any]:
+    """Let autograd work inside an operator's kernel or a dispatch mode, where torch has turned it off."""
+    keys, off = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    if not torch.is_inference_mode_enabled():
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+            off = off.remove(key)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), off)
+
+
+without_autocast = torch._C._DisableAutocast
+
+
+@contextmanager
+def dispatch_mode_on(mode: Any) -> Iterator[None]:
+    """Do `with mode` for this thread alone. That would set flags of the process, which Dynamo's guards read."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def has_dispatch_mode() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def constant_for_compiler(function: F) -> F:
+    """Do what `torch.compiler.assume_constant_result` does, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_called_by_compiler() -> bool:
+    """Return whether the caller runs inside something that `torch.compile` has returned."""
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
+
+
+def any_is_compiled(modules: Sequence[torch.nn.Module]) -> bool:
+    """Return whether one of the modules comes from `torch.compile`, or has had its own `compile` called."""
+    from_compile = torch._dynamo.OptimizedModule
+    return any(map(attrgetter("_compiled_call_impl"), modules)) or from_compile in map(type, modules)
+
+
+def fastest_callable(op: Operator) -> Callable[..., Any]:
+    """Return the C++ function behind an operator, without the Python frame around it."""
+    return op._op
+
+
+# In compiled code, it tells the compiler that a condition on sizes holds.
+assume = torch._check
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -31,11 +31,11 @@ def even_llama():
     return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **sizes), dtype=torch.float32).train()
 
 
-def small_llama():
+def small_llama(layers=8):
     """So small that Python sets the pace, as it does on a fast GPU."""
     sizes = {"hidden_size": 48, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
     torch.manual_seed(0)
-    return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=8, **sizes)).train()
+    return LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=layers, **sizes)).train()
 
 
 def with_fsdp2(model):

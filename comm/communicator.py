@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from meshwright.base.injection import injectable
 from meshwright.comm import settings
 from meshwright.comm.recorded_order import RecordedOrder
 from meshwright.placement.topology import Topology
@@ -167,6 +168,7 @@ class Communicator(ABC):
         self.count(nbytes, nbytes, 1, 1)
         return self._start_collective(call, tag, group, nbytes)
 
+    @injectable
     def compare(self, ranks: Sequence[int], tag: Tag) -> None:
         """Where calls are checked, check one that all of `ranks` make. Each compares with its two neighbours."""
         if self.checks(ranks) and len(ranks) > 1 and self.rank in ranks:

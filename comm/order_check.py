@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from meshwright.base.errors import CommunicationError
+from meshwright.base.injection import injectable
 from meshwright.comm.communicator import ACTIVATIONS, Group
 from meshwright.comm.error_texts import different_events
 from meshwright.comm.recorded_order import OrderEvent, RecordedOrder
@@ -64,6 +65,7 @@ def _first_event(order: RecordedOrder, texts: dict[str, list[int]]) -> OrderEven
     raise CommunicationError(different_events([(event, sorted(ranks)) for event, ranks in ranks_by_event.items()]))
 
 
+@injectable
 def agree_on_call(group: Group, tag: object, kind: str) -> None:
     """Make a call among a wrapped model's ranks an event of its group, unless the model's own events cover it.
 

@@ -28,6 +28,7 @@ from meshwright.placement.mesh import Mesh
 from meshwright.placement.placements import Partial, Replicate, Sections, Shard, Striped, Zigzag
 from meshwright.placement.topology import Topology
 from meshwright.reshard.planning import plan_reshard
+from meshwright.tensor.compile.api import compile
 from meshwright.tensor.convert import distribute, from_local
 from meshwright.tensor.debug import FallbackWarning, strict, trace
 from meshwright.tensor.dispatch.registry import register_rule
@@ -58,6 +59,7 @@ __all__ = [
     "advise",
     "batch_share",
     "check",
+    "compile",
     "counters",
     "defer_reduction",
     "dispatch_tokens",

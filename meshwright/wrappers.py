@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -40,6 +39,7 @@ def parallelize(
     cast_inputs: bool = True,
     reshard_after_forward: bool = True,
     device: Device = None,
+    compile: bool | Mapping[str, Any] = False,
 ) -> Model:
     """Parallelize a model over a mesh, in place. Every rank passes the whole batch, and gets the one-device result.
 
@@ -64,7 +64,7 @@ def parallelize(
         recompute: Whether to run each unit under activation checkpointing.
         batch: For "auto", an example of the whole batch.
         memory: For "auto", the bytes that each rank may use.
-        units, compute_dtype, cast_inputs, reshard_after_forward, device: These are as in `fully_shard`.
+        units, compute_dtype, cast_inputs, reshard_after_forward, device, compile: These are as in `fully_shard`.
 
     Example:
         >>> def program(model, x):
@@ -90,7 +90,15 @@ def parallelize(
 
     adapter = TransformersAdapter()
     options = WrapperOptions(
-        units, compute_dtype, reshard_after_forward, plan, sequence_parallel, expert_mesh, recompute, cast_inputs
+        units,
+        compute_dtype,
+        reshard_after_forward,
+        plan,
+        sequence_parallel,
+        expert_mesh,
+        recompute,
+        cast_inputs,
+        compile,
     )
     strategy = infer(model, mesh, options, adapter)
     has_ep = "ep" in expert_axes(strategy.expert_mesh or mesh)
@@ -109,6 +117,7 @@ def fully_shard(
     cast_inputs: bool = True,
     reshard_after_forward: bool = True,
     device: Device = None,
+    compile: bool | Mapping[str, Any] = False,
 ) -> Model:
     """Shard a model's parameters in place. Each rank then passes its own batch, and gradients are averaged.
 
@@ -126,6 +135,7 @@ def fully_shard(
         reshard_after_forward: If False, gathered parameters are kept until backward, which saves an all-gather and
             costs memory.
         device: The device on which a model that was built on meta gets its memory.
+        compile: True, or a dict of `torch.compile`'s options, to run each unit as one compiled graph.
 
     Example:
         >>> def program():
@@ -136,9 +146,10 @@ def fully_shard(
         [tensor([[1.5000]]), tensor([[1.5000]])]
     """
     _check_call("fully_shard", model, mesh)
-    adapter, options = TransformersAdapter(), WrapperOptions(units, compute_dtype, reshard_after_forward)
+    options = WrapperOptions(units, compute_dtype, reshard_after_forward, cast_inputs=cast_inputs, compile=compile)
+    adapter = TransformersAdapter()
     adopt_changes(model)
-    apply(model, infer_fully_sharded(model, mesh, replace(options, cast_inputs=cast_inputs), adapter), adapter, device)
+    apply(model, infer_fully_sharded(model, mesh, options, adapter), adapter, device)
     return model
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from meshwright.base import torch_compat
 from meshwright.parallel.blocks import is_callable, named_parameters
+from meshwright.parallel.compile import without_compiling
 from meshwright.parallel.contexts import uneven_calls
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, Wrapper, wrap_method, wrappers_of
 from meshwright.parallel.fsdp.attach import ModelUnits
@@ -27,10 +28,11 @@ class Generate:
     inputs: ModelInputs | None
 
     def __call__(self, generate: Method, args: Args, kwargs: Kwargs) -> Any:
-        if self.inputs:
-            return self.inputs.generate(self.module, generate, args, kwargs)
-        with uneven_calls(self.module):
-            return generate(*args, **kwargs)
+        with without_compiling():  # The shapes change at every token.
+            if self.inputs:
+                return self.inputs.generate(self.module, generate, args, kwargs)
+            with uneven_calls(self.module):
+                return generate(*args, **kwargs)
 
 
 @dataclass(frozen=True)

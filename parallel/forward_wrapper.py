@@ -38,6 +38,11 @@ class WrappedMethod:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.wrapper(self.current() if self.class_method else self.method, args, kwargs)
 
+    @property
+    def __code__(self) -> Any:
+        """`Module.compile` refuses a `_call_impl` that has none."""
+        return self.method.__code__
+
     def current(self) -> Method:
         """Return the method. Libraries patch classes and swap them, so a class's method is looked up at each call."""
         if not self.class_method:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from meshwright.parallel.tensor_parallel.projections import projections
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
+from meshwright.tensor.compile.options import CompileOptions
 from meshwright.tensor.dist_tensor import DistTensor
 
 _AXES = ("dp", "fsdp", "tp", "cp", "ep")
@@ -30,7 +32,7 @@ _AXES = ("dp", "fsdp", "tp", "cp", "ep")
 
 @dataclass(frozen=True)
 class WrapperOptions:
-    """The options of `parallelize` that shape a strategy. `fully_shard` has the first three and the last."""
+    """The options of `parallelize` that shape a strategy. `fully_shard` has the first three and the last two."""
 
     units: Units = None
     compute_dtype: torch.dtype | None = None
@@ -40,6 +42,7 @@ class WrapperOptions:
     expert_mesh: Mesh | None = None
     recompute: bool = False
     cast_inputs: bool = True
+    compile: bool | Mapping[str, Any] = False
 
     def __post_init__(self) -> None:
         dtype = self.compute_dtype
@@ -81,6 +84,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         sequence_parallel=bool(options.sequence_parallel),
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
         model_recomputes=model_recomputes,
+        compile=CompileOptions.of(options.compile),
     )
     units = _empty_units(model, options, recompute=bool(options.recompute) and not model_recomputes)
     return _with_parameters(strategy, model, units, unsharded, compute_dtypes(model, options.compute_dtype, adapter))
@@ -91,7 +95,9 @@ def infer_fully_sharded(model: nn.Module, mesh: Mesh, options: WrapperOptions, a
     _check_parameters(model, may_be_nested=True)
     if len(mesh.axes) > 1 and set(mesh.axes) != {"dp", "fsdp"}:
         raise LayoutError(f'fully_shard takes a mesh of one axis, or of "dp" and "fsdp", not {mesh}. See parallelize.')
-    strategy = Strategy(mesh, (), None, options.compute_dtype, options.cast_inputs)
+    strategy = Strategy(
+        mesh, (), None, options.compute_dtype, options.cast_inputs, compile=CompileOptions.of(options.compile)
+    )
     dtypes = compute_dtypes(model, options.compute_dtype, adapter)
     nested = {x for x in model.parameters() if isinstance(x, DistTensor)}
     return _with_parameters(strategy, model, _empty_units(model, options, recompute=False), {}, dtypes, nested)

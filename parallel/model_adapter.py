@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.parallel.strategy import Strategy
 
 
@@ -32,6 +33,12 @@ class ModelAdapter(Protocol):
 
     def can_recompute(self, model: nn.Module) -> bool:
         """Return whether the model has activation checkpointing of its own, which `prepare` can switch on."""
+
+    def call_compiled(self, unit: nn.Module, compiled: Method, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+        """Call a unit's forward, as `compiled(forward, args, kwargs)` unless a part must stay outside the graph.
+
+        If it changes the arguments for that, it passes a fourth one: the function to call if the capture fails.
+        """
 
     def init_function(self, module: nn.Module) -> Callable[[nn.Module], Any] | None:
         """Return the function with which a module initializes each module below it, if it has one."""

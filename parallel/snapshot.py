@@ -33,7 +33,7 @@ class Snapshot:
         modules, parameters = dict(model.named_modules()), named_parameters(model)
         self.names: dict[object, str] = {x: name for name, x in chain(modules.items(), parameters.items())}
         """This has each module's and each parameter's name."""
-        self._modules = [module for module in modules.values() if not isinstance(module, torch.jit.ScriptModule)]
+        self.modules = [module for module in modules.values() if not isinstance(module, torch.jit.ScriptModule)]
         self._parameters: list[Tensor] = list(parameters.values())
         self._keys, self._members, self._shapes = self._read()
         _count_assignments()
@@ -56,6 +56,6 @@ class Snapshot:
     def _read(self) -> tuple[list[tuple[str, ...]], list[Any], list[Any]]:
         self._assignments = _assignments[0]
         # It runs at every call of the model, so no loop is in Python.
-        registries = list(chain.from_iterable(map(torch_compat.registries_of, self._modules)))
+        registries = list(chain.from_iterable(map(torch_compat.registries_of, self.modules)))
         members = list(chain.from_iterable(map(_values, registries)))
         return list(map(tuple, registries)), members, list(map(_shape, self._parameters))

@@ -5,13 +5,14 @@ of the same structure.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
+from meshwright.tensor.compile.options import CompileOptions
 
 ParallelStyle = Literal["colwise", "rowwise", "experts"]
 """How a module communicates: as a column-parallel layer, as a row-parallel one, or by routing tokens to experts."""
@@ -68,6 +69,8 @@ class Strategy:
     """The mesh that the experts are on, if it is not `mesh`."""
     model_recomputes: bool = False
     """Whether the model's own activation checkpointing is switched on, in place of the units'."""
+    compile: CompileOptions | None = field(default=None, repr=False)
+    """How the innermost units are compiled. Ranks may differ in it, so it is left out of the text that they compare."""
 
     @property
     def own_batches(self) -> bool:

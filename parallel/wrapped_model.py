@@ -12,6 +12,7 @@ from meshwright.base.errors import UnsupportedError
 from meshwright.comm.agreement import require_same
 from meshwright.comm.fingerprint import digest
 from meshwright.parallel.blocks import named_parameters
+from meshwright.parallel.compile import compile_units, warn_of_torch_compile
 from meshwright.parallel.entry_points import EntryPoints
 from meshwright.parallel.expert_parallel.experts import run_local_experts
 from meshwright.parallel.first_rank import take_first_ranks_buffers
@@ -42,6 +43,7 @@ class WrappedModel:
         self.units = ModelUnits(Prefetcher(name, mesh, strategy.own_batches, gathers, strategy.compute_dtype), self)
         self.inputs = None if strategy.input_layout is None else ModelInputs(strategy.input_layout)
         self.parameters: list[ShardedParam] = []
+        self._has_warned = strategy.compile is not None
         self._nested: list[WrappedModel] = []
         """These are the parts of the model that were wrapped on their own."""
         self._snapshot = Snapshot(model)
@@ -69,12 +71,15 @@ class WrappedModel:
         model, strategy = self.model, self.strategy
         take_first_ranks_buffers(new, strategy.mesh)
         self.parameters = shard_parameters(model, strategy, materialize(model, strategy, self.adapter, device))
+        compiled = compile_units(model, strategy, self.adapter)
         _wrap_parallel_layers(model, strategy)
         self._attach_units()
         names = [*(parameter.name for parameter in self.parameters), *dict(model.named_buffers())]
         if without_values := uninitialized_names(model, names):
             wrap_method(model, "forward", RequireValues(model, without_values))
         self._entry_points().wrap(model)
+        for forward in compiled:
+            forward.find_wrappers()
         self._snapshot = Snapshot(model)
 
     def adopt_changes(self) -> bool:
@@ -93,6 +98,7 @@ class WrappedModel:
                 return False
             with torch.inference_mode(False), torch_compat.hidden_from_checkpoints():
                 self._adopt()
+        self._has_warned = self._has_warned or warn_of_torch_compile(self._snapshot.modules)
         for wrapped in (*self._nested, self):
             for module in wrapped.units.replaced_forwards():
                 wrap_method(module, "forward", wrapped.units.by_method[module, "forward"])

@@ -74,6 +74,7 @@ def execute(
     return begin(plans, shards, into, tag)()
 
 
+@injectable
 def begin(
     plans: Sequence[Plan], shards: Sequence[Tensor], into: Sequence[Tensor] | None = None, tag: str = "reshard"
 ) -> Callable[[], list[Tensor]]:

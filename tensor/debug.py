@@ -16,6 +16,7 @@ import torch
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
+from meshwright.base.injection import injectable
 from meshwright.base.torch_compat import Operator
 from meshwright.comm.communicator import Watcher
 from meshwright.comm.world import communicator
@@ -182,6 +183,7 @@ warned: set[Operator] = set()
 _shown: dict[Any, Any] = {}
 
 
+@injectable
 def report_fallback(op: Operator) -> None:
     """Warn once per operator that it gathers its inputs. Under `strict` raise, and under `fallbacks` record it."""
     message = f"{op} has no rule for these layouts, so every rank gathers its inputs and computes all of it."

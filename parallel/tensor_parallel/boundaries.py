@@ -25,16 +25,16 @@ _OUTPUT = ReshardOptions(tag="the output of a row-parallel layer")
 
 def column_parallel(forward: Method, args: Args, kwargs: Kwargs) -> Any:
     """Run a layer on inputs that are replicated over "tp"."""
-    return forward(*(_shared_input(x) if type(x) is DistTensor else x for x in args), **kwargs)
+    return forward(*(shared_input(x) if type(x) is DistTensor else x for x in args), **kwargs)
 
 
 def row_parallel(sequence_parallel: bool, forward: Method, args: Args, kwargs: Kwargs) -> Any:
     """Run a layer and all-reduce its output, or with `sequence_parallel` reduce-scatter it along the sequence."""
     out = forward(*args, **kwargs)
-    return (_reduced(out[0], sequence_parallel), *out[1:]) if type(out) is tuple else _reduced(out, sequence_parallel)
+    return (reduced(out[0], sequence_parallel), *out[1:]) if type(out) is tuple else reduced(out, sequence_parallel)
 
 
-def _shared_input(x: DistTensor) -> Tensor:
+def shared_input(x: DistTensor) -> Tensor:
     """Return x replicated over "tp". It is cached on x, so that the next layer to read x adds to the same gradient."""
     layout, tracked = _replicated_over_tp(x._spec.layout), torch.is_grad_enabled() and x.requires_grad
     if layout == x._spec.layout and not tracked:
@@ -74,7 +74,8 @@ def _replicated_over_tp(layout: Layout) -> Layout:
     return layout.with_partials()
 
 
-def _reduced(x: Any, sequence_parallel: bool) -> Any:
+def reduced(x: Any, sequence_parallel: bool) -> Any:
+    """Return the output of a row-parallel layer without its Partial axes."""
     if type(x) is not DistTensor:
         return x
     layout = x.layout.with_partials()

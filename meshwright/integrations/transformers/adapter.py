@@ -11,9 +11,11 @@ from torch import nn
 
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
+from meshwright.integrations.transformers.compile import call_compiled
 from meshwright.integrations.transformers.recompute import enable_recompute
 from meshwright.integrations.transformers.resize import resize_whole_embeddings
 from meshwright.integrations.transformers.save_pretrained import guard_save_pretrained
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.parallel.strategy import Strategy
 
 
@@ -48,6 +50,9 @@ class TransformersAdapter:
     def can_recompute(self, model: nn.Module) -> bool:
         # The model must do it itself, since a recomputation from outside would write to its KV cache again.
         return bool(getattr(model, "supports_gradient_checkpointing", False))
+
+    def call_compiled(self, unit: nn.Module, compiled: Method, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+        return call_compiled(unit, compiled, forward, args, kwargs)
 
     def init_function(self, module: nn.Module) -> Callable[[nn.Module], Any] | None:
         return compat.init_weights_method(module)

@@ -16,10 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from meshwright.attention.api import ring_attention
+from meshwright.attention.executor import fake_attention
 from meshwright.base.errors import UnsupportedError
+from meshwright.base.torch_compat import constant_for_compiler
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.masks import CompactMask, compact_mask
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method
+from meshwright.tensor.compile.opaque import GraphFunction, call_in_graph, graph_functions, is_capturing, run_opaque
 from meshwright.tensor.dist_tensor import DistTensor
 
 _NAMES = ("eager", "sdpa")
@@ -116,12 +119,20 @@ def _attention(own: Callable[..., Any], eager: bool, module: Any, *args: Any, **
     if getattr(module, _MARK, False):
         operands: list[Any] = [*args, *(given.get(name) for name in _OPERANDS[len(args) :])]
         query, key, value, mask = operands[:4]
-        sharded = len(args) <= 4 and isinstance(query, DistTensor) and key is not None and value is not None
-        if sharded and _is_standard(own, eager, module, mask, given):
-            return _distributed_attention(eager, module, query, key, value, mask, given)
+        sharded = len(args) <= 4 and key is not None and value is not None
+        if sharded and (is_capturing() or _is_sharded(query)) and _is_standard(own, eager, module, mask, given):
+            causal = given.get("is_causal")
+            causal = getattr(module, "is_causal", True) if causal is None else causal
+            dropout = 0.0 if eager and not module.training else given.get("dropout", 0.0)
+            options = eager, bool(causal), dropout, given.get("scaling"), given.get("softcap")
+            return call_in_graph("layer attention", options, query, key, value, mask, given.get("s_aux")), None
         args = tuple(map(_dense, args))
         given = {name: _dense(x) for name, x in given.items()}
     return own(module, *args, **given)
+
+
+def _is_sharded(x: Tensor) -> bool:
+    return isinstance(x, DistTensor)
 
 
 def _dense(value: Any) -> Any:
@@ -147,26 +158,51 @@ def _is_standard(own: Callable[..., Any], eager: bool, module: Any, mask: Any, g
     )
 
 
+@constant_for_compiler
 def _home(function: Callable[..., Any]) -> str:
     """Return the name of the module that has a function's code. `functools.wraps` would copy `__module__`."""
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
-@cache
-def _vocabulary(function: Callable[..., Any]) -> tuple[frozenset[str], frozenset[object]]:
+@constant_for_compiler
+def _vocabulary(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return an attention function's options that we do not know, and all names and strings that its code uses."""
+    return _read_vocabulary(function)
+
+
+@cache
+def _read_vocabulary(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     options, code = list(inspect.signature(function).parameters)[5:], function.__code__
-    return frozenset(options) - _KNOWN, frozenset((*code.co_varnames, *code.co_names, *code.co_consts))
+    words = {x for x in (*code.co_varnames, *code.co_names, *code.co_consts) if isinstance(x, str)}
+    return tuple(set(options) - _KNOWN), tuple(words)
+
+
+_Options = tuple[bool, bool, float, float | None, float | None]
+"""Whether the layer's attention is eager, whether it is causal without a mask, its dropout, scale and softcap."""
+
+
+def _layer_attention(options: _Options, query: Tensor, key: Tensor, value: Tensor, mask: Any, sink: Any) -> Tensor:
+    """Attend. A compiled layer does so eagerly if the mask has values, since those change from step to step."""
+    fits = isinstance(mask, CompactMask) and mask.shape[2:] == (query.shape[2], key.shape[2])
+    if mask is None or (fits and mask.signature()):
+        return _distributed_attention(options, query, key, value, mask, sink)
+    return run_opaque(_distributed_attention, options, query, key, value, mask, sink)
+
+
+def _fake_attention(options: _Options, query: Tensor, key: Tensor, value: Tensor, mask: Any, sink: Any) -> Tensor:
+    return fake_attention(*(x.transpose(1, 2) for x in (query, key, value)), mask=mask, sink=sink)
+
+
+graph_functions["layer attention"] = GraphFunction(_layer_attention, _fake_attention)
 
 
 def _distributed_attention(
-    eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, given: dict[str, Any]
-) -> tuple[Tensor, None]:
+    layer: _Options, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, sink: Tensor | None
+) -> Tensor:
     """Attend with our kernels. Inputs are (batch, heads, seq, dim), and the result is (batch, seq, heads, dim)."""
-    options = _mask_options(eager, module, attention_mask, query.shape[2], key.shape[2], given.get("is_causal"))
-    dropout, scale, sink = given.get("dropout", 0.0), given.get("scaling"), given.get("s_aux")
-    dropout = 0.0 if eager and not module.training else dropout
-    scores: dict[str, Any] = {"softmax_scale": scale, "softcap": given.get("softcap"), "dropout_p": dropout}
+    eager, is_causal, dropout, scale, softcap = layer
+    options = _mask_options(is_causal and not eager, attention_mask, query.shape[2], key.shape[2])
+    scores: dict[str, Any] = {"softmax_scale": scale, "softcap": softcap, "dropout_p": dropout}
     causal = options.get("causal", False) and (options["alignment"] == "top-left" or query.shape[2] > 1)
     # A device's padding mask is never found to be all ones, and torch's kernels suit one query better than ours do.
     decodes = query.shape[2] == 1 and not (eager or query.is_cpu) and options.get("alignment") == "bottom-right"
@@ -175,10 +211,10 @@ def _distributed_attention(
     if plain and not scores["softcap"] and sink is None:
         mask = options.get("attn_mask")
         out = F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=True)
-        return out.transpose(1, 2).contiguous(), None
+        return out.transpose(1, 2).contiguous()
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if not eager or sink is not None or not options.keys() & {"key_padding_mask", "attn_mask"}:
-        return ring_attention(q, k, v, learnable_sink=sink, **scores, **options).contiguous(), None
+        return ring_attention(q, k, v, learnable_sink=sink, **scores, **options).contiguous()
     # Eager attention masks with finfo.min. So a query that should see nothing, such as left padding, sees all keys
     # alike, and the last of those predicts the first token.
     out, lse = ring_attention(q, k, v, return_lse=True, **scores, **options)
@@ -187,14 +223,13 @@ def _distributed_attention(
     if not sees_nothing.is_cpu or sees_nothing.any():
         lowest = torch.full((), torch.finfo(q.dtype).min, dtype=q.dtype, device=q.device)
         out = out + ring_attention(q, k, v, query_padding_mask=sees_nothing, attn_mask=lowest, **scores)
-    return out.contiguous(), None
+    return out.contiguous()
 
 
-def _mask_options(eager: bool, module: Any, mask: Any, queries: int, keys: int, causal: bool | None) -> dict[str, Any]:
+def _mask_options(causal: bool, mask: Any, queries: int, keys: int) -> dict[str, Any]:
     """Return the options of `ring_attention` that mean the same as the mask that a layer has passed."""
     if isinstance(mask, CompactMask) and mask.options and mask.shape[2:] == (queries, keys):
         return mask.options
     if mask is not None:
         return {"attn_mask": mask.dense() if isinstance(mask, CompactMask) else mask}
-    causal = getattr(module, "is_causal", True) if causal is None else causal
-    return {"causal": bool(causal and not eager and queries > 1), "alignment": "top-left"}
+    return {"causal": causal and queries > 1, "alignment": "top-left"}

@@ -2,8 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,6 +26,29 @@ def float32_patterns(model: torch.nn.Module) -> list[str]:
     """Return the names of the parts that a model wants in float32. diffusers has the first list too."""
     lists = (getattr(model, name, None) or () for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
     return [pattern for patterns in lists for pattern in ([patterns] if isinstance(patterns, str) else patterns)]
+
+
+def checkpoints_in_forward(layer: Any) -> bool:
+    """Return whether a layer's `forward` is about to checkpoint itself. Older releases do that around it."""
+    code = getattr(type(layer).forward, "__code__", None)
+    is_on = getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled()
+    return bool(is_on and code and code.co_name == "forward_with_checkpointing")
+
+
+@contextmanager
+def checkpointing_through(layer: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Make a layer checkpoint `wrapper(forward, args, kwargs)` in place of its forward."""
+    own = layer._gradient_checkpointing_func
+
+    def checkpoint(bound: Any, *args: Any) -> Any:
+        forward = MethodType(bound.func, *bound.args)
+        return own(lambda *args: wrapper(forward, args, bound.keywords), *args)
+
+    vars(layer)["_gradient_checkpointing_func"] = checkpoint
+    try:
+        yield
+    finally:
+        vars(layer)["_gradient_checkpointing_func"] = own
 
 
 def attention_name(config: Any) -> str:

@@ -1,6 +1,6 @@
 """Turns transformers' attention masks into options of `ring_attention`, so that no queries x keys tensor is built."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
+from meshwright.tensor.compile.opaque import OpaqueTensor, is_recording, run_opaque
 from meshwright.tensor.dist_tensor import DistTensor
 
 aten = torch.ops.aten
@@ -22,7 +23,7 @@ class _Contents:
     dense: Tensor | None = None
 
 
-class CompactMask(Tensor):
+class CompactMask(OpaqueTensor):
     """A tensor with the shape of the dense mask, which is built only if the model computes with it."""
 
     _contents: _Contents
@@ -36,7 +37,18 @@ class CompactMask(Tensor):
         uncounted = self._contents.dense is not None and self.is_inference()
         return None if uncounted or torch_compat.version(self) else self._contents.options
 
+    def identity(self) -> object:
+        return self._contents
+
+    def signature(self) -> Hashable:
+        """Return the options if they are only numbers and words, as those of a causal mask are, and otherwise None."""
+        options = self.options
+        is_simple = options and all(isinstance(x, int | str | tuple | None) for x in options.values())
+        return tuple(options.items()) if options and is_simple else None
+
     def dense(self) -> Tensor:
+        if is_recording():
+            return run_opaque(lambda mask: mask.dense().clone(), self)
         if self._contents.dense is None:
             self._contents.dense = self._contents.make()
         return self._contents.dense

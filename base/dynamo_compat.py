@@ -1,0 +1,131 @@
+"""Holds every use of a private name of torch's compiler. Importing it takes seconds, so only compiling does."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import fx
+from torch._dynamo import config, exc, lookup_backend, variables
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.base import VariableTracker
+from torch._guards import TracingContext
+from torch.fx.experimental import _config as shape_config
+
+Function = Callable[..., Any]
+
+CaptureErrors = exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+"""Under `fullgraph=True`, these say that a function cannot be one graph. Nothing of it has run by then."""
+
+MOST_GRAPHS = 32
+
+
+# Each changes settings for this thread, and returns the function that restores them. `patch` takes ten times as long.
+set_capture_settings: Callable[[], Callable[[], None]] = cast(Any, config)._make_closure_patcher(
+    specialize_float=True,  # A scale that changes would otherwise become a tensor that is read on the host.
+    skip_nnmodule_hook_guards=False,  # A hook that is added later would otherwise be ignored.
+    recompile_limit=MOST_GRAPHS,
+)
+# The compiler must not take two sizes for the same because they happen to be equal.
+set_separate_sizes: Callable[[], Callable[[], None]] = shape_config._make_closure_patcher(use_duck_shape=False)
+
+
+def backend_for(options: Mapping[str, Any]) -> Function:
+    """Return what `torch.compile` with these options would hand a graph to."""
+    backend, mode, extra = options.get("backend", "inductor"), options.get("mode"), options.get("options")
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, extra, options.get("dynamic"))
+    return torch._TorchCompileWrapper(lookup_backend(backend), mode, extra, options.get("dynamic"))
+
+
+def describe(error: Exception) -> tuple[str, str]:
+    """Return the line at which a capture has failed, or "" if that is not known, and the cause."""
+    stack = getattr(error, "real_stack", None) or ()
+    frames = [frame for frame in stack if not re.search(r"[/\\](meshwright|torch)[/\\]", frame.filename)] or stack
+    first, *others = [line.strip() for line in str(getattr(error, "inner_exception", error)).splitlines()] or [""]
+    lines = [first, *(line.removeprefix("Explanation: ") for line in others if line.startswith("Explanation: "))]
+    cause = " ".join(line.rstrip(".") + "." for line in lines[:2])
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "", cause[:400]
+
+
+def fake_like(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return a fake tensor of the capture that is under way."""
+    with TracingContext.get().fake_mode:  # type: ignore[union-attr]
+        return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+
+def fakes_of(graph: fx.GraphModule) -> tuple[list[Any], list[Any]]:
+    """Return the fake inputs and outputs of a captured graph, as they are after it has run."""
+    inputs = [node.meta.get("example_value") for node in graph.graph.nodes if node.op == "placeholder"]
+    return inputs, [node.meta.get("example_value") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+
+
+def higher_order_operators(graph: fx.GraphModule) -> set[str]:
+    return {node.target.name() for node in graph.graph.nodes if isinstance(node.target, torch._ops.HigherOrderOperator)}
+
+
+def has_read(name: str) -> bool:
+    """Return whether the code that has just been captured has read a global or an attribute of this name."""
+    return any(re.search(rf"\b{name}\b", guard.name) for guard in TracingContext.get().guards_context.dynamo_guards)
+
+
+def extend(
+    is_active: Callable[[], bool],
+    functions: Mapping[object, Function],
+    constant_classes: Collection[type],
+    methods: Mapping[str, Function],
+    refused: Collection[str],
+) -> None:
+    """While `is_active`, let Dynamo trace substitutes for some functions and tensor methods.
+
+    It makes objects of `constant_classes` at once, without tracing. It refuses the tensor attributes in `refused`, and
+    `hasattr` of those and of the methods. Dynamo's public extensions would hold for every capture in the process, and
+    know no methods but torch's.
+    """
+
+    def inline(tx: Any, function: Function, args: Sequence[Any], kwargs: Any) -> Any:
+        return VariableTracker.build(tx, function).call_function(tx, list(args), kwargs)
+
+    def real(value: Any) -> Any:
+        if isinstance(value := value.realize(), variables.ListVariable | variables.TupleVariable):
+            return list(map(real, value.items))
+        if isinstance(value, variables.UserDefinedObjectVariable):
+            if value.source:
+                install_guard(value.make_guard(GuardBuilder.ID_MATCH))
+            return value.value
+        return value.as_python_constant()
+
+    def construct(own: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if self.value not in constant_classes:
+            return own(self, tx, args, kwargs)
+        made = self.value(*map(real, args), **{name: real(value) for name, value in kwargs.items()})
+        return variables.UserDefinedObjectVariable(made)
+
+    def call(own: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        substitute = next((new for old, new in functions.items() if old is (vars(self).get("fn") or self.value)), None)
+        return inline(tx, substitute, args, kwargs) if substitute else own(self, tx, args, kwargs)
+
+    def call_method(own: Any, self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        return (
+            inline(tx, methods[name], [self, *args], kwargs) if name in methods else own(self, tx, name, args, kwargs)
+        )
+
+    def refusing(names: Collection[str]) -> Function:
+        def look_up(own: Any, self: Any, tx: Any, name: str) -> Any:
+            if name in names:
+                raise exc.Unsupported(f"It asks for a tensor's `{name}`, which only the running program knows.")
+            return own(self, tx, name)
+
+        return look_up
+
+    def patch(cls: type, name: str, replacement: Function) -> None:
+        own = getattr(cls, name)
+        setattr(cls, name, lambda *a, **k: replacement(own, *a, **k) if is_active() else own(*a, **k))
+
+    tensor = variables.TensorVariable
+    patch(variables.UserFunctionVariable, "call_function", call)
+    patch(variables.SkipFunctionVariable, "call_function", call)
+    patch(variables.UserDefinedClassVariable, "call_function", construct)
+    patch(tensor, "call_method", call_method)
+    patch(tensor, "call_obj_hasattr", refusing({*methods, *refused}))
+    patch(tensor, "tp_getattro_impl" if hasattr(tensor, "tp_getattro_impl") else "var_getattr", refusing(refused))

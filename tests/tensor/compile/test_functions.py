@@ -1,0 +1,164 @@
+"""`mw.compile` gives a function's eager results, gradients and messages, when it records and when it replays."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import meshwright as mw
+from tests.layouts import bytes_moved
+from tests.parallel.training import whole
+
+MESH = mw.Mesh({"a": 2, "b": 2})
+WHOLE = {"backend": "aot_eager", "fullgraph": True}
+LAYOUTS = [
+    *(mw.Layout(MESH, text) for text in ("_, _", "a, b", "b, _", "_, a*b", "zigzag(a), b", "a, _ | sum(b)")),
+    mw.Layout(mw.Mesh({"c": 4}, [3, 1, 0, 2]), "_, c"),
+]
+
+
+def outcomes(function, inputs):
+    """Three calls with new values: their results and gradients, and the bytes that each moved."""
+    torch.manual_seed(0)
+    found = []
+    for number in range(3):
+        args = [((x + number).sin() if on is None else mw.distribute((x + number).sin(), on)) for x, on in inputs]
+        args = [x.requires_grad_() for x in args]
+        before, out = mw.counters(), function(*args)
+        out.square().sum().backward()
+        moved = mw.counters() - before
+        found.append((whole(out), [whole(x.grad) for x in args], str(out.layout), moved))
+    return found
+
+
+def compare(function, *inputs, ranks=4, **options):
+    eager, compiled = (
+        mw.simulate(outcomes, ranks, f, inputs) for f in (function, mw.compile(function, **WHOLE | options))
+    )
+    for ours, theirs in zip(compiled, eager, strict=True):
+        torch.testing.assert_close([x[:2] for x in ours], [x[:2] for x in theirs])
+        assert [x[2:] for x in ours] == [x[2:] for x in theirs]
+
+
+def numbers(*shape):
+    return torch.arange(torch.Size(shape).numel(), dtype=torch.float64).view(shape)
+
+
+STEPS = [
+    lambda x, y, to: x * y + 1,
+    lambda x, y, to: (x @ y.t()).tanh() @ y,
+    lambda x, y, to: x.softmax(0),
+    lambda x, y, to: x - x.mean(1, keepdim=True),
+    lambda x, y, to: F.layer_norm(x, x.shape[1:]),
+    lambda x, y, to: F.dropout(x, 0.3),
+    lambda x, y, to: torch.cat([x[1:], y[:1]]),
+    lambda x, y, to: x.t().reshape(x.shape).clone().mul_(y),
+    lambda x, y, to: x.reshard(to).cos().reshard(LAYOUTS[1]),
+    lambda x, y, to: x.full() * y,
+]
+same_mesh = st.sampled_from(LAYOUTS[:-1])
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+@settings(max_examples=settings().max_examples // 8, phases=[Phase.generate])  # Each example compiles.
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), st.sampled_from(LAYOUTS)), min_size=2, max_size=4),
+    st.tuples(st.integers(2, 6), st.integers(1, 5)),
+    same_mesh,
+    same_mesh,
+)
+def test_random_programs(program, shape, first, second):
+    def function(x, y):
+        for step, layout in program:
+            x = step(x, y, layout)
+        return x
+
+    torch.compiler.reset()
+    compare(function, (numbers(*shape), first), (numbers(*shape) / 3, second))
+
+
+def test_layouts_that_are_made_inside_and_a_plain_argument():
+    def function(x, weight):
+        rows = mw.distribute(weight, mw.Layout(MESH, [mw.Shard(0), mw.Replicate()]))
+        return (x * rows).local_reshape((2, 2, 3), mw.Layout(MESH, "a, _, _")).exp()
+
+    compare(function, (numbers(4, 3), mw.Layout(MESH, "a, _")), (numbers(4, 3), None))
+
+
+def test_ring_attention_with_a_mask_that_changes():
+    def attend(q, mask):
+        return mw.ring_attention(q * 2, q.cos(), q, key_padding_mask=mask, alignment="top-left", causal=True) + 1
+
+    def program(attend):
+        q, found = mw.distribute(numbers(2, 9, 2, 4).sin(), mw.Layout(MESH, "_, zigzag(a), b")).requires_grad_(), []
+        for kept in (9, 5, 7):
+            out, moved = bytes_moved(lambda kept=kept: attend(q, torch.arange(9).expand(2, 9) < kept))
+            found.append((whole(out), whole(torch.autograd.grad(out.square().sum(), q)[0]), moved))
+        return found
+
+    torch.testing.assert_close(mw.simulate(program, 4, mw.compile(attend, **WHOLE)), mw.simulate(program, 4, attend))
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+def test_a_replay_runs_no_dispatch_and_strict_still_applies():
+    function = mw.compile(lambda x: torch.linalg.matrix_exp(x.sin() / 2), **WHOLE)
+
+    def program():
+        x = mw.distribute(numbers(4, 4), LAYOUTS[2])
+        first = function(x)
+        with mw.strict(), pytest.raises(mw.UnsupportedError, match="matrix_exp"):
+            function(x)
+        with torch.profiler.profile() if not mw.rank() else nullcontext() as profile:
+            second = function(x)
+        return first.to_local(), second.to_local(), profile and [event.name for event in profile.events()]
+
+    first, second, names = mw.simulate(program, 4)[0]
+    assert torch.equal(first, second) and names.count("aten::sin") == 1
+
+
+def writing(x):
+    return x.mul_(2) + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (writing, "writes to one of its arguments"),
+        (lambda x: x.t(), "returns a view"),
+        (lambda x: x * (2 if isinstance(x * 1, mw.DistTensor) else 3), "whether a tensor is a DistTensor"),
+        (lambda x: x * (2 if hasattr(x + 1, "full") else 3), "`full`"),
+        (lambda x: x.reshard(mw.Layout((x + 1).layout.mesh, "b")) * 2, "`layout`"),
+        (lambda x: x * x.sum().item(), "reads a tensor.s values"),
+    ],
+)
+def test_what_a_graph_cannot_do_runs_eagerly(function, cause):
+    def program(function):
+        x = mw.distribute(numbers(4, 2), LAYOUTS[1])
+        function(x).add_(1)
+        return whole(function(x)), whole(x)
+
+    with pytest.warns(match=f"runs eagerly.*test_functions.py.*{cause}"):
+        found = mw.simulate(program, 4, mw.compile(function, backend="aot_eager"))
+    torch.testing.assert_close(found, mw.simulate(program, 4, function))
+
+
+def test_a_write_between_forward_and_backward_raises_as_it_does_eagerly():
+    function = mw.compile(lambda x: x.sin().exp(), **WHOLE)
+
+    def program():
+        for place in (0, 1, 0, 1):
+            x = mw.distribute(numbers(4, 2), LAYOUTS[1]).requires_grad_() * 1
+            loss = (out := function(x)).sum()
+            (x, out)[place].detach().zero_()
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+
+    mw.simulate(program, 4)
+
+
+def test_a_module_is_refused():
+    with pytest.raises(TypeError, match="compile=True"):
+        mw.compile(torch.nn.ReLU())
