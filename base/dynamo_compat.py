@@ -27,7 +27,9 @@ set_capture_settings: Callable[[], Callable[[], None]] = cast(Any, config)._make
     recompile_limit=MOST_GRAPHS,
 )
 # The compiler must not take two sizes for the same because they happen to be equal.
-set_separate_sizes: Callable[[], Callable[[], None]] = shape_config._make_closure_patcher(use_duck_shape=False)
+set_separate_sizes: Callable[[], Callable[[], None]] = cast(Any, shape_config)._make_closure_patcher(
+    use_duck_shape=False
+)
 
 
 def backend_for(options: Mapping[str, Any]) -> Function:
@@ -40,6 +42,8 @@ def backend_for(options: Mapping[str, Any]) -> Function:
 
 def describe(error: Exception) -> tuple[str, str]:
     """Return the line at which a capture has failed, or "" if that is not known, and the cause."""
+    if isinstance(error, exc.FailOnRecompileLimitHit):
+        return "", f"It needs more than {MOST_GRAPHS} graphs. TORCH_LOGS=recompiles says what changes."
     stack = getattr(error, "real_stack", None) or ()
     frames = [frame for frame in stack if not re.search(r"[/\\](meshwright|torch)[/\\]", frame.filename)] or stack
     first, *others = [line.strip() for line in str(getattr(error, "inner_exception", error)).splitlines()] or [""]
@@ -52,6 +56,11 @@ def fake_like(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, d
     """Return a fake tensor of the capture that is under way."""
     with TracingContext.get().fake_mode:  # type: ignore[union-attr]
         return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+
+def hide_views(cls: type[torch.Tensor], is_active: Callable[[], bool]) -> None:
+    """Make a class's tensors deny being views while `is_active`. Dynamo would rebuild them from their bases."""
+    setattr(cls, "_is_view", lambda x: not is_active() and torch.Tensor._is_view(x))  # noqa: B010
 
 
 def fakes_of(graph: fx.GraphModule) -> tuple[list[Any], list[Any]]:

@@ -86,7 +86,7 @@ class CompiledForward:
         elif is_own and len(wrappers) < 2 and (function := _traceable_version(*wrappers)):
             dtypes = [x.input_dtype for x in wrappers_of(module, name) if isinstance(x, Unit)]
             vars(module)["_meshwright_input_dtype"] = dtypes[0] if dtypes else None
-            self._swaps.append((module, name, method, MethodType(function, module)))
+            self._swaps.append((module, name, method, function))
             self._experts += [(module, method)] * (function is _experts_forward)
 
     @contextmanager
@@ -98,7 +98,7 @@ class CompiledForward:
                 if other is None:
                     del vars(module)[name]
                 else:
-                    vars(module)[name] = other
+                    vars(module)[name] = MethodType(other, module) if other in _OURS else other
             yield
         finally:
             _calling.experts = outer
@@ -144,13 +144,13 @@ _OUTSIDE = "forward", torch_compat.CALL_WITH_HOOKS
 _NEEDLESS_INSIDE = Unit, SplitInput, CompareInputs, MethodCall
 
 
-class _Calling(threading.local):
+class _CompiledCall(threading.local):
     is_eager = False
     experts: Sequence[tuple[nn.Module, Method]] = ()
     """Equal layers share a graph, so it names a module of experts by its number within the unit that is running."""
 
 
-_calling = _Calling()
+_calling = _CompiledCall()
 
 
 def _traceable_version(wrapper: Any = None) -> Callable[..., Any] | None:
@@ -213,6 +213,9 @@ def _like_tokens(number: int, keywords: Sequence[str], *tensors: Tensor) -> Tens
     tokens = tensors[0]
     return tokens.contiguous() + sum(x.sum().to(tokens.dtype) for x in tensors if x.requires_grad)
 
+
+_OURS = _casting_forward, _column_forward, _row_forward, _sequence_row_forward, _experts_forward
+"""They are bound only for the call, since a pickle could not find them on the module's class."""
 
 graph_functions |= {
     "column input": GraphFunction(lambda x: shared_input(x) if type(x) is DistTensor else x, lambda x: x.view_as(x)),

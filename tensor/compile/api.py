@@ -27,7 +27,7 @@ class CompiledOrEager:
     def is_wanted(self) -> bool:
         if torch_compat.in_backward():
             return self._was_compiled
-        self._was_compiled = False
+        self._was_compiled &= not self._has_failed
         return not self._has_failed
 
     def __call__(self, name: str, compiled: Callable[[Any], Any], eager: Callable[[], Any]) -> Any:

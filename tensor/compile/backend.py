@@ -19,12 +19,12 @@ Runner = Callable[[CallState, Sequence[Tensor]], list[Tensor]]
 _MOST_COMPILED = 64
 
 
-class _Running(threading.local):
+class _RunningCalls(threading.local):
     calls: Sequence[EagerCall] = ()
     state: CallState | None = None
 
 
-_running = _Running()
+_running = _RunningCalls()
 
 _library = torch.library.Library("meshwright", "DEF")
 _library.define(

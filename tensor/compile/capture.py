@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from meshwright.base import dynamo_compat, torch_compat
 from meshwright.base.errors import UnsupportedError
-from meshwright.tensor.compile.layout_methods import CONSTANT_CLASSES, METHODS
+from meshwright.tensor.compile.layout_methods import CONSTANT_CLASSES, METHODS, interned
 from meshwright.tensor.compile.lowering import LoweredGraph
 from meshwright.tensor.compile.opaque import Function, OpaqueTensor, Report, call_in_graph, capturing, substitutes
 from meshwright.tensor.compile.options import CompileOptions
@@ -35,7 +35,7 @@ def call_compiled(
     capturing.active, capturing.report = True, lambda cause: report(start + cause)
     restore = dynamo_compat.set_capture_settings()
     try:
-        return entry(function, tuple(args), kwargs)
+        return entry(function, tuple(map(interned, args)), {name: interned(x) for name, x in kwargs.items()})
     except dynamo_compat.CaptureErrors as error:
         if not capturing.active:
             raise
@@ -67,6 +67,10 @@ def _backend(options: CompileOptions, graph: fx.GraphModule, examples: Sequence[
     if operators := dynamo_compat.higher_order_operators(graph) - {"autograd_function_apply"}:
         raise UnsupportedError(f"It uses {', '.join(sorted(operators))}, which cannot take DistTensors.")
     inputs, outputs = dynamo_compat.fakes_of(graph)
+    # After `self.count += 1`, the graph returns that buffer, to be assigned again.
+    places = {id(x): i for i, x in enumerate(inputs) if isinstance(x, Tensor)}
+    passed = {i: places[id(x)] for i, x in enumerate(outputs) if id(x) in places}
+    outputs = [x for i, x in enumerate(outputs) if i not in passed]
     memory = [torch_compat.memory_id(x) for x in outputs if isinstance(x, Tensor)]
     given = {torch_compat.memory_id(x) for x in inputs if isinstance(x, Tensor)}
     if len(set(memory)) < len(memory) or not given.isdisjoint(memory):
@@ -77,7 +81,19 @@ def _backend(options: CompileOptions, graph: fx.GraphModule, examples: Sequence[
 
         return _not_capturing(run)
     written = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and torch_compat.version(x)]
-    return _not_capturing(LoweredGraph(graph.forward, options, written))
+    trains = any(isinstance(x, Tensor) and x.requires_grad for x in outputs)
+    if not passed:
+        return _not_capturing(LoweredGraph(graph.forward, options, written, trains))
+
+    def others(*args: Any) -> list[Any]:
+        return [x for i, x in enumerate(graph.forward(*args)) if i not in passed]
+
+    def with_passed(*args: Any) -> list[Any]:
+        found = iter(lowered(*args))
+        return [args[passed[i]] if i in passed else next(found) for i in range(len(outputs) + len(passed))]
+
+    lowered = LoweredGraph(others, options, written, trains)
+    return _not_capturing(with_passed)
 
 
 def _not_capturing(function: Function) -> Function:
@@ -112,6 +128,7 @@ def _unflatten(inner: Any, context: Any, shape: Sequence[int], stride: Sequence[
 
 # By this protocol, Dynamo takes them for tensors that hold no others, and whose fakes are plain.
 for _class in (DistTensor, OpaqueTensor):
+    dynamo_compat.hide_views(_class, lambda: capturing.active)
     setattr(_class, "__tensor_flatten__", _WhileCapturing(_flatten))  # noqa: B010
     setattr(_class, "__tensor_unflatten__", _WhileCapturing(staticmethod(_unflatten)))  # noqa: B010
 torch.compiler.allow_in_graph(call_in_graph)

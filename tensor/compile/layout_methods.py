@@ -26,6 +26,11 @@ def _number_of(value: object) -> int:
     return _numbers[value]
 
 
+def interned(value: object) -> object:
+    """Return the first layout or mesh that was equal to this one, since Dynamo tells them apart by identity."""
+    return _values[_number_of(value)] if type(value) in (Layout, Mesh) else value
+
+
 def _reshard(
     x: Tensor, layout: Layout, *, topology: Any = None, memory_limit: int | None = None, copy: bool = False
 ) -> Tensor:

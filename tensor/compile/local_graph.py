@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ class Value:
     number: int
 
 
-class TensorMeta(NamedTuple):
+class ResultMeta(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
@@ -49,7 +49,7 @@ class Node(NamedTuple):
     kwargs: dict[str, Any]
     results: Sequence[Value | None]
     returns_many: bool = True
-    metas: Sequence[TensorMeta] = ()
+    metas: Sequence[ResultMeta] = ()
     """An eager call has these of its results."""
 
     def reads(self) -> Iterator[Value]:
@@ -68,6 +68,8 @@ class LocalGraph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     calls: list[EagerCall] = field(default_factory=list)
+    addressed: set[Value] = field(default_factory=set)
+    """It reads these inputs at fixed storage offsets, so they must begin at offset 0."""
 
     def drop_unused(self) -> None:
         needed, kept = set(self.outputs), []
@@ -90,7 +92,7 @@ class LocalGraph:
         needed = [*(value for node in tail.nodes for value in node.reads()), *tail.outputs]
         tail.inputs = [value for value in dict.fromkeys(needed) if value not in made]
         outputs = [*self.outputs[late:], *tail.inputs]
-        return LocalGraph(self.inputs, self.constants, self.nodes[:count], outputs, self.calls), tail
+        return replace(self, nodes=self.nodes[:count], outputs=outputs), tail
 
     def statements(self, integer: Callable[[int], str], call: Callable[[Node, str, str], str]) -> list[str]:
         """Return the graph as lines of Python. The inputs and then the constants are named x0, x1 and so on.

@@ -17,6 +17,7 @@ from meshwright.tensor.compile.local_graph import CallState, LocalGraph
 from meshwright.tensor.compile.opaque import OpaqueTensor, Report, capturing
 from meshwright.tensor.compile.options import CompileOptions
 from meshwright.tensor.compile.recorder import Recorder
+from meshwright.tensor.dispatch.torch_function import autocasts
 from meshwright.tensor.dist_tensor import DistTensor, local_of
 from meshwright.tensor.spec import Spec
 
@@ -35,6 +36,8 @@ class _Record:
     recompute: "_Recompute | None" = None
     results: Sequence[Any] = ()
     """It has a `_Result` for each tensor that the graph returns, and anything else itself."""
+    watched: Sequence[int] = ()
+    """Among the DistTensors that it takes and returns, backward needs those at these places."""
     backwards: dict[Hashable, tuple[Runner, Sequence["_Result | None"]]] = field(default_factory=dict)
 
 
@@ -80,6 +83,8 @@ class LoweredGraph:
     options: CompileOptions
     written: Sequence[int]
     """It writes to the arguments at these places."""
+    returns_graph: bool
+    """Whether a result has a gradient. That can be so although no argument trains, as under `enable_grad`."""
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         # A dispatch mode, as selective checkpointing has, must see the operators on DistTensors.
@@ -90,8 +95,8 @@ class LoweredGraph:
             writes = any(type(args[i]) is not Tensor or args[i].requires_grad for i in self.written)
             key = self, known_rank(), torch.is_grad_enabled(), *map(_describe, args)
             trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if writes:
-            capturing.report("It writes to one of its arguments in place.")
+        if writes or (self.returns_graph and not trains):
+            capturing.report("It writes to one of its arguments in place." if writes else "It turns gradients on.")
             return self.function(*args)
         if trains:
             results = _Run.apply(self, key, state := CallState(args), *tensors)
@@ -124,6 +129,8 @@ class LoweredGraph:
             outputs += recorder.add_outputs(saved, own_memory=False)
         record.results = [_Result(spec_of(x)) if isinstance(x, Tensor) else x for x in results]
         graph = recorder.graph
+        if self.written and graph.addressed:
+            recorder.failure = "It writes to one of its arguments in place."
         if recorder.failure:
             capturing.report(recorder.failure)
         else:
@@ -141,8 +148,11 @@ class LoweredGraph:
     def runner(self, graph: LocalGraph, report: Report) -> Runner:
         """Return the function that runs a record. Its code is made at its first call, which may never come."""
         made: list[Runner] = []
+        addressed = {i for i, value in enumerate(graph.inputs) if value in graph.addressed}
 
         def run(state: CallState, inputs: Sequence[Tensor]) -> list[Tensor]:
+            if addressed:
+                inputs = [_at_offset_0(x) if i in addressed else x for i, x in enumerate(inputs)]
             if not made:
                 graph.drop_unused()
                 made.append(graph.replay() if self.options.only_replays else compiled(graph, inputs, self.options))
@@ -165,11 +175,11 @@ class _Run(torch.autograd.Function):
         ctx.record, ctx.graphs, ctx.report = record, state.graphs, capturing.report
         ctx.counts = len(saved) - sum(map(len, state.saved.values())), {k: len(x) for k, x in state.saved.items()}
         # Autograd does not see a write to a DistTensor in its local shard, so the DistTensor is saved as well.
-        memory = set(map(torch_compat.memory_id, saved))
-        whole = [
-            x for x in (*tensors, *results) if type(x) is DistTensor and torch_compat.memory_id(x._local) in memory
-        ]
-        ctx.save_for_backward(*saved, *whole)
+        candidates = [x for x in (*tensors, *results) if type(x) is DistTensor]
+        if not ctx.replayed:
+            memory = set(map(torch_compat.memory_id, saved))
+            record.watched = [i for i, x in enumerate(candidates) if torch_compat.memory_id(x._local) in memory]
+        ctx.save_for_backward(*saved, *(candidates[i] for i in record.watched))
         ctx.set_materialize_grads(False)
         pairs = zip(results, record.graph.differentiable, strict=True)
         ctx.mark_non_differentiable(*(x for x, on in pairs if not on and isinstance(x, Tensor)))
@@ -184,7 +194,9 @@ class _Run(torch.autograd.Function):
         state = CallState((), ctx.graphs, {key: list(islice(supply, size)) for key, size in counts.items()})
         given = [x for x, on in zip(tangents, record.graph.differentiable, strict=True) if on]
         with torch_compat.without_torch_function():
-            key = (*map(_describe, given), *(x.stride() for x in saved))
+            devices = {x.device.type for x in given if x is not None}
+            autocast = [torch.get_autocast_dtype(kind) for kind in devices if autocasts(torch.device(kind))]
+            key = (*map(_describe, given), *(x.stride() for x in saved), *autocast)
         inputs = [*saved, *(local_of(x) for x in given if x is not None)]
         if known := record.backwards.get(key):
             with torch_compat.without_autocast():
@@ -201,11 +213,20 @@ class _Run(torch.autograd.Function):
                 )
             kinds = [None if x is None else _Result(spec_of(x)) for x in found]
             if recorder.failure:
+                record.forward = None if recorder.has_used_stale_tensor else record.forward
                 ctx.report(recorder.failure)
             elif len(record.backwards) < _MOST_BACKWARDS:
                 record.backwards[key] = record.lowered.runner(recorder.graph, ctx.report), kinds
             grads = iter(_results(kinds, (x.detach() for x in outputs)))
         return None, None, None, *(next(grads, None) if needed else None for needed in ctx.needs_input_grad[3:])
+
+
+def _at_offset_0(x: Tensor) -> Tensor:
+    """Return `x`, or a copy with the same strides if it does not begin where its storage does."""
+    if not x.storage_offset():
+        return x
+    extent = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+    return x.as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
 
 
 def _is_operand(x: object) -> bool:

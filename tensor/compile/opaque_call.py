@@ -18,14 +18,14 @@ from meshwright.tensor.redistribute import reshard
 from meshwright.tensor.spec import Spec, spec_for
 
 
-class Operand(NamedTuple):
+class RecordedOperand(NamedTuple):
     """It stands for a tensor, whose local shard the record supplies."""
 
     spec: Spec | None
     trains: bool
 
 
-class _Argument(NamedTuple):
+class _OpaqueArgument(NamedTuple):
     """It stands for an `OpaqueTensor`, by its place among the compiled function's arguments."""
 
     place: int
@@ -37,14 +37,14 @@ class OpaqueCall:
     def __init__(self, function: Function, args: Sequence[Any], state: CallState) -> None:
         places = {id(x.identity()): i for i, x in enumerate(state.args) if isinstance(x, OpaqueTensor)}
         self.args = [
-            _Argument(places[id(x.identity())])
+            _OpaqueArgument(places[id(x.identity())])
             if isinstance(x, OpaqueTensor)
-            else Operand(spec_of(x), x.requires_grad and torch.is_grad_enabled())
+            else RecordedOperand(spec_of(x), x.requires_grad and torch.is_grad_enabled())
             if isinstance(x, Tensor)
             else x
             for x in args
         ]
-        self._function, self._trains = function, [isinstance(x, Operand) and x.trains for x in self.args]
+        self._function, self._trains = function, [isinstance(x, RecordedOperand) and x.trains for x in self.args]
         self.trained = [
             (spec_of(x), local_of(x).shape, x.dtype, x.device) for x, on in zip(args, self._trains, strict=True) if on
         ]
@@ -58,9 +58,9 @@ class OpaqueCall:
         supply = iter(operands)
         args = [
             wrapped(next(supply), x.spec)
-            if isinstance(x, Operand)
+            if isinstance(x, RecordedOperand)
             else state.args[x.place]
-            if type(x) is _Argument
+            if type(x) is _OpaqueArgument
             else x
             for x in self.args
         ]

@@ -20,15 +20,18 @@ from meshwright.comm.world import communicator
 from meshwright.reshard.executor import begin
 from meshwright.reshard.planner.plan import Plan
 from meshwright.tensor.compile.detached_graph import spec_of, wrapped
-from meshwright.tensor.compile.local_graph import CallState, EagerCall, LocalGraph, Node, TensorMeta, Value, can_write
+from meshwright.tensor.compile.local_graph import CallState, EagerCall, LocalGraph, Node, ResultMeta, Value, can_write
 from meshwright.tensor.compile.opaque import Function, OpaqueTensor, is_recording, run_opaque
-from meshwright.tensor.compile.opaque_call import OpaqueBackward, OpaqueCall, Operand
+from meshwright.tensor.compile.opaque_call import OpaqueBackward, OpaqueCall, RecordedOperand
 from meshwright.tensor.debug import report_fallback
 from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 aten = torch.ops.aten
 
 _READS_VALUES = frozenset([torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape])
+
+_OFFSETS = {aten.as_strided.default: 3, aten.as_strided_copy.default: 3, aten.as_strided_scatter.default: 4}
+"""These operators take a storage offset, at this place among their arguments."""
 
 _computed = WeakTensorKeyDictionary()
 """Some record has computed these tensors. If another one meets them, they are no constants."""
@@ -48,6 +51,8 @@ class Recorder(torch_compat.DispatchMode):
         """After this many of the graph's nodes, all that backward needs has been computed."""
         self._values: dict[int, tuple[Value, Tensor]] = {}
         self._numbers = count()
+        self._viewed: dict[Value, tuple[Value, int]] = {}
+        """For each input and each view of one, this has that input and its storage offset."""
         self._constant_memory: set[int | None] = set()
 
     def mark_save(self) -> None:
@@ -56,7 +61,8 @@ class Recorder(torch_compat.DispatchMode):
     def add_input(self, x: Tensor) -> Any:
         """Return a new tensor for a plain one or a DistTensor, which shares its memory and is an input of the graph."""
         local = local_of(x).detach()
-        self.graph.inputs.append(self._define(local))
+        self.graph.inputs.append(value := self._define(local))
+        self._viewed[value] = value, int(local.storage_offset())
         return wrapped(local, spec_of(x))
 
     def add_outputs(self, tensors: Sequence[Tensor], *, own_memory: bool) -> list[Tensor]:
@@ -99,7 +105,7 @@ class Recorder(torch_compat.DispatchMode):
         values = list(map(self._value_of, operands))
         with torch_compat.without_dispatch_modes_only(), injected({}):
             results = function(self.state, operands)
-        metas = [TensorMeta(tuple(x.shape), x.dtype, x.device) for x in results]
+        metas = [ResultMeta(tuple(x.shape), x.dtype, x.device) for x in results]
         self.graph.nodes.append(Node(len(self.graph.calls), values, {}, list(map(self._define, results)), True, metas))
         self.graph.calls.append(function)
         return results
@@ -125,6 +131,12 @@ class Recorder(torch_compat.DispatchMode):
         if op is aten.lift_fresh.default:  # `torch.tensor` has made a constant, and the program may write to it.
             op, results = aten.clone.default, [result := result.clone()]
         values = [self._define(x) if isinstance(x, Tensor) else None for x in results]
+        if operands and isinstance(operands[0], Value) and (viewed := self._viewed.get(operands[0])):
+            self._viewed |= {value: viewed for value in values if value and op.is_view}
+            # The next call's input may begin elsewhere in its storage, so offsets are counted from its start.
+            if (place := _OFFSETS.get(op, len(operands))) < len(operands) and operands[place] is not None:
+                operands[place] -= viewed[1]
+                self.graph.addressed.add(viewed[0])
         self.graph.nodes.append(Node(op, operands, options, values, isinstance(result, list | tuple)))
         return result
 
@@ -206,7 +218,7 @@ class Recorder(torch_compat.DispatchMode):
     def _run_opaque(self, function: Function, *args: Any) -> Any:
         """Stand in for `run_opaque`."""
         call = OpaqueCall(function, args, self.state)
-        tensors = [x for x, arg in zip(args, call.args, strict=True) if isinstance(arg, Operand)]
+        tensors = [x for x, arg in zip(args, call.args, strict=True) if isinstance(arg, RecordedOperand)]
         results = _Opaque.apply(call, *tensors) if call.trained else _Opaque.record(call, tensors)
         return tuple(results) if call.returns_many else results[0]
 

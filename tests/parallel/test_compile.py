@@ -1,5 +1,6 @@
 """With `compile`, each unit runs as one graph. It gives the eager result, and sends the same messages."""
 
+import pickle
 import re
 import warnings
 from math import prod
@@ -149,16 +150,18 @@ class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers, self.norm, self.scale, self.calls = mlp(), nn.BatchNorm1d(4), 1.0, []
+        self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x):
         self.calls.append(None)
+        self.count += 1
         return x + self.scale * self.norm(self.layers(x))
 
 
 @pytest.mark.parametrize("sizes", [{"fsdp": 2}, {"tp": 2}], ids=str)
 def test_attributes_hooks_buffers_and_side_effects_act_as_they_do_eagerly(sizes):
     def program(model, wrap):
-        wrap(model)
+        model = pickle.loads(pickle.dumps(wrap(model)))
         for number in range(4):
             model.blocks[1].scale = 2.0 if number > 1 else 1.0
             if number == 3:

@@ -6,7 +6,9 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from torch._dynamo.utils import counters
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from tests.layouts import bytes_moved
@@ -117,6 +119,58 @@ def test_a_replay_runs_no_dispatch_and_strict_still_applies():
 
     first, second, names = mw.simulate(program, 4)[0]
     assert torch.equal(first, second) and names.count("aten::sin") == 1
+
+
+def test_arguments_and_gradients_that_are_views_at_changing_offsets():
+    def program(function):
+        found, data = [], numbers(16, 2).sin()
+        x = mw.distribute(numbers(2, 4).cos(), LAYOUTS[1]).requires_grad_()
+        for start in (4, 0, 8, 12):
+            out = function(x.t(), data[start : start + 4], mw.Layout(MESH, "_, a"))
+            tangent = mw.distribute(data, LAYOUTS[0])[start : start + 4]
+            found.append((whole(out), whole(torch.autograd.grad(out, x, tangent)[0])))
+        return found
+
+    def function(x, plain, layout):
+        return (x * plain).reshard(layout).reshard(LAYOUTS[0])
+
+    before = counters["stats"]["unique_graphs"]
+    torch.testing.assert_close(
+        mw.simulate(program, 4, mw.compile(function, **WHOLE)), mw.simulate(program, 4, function)
+    )
+    assert counters["stats"]["unique_graphs"] <= before + 2
+
+
+def test_a_backward_under_autocast_leaves_later_ones_in_float32():
+    def program(function):
+        x, found = mw.distribute(numbers(4, 4).sin().float(), LAYOUTS[2]).requires_grad_(), []
+        for casts in (True, False):
+            loss = function(x).sum()
+            with torch.autocast("cpu", enabled=casts):
+                found.append(whole(torch.autograd.grad(loss, x)[0]))
+        return found
+
+    def function(x):
+        return x @ x.cos()
+
+    torch.testing.assert_close(
+        mw.simulate(program, 4, mw.compile(function, **WHOLE)), mw.simulate(program, 4, function)
+    )
+
+
+def test_a_checkpoint_of_a_function_that_saves_its_result_and_then_communicates():
+    def function(x):
+        return (h := x.tanh()), (h * 2).reshard(LAYOUTS[2])
+
+    def program(function):
+        x = mw.distribute(numbers(4, 2).sin(), LAYOUTS[1]).requires_grad_()
+        for _ in range(2):
+            sum(y.sum() for y in checkpoint(function, x, use_reentrant=False)).backward()
+        return whole(x.grad)
+
+    torch.testing.assert_close(
+        mw.simulate(program, 4, mw.compile(function, **WHOLE)), mw.simulate(program, 4, function)
+    )
 
 
 def writing(x):
