@@ -1,7 +1,7 @@
 """Makes a model of transformers call our attention, with its masks in compact form.
 
 Models branch on the name of their attention, so no config is changed and no name is registered. Instead, the two
-lookups that turn a name into a function are extended. What they return differs only for a parallelized model.
+lookups that turn a name into a function are extended. What they return acts otherwise only in a parallelized model.
 """
 
 import inspect
