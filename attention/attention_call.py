@@ -1,6 +1,5 @@
 """One call of attention, with its arguments checked and brought to one form."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from meshwright.attention.masks.mask import Mask
 from meshwright.attention.masks.mask_options import mask_for
 from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.placement.mesh import Mesh
+from meshwright.tensor.debug import warn_at_caller
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_for
 
@@ -147,8 +147,7 @@ def _warn_of_a_shifted_diagonal(mask: Mask, given: dict[str, Any], alibi: bool) 
     positional = alibi or mask.chunk or (mask.left, mask.right) != (None, None)
     one_sided = mask.kept_keys and given.get("query_padding_mask") is None and not given.get("alignment")
     if positional and one_sided and mask.queries == mask.keys:
-        warnings.warn(
+        warn_at_caller(
             "key_padding_mask without query_padding_mask aligns the last query with the last key that is kept. For "
             'self-attention, pass the mask as both, or alignment="top-left". alignment="bottom-right" silences this.',
-            stacklevel=4,
         )
