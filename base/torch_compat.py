@@ -190,6 +190,22 @@ def dispatch_mode_on(mode: Any) -> Iterator[None]:
         torch._C._pop_torch_dispatch_stack(None)
 
 
+_MODE_FLAGS = [
+    name for name in vars(_python_dispatch) if name.startswith("_is_in_") and name.endswith(("mode", "internals"))
+]
+
+
+def dispatch_mode_flags() -> list[bool]:
+    """Return torch's record of whether a dispatch mode is on. Modes are per thread, but this is per process."""
+    return [getattr(_python_dispatch, name) for name in _MODE_FLAGS]
+
+
+def set_dispatch_mode_flags(flags: Sequence[bool]) -> None:
+    vars(_python_dispatch).update(zip(_MODE_FLAGS, flags, strict=True))
+    if tell_guards := getattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals", None):
+        tell_guards(_python_dispatch._is_in_any_mode_without_ignore_compile_internals)
+
+
 def has_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 

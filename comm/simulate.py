@@ -52,7 +52,7 @@ def simulate(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     network = SimulatedNetwork()
     for number in range(SIMULATED_RANKS.check(integer(world_size, "world_size", 1), "simulate's world_size")):
         ranks.append(_SimulatedRank(number, world_size, ranks, network, fn, copy.deepcopy(args)))
-    caller, patience = RankState(), timeout_of(None).total_seconds()
+    caller, patience = _TurnState(), timeout_of(None).total_seconds()
     unlocked = _unlock_cached_properties()
     try:
         while live := [rank for rank in ranks if not rank.finished]:
@@ -81,6 +81,18 @@ def _unlock_cached_properties() -> bool:
     return True
 
 
+class _TurnState(RankState):
+    """Also holds torch's note of whether a dispatch mode is on, which ranks that take turns would leave set."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mode_flags = torch_compat.dispatch_mode_flags()
+
+    def restore(self) -> None:
+        super().restore()
+        torch_compat.set_dispatch_mode_flags(self._mode_flags)
+
+
 class _Cancelled(BaseException):
     """Unwinds a waiting rank after another has failed."""
 
@@ -103,7 +115,7 @@ class _SimulatedRank(Communicator):
         self.finished = self.cancelled = False
         self.result: Any = None
         self.error: BaseException | None = None
-        self._state = RankState()
+        self._state = _TurnState()
         self._resume, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._thread = threading.Thread(target=self._main, args=(fn, args), name=f"rank {rank}", daemon=True)
 
@@ -116,7 +128,7 @@ class _SimulatedRank(Communicator):
             self._resume.release()
         while not self._paused.acquire(timeout=patience):
             self._check_stall(patience)
-        self._state = RankState()
+        self._state = _TurnState()
 
     def _check_stall(self, patience: float) -> None:
         frame = sys._current_frames().get(self._thread.ident or 0)

@@ -4,6 +4,8 @@ import threading
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils.flop_counter import FlopCounterMode
 
 import meshwright as mw
 from meshwright.comm.communicator import CPU, Group
@@ -44,6 +46,18 @@ def test_each_rank_draws_from_its_own_copy_of_pythons_and_numpys_generators():
         return random.random(), np.random.rand()
 
     assert mw.simulate(draw, 2) == [draw()] * 2
+
+
+def test_ranks_that_wait_under_a_dispatch_mode_do_not_leave_torch_believing_that_one_is_on():
+    def program():
+        with FlopCounterMode(display=False):
+            meet()
+            inside = is_in_torch_dispatch_mode()
+        meet()
+        return inside, is_in_torch_dispatch_mode()
+
+    assert mw.simulate(program, 3) == [(True, False)] * 3
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_each_rank_gets_its_own_arguments():
