@@ -81,9 +81,13 @@ class CompiledForward:
         inner = unwrapped(method := vars(module)[name])
         is_own = getattr(inner, "__func__", None) is getattr(type(module), name, NotImplemented)
         casts = any(isinstance(x, Unit) and x.input_dtype and x.is_forward for x in wrappers_of(module, name))
-        if not wrappers and not casts:
+        # Under `fully_shard`, experts have no wrapper of their own, but they too read the routing's values.
+        routes = not wrappers and is_own and name == "forward" and self.adapter.is_fused_experts(module)
+        if not wrappers and not casts and not routes:
             self._swaps.append((module, name, method, None if is_own else inner))
-        elif is_own and len(wrappers) < 2 and (function := _traceable_version(*wrappers)):
+        elif (
+            is_own and len(wrappers) < 2 and (function := _experts_forward if routes else _traceable_version(*wrappers))
+        ):
             dtypes = [x.input_dtype for x in wrappers_of(module, name) if isinstance(x, Unit)]
             vars(module)["_meshwright_input_dtype"] = dtypes[0] if dtypes else None
             self._swaps.append((module, name, method, function))

@@ -100,6 +100,15 @@ def test_new_lengths_and_masks_make_no_new_graphs(wrap):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["Qwen3-MoE", "GptOss"])
+def test_under_fully_shard_the_parts_around_the_experts_are_compiled(family):
+    model, batches = build(family), [batch_for(family, length=length) for length in (6, 6, 9)]
+    batches[1] = {name: x.flip(1) for name, x in batches[1].items()}
+    found = compare(model, {"fsdp": 2}, batches, mw.fully_shard)
+    assert_same_step(found[-1], step(model, batches[-1]))
+
+
+@pytest.mark.slow
 def test_dropout_packing_and_a_compute_dtype():
     model = build("GPT-2", resid_pdrop=0.2, attn_pdrop=0.1).float().train()
     batch = packed(batch_for("GPT-2"))
