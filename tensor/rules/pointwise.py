@@ -35,7 +35,8 @@ def is_pointwise(op: Operator) -> bool:
     return (tagged or listed) and returns_only_tensors(op) and not is_composite(op)
 
 
-@rule_for(is_pointwise, *_LINEAR)
+# These two count as composite, but each device has a kernel for them, which rounds once and not at every step.
+@rule_for(is_pointwise, *_LINEAR, aten.silu_backward.default, aten.mish_backward.default)
 def _pointwise(call: OpCall) -> Signature | None:
     shapes = [operand.shape for operand in call.operands if not operand.written or operand.slot == 0]
     # A target of another shape is resized or refused, which the fallback leaves to torch.

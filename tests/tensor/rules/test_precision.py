@@ -70,3 +70,13 @@ def test_running_statistics_are_rounded_once():
 
     sharded, alone = errors(program, "x")
     assert sharded < 1.1 * alone
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.mish])
+def test_activations_round_their_gradients_as_on_one_device(activation):
+    def gradient(place):
+        x = place(torch.randn(64, 32)).requires_grad_()
+        return torch.autograd.grad(activation(x), x, place(torch.randn(64, 32)))[0]
+
+    sharded, alone = errors(gradient, "x")
+    assert sharded == alone
