@@ -119,6 +119,7 @@ class _WhileCapturing:
 
 
 def _flatten(x: Tensor) -> tuple[list[str], Any]:
+    x = x._local if type(x) is DistTensor else x  # Guards call this for each argument, and the shard answers faster.
     return [], (x.dtype, x.device)
 
 

@@ -42,6 +42,14 @@ class ResultMeta(NamedTuple):
     device: torch.device
 
 
+class View(NamedTuple):
+    """A tensor that begins where `base` does, in the same memory and with the same dtype."""
+
+    base: Value
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
 class Node(NamedTuple):
     target: Operator | int
     """It is an operator, or the number of an eager call."""
@@ -70,6 +78,31 @@ class LocalGraph:
     calls: list[EagerCall] = field(default_factory=list)
     addressed: set[Value] = field(default_factory=set)
     """It reads these inputs at fixed storage offsets, so they must begin at offset 0."""
+    views: dict[Value, View] = field(default_factory=dict)
+    """It has the results of view operators, and each of their bases as a view of itself."""
+
+    def fold_views(self) -> None:
+        """Make each distinct view once, by one operator. Half of a layer's operators are views of views."""
+        known = {view: value for value, view in self.views.items() if view.base == value}
+        same: dict[Value, Value] = {}
+
+        def renamed(item: Any) -> Any:
+            if isinstance(item, list | tuple):
+                return list(map(renamed, item))
+            return same.get(item, item) if isinstance(item, Value) else item
+
+        nodes, self.nodes = self.nodes, []
+        for node in nodes:
+            value = node.results[0] if node.results else None
+            if not value or not (view := self.views.get(value)) or view.base == value:
+                kwargs = {name: renamed(x) for name, x in node.kwargs.items()}
+                self.nodes.append(node._replace(args=renamed(node.args), kwargs=kwargs))
+            elif view in known:
+                same[value] = known[view]
+            else:
+                known[view] = value
+                self.nodes.append(Node(torch.ops.aten.as_strided.default, view, {}, [value], False))
+        self.outputs = renamed(self.outputs)
 
     def drop_unused(self) -> None:
         needed, kept = set(self.outputs), []
@@ -130,6 +163,8 @@ class LocalGraph:
 
     def replay(self) -> Callable[[CallState, Sequence[Tensor]], list[Tensor]]:
         """Return a function that runs the graph's operators one by one."""
+        self.fold_views()
+        self.drop_unused()
         lines = self.statements(str, lambda node, args, results: f"[{results}] = calls[{node.target}](state, [{args}])")
         names = ", ".join(f"x{i}" for i in range(len(self.inputs) + len(self.constants)))
         scope = {name: torch_compat.fastest_callable(op) for name, op in self.operators().items()}

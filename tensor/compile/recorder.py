@@ -20,7 +20,16 @@ from meshwright.comm.world import communicator
 from meshwright.reshard.executor import begin
 from meshwright.reshard.planner.plan import Plan
 from meshwright.tensor.compile.detached_graph import spec_of, wrapped
-from meshwright.tensor.compile.local_graph import CallState, EagerCall, LocalGraph, Node, ResultMeta, Value, can_write
+from meshwright.tensor.compile.local_graph import (
+    CallState,
+    EagerCall,
+    LocalGraph,
+    Node,
+    ResultMeta,
+    Value,
+    View,
+    can_write,
+)
 from meshwright.tensor.compile.opaque import Function, OpaqueTensor, is_recording, run_opaque
 from meshwright.tensor.compile.opaque_call import OpaqueBackward, OpaqueCall, RecordedOperand
 from meshwright.tensor.debug import report_fallback
@@ -137,6 +146,10 @@ class Recorder(torch_compat.DispatchMode):
             if (place := _OFFSETS.get(op, len(operands))) < len(operands) and operands[place] is not None:
                 operands[place] -= viewed[1]
                 self.graph.addressed.add(viewed[0])
+        if (op.is_view or op is aten._unsafe_view.default) and _begins_at(result, args[0]) and values[0]:
+            views = self.graph.views
+            base = views.setdefault(operands[0], View(operands[0], tuple(args[0].shape), args[0].stride())).base
+            views[values[0]] = View(base, tuple(result.shape), result.stride())
         self.graph.nodes.append(Node(op, operands, options, values, isinstance(result, list | tuple)))
         return result
 
@@ -249,6 +262,15 @@ class _Opaque(torch.autograd.Function):
         found = _current().call(call.backward, [local_of(x) for x in tangents if x is not None])
         grads = map(wrapped, found, call.results)
         return None, *(next(grads) if needed else None for needed in ctx.needs_input_grad[1:])
+
+
+def _begins_at(view: object, base: Tensor) -> bool:
+    """Return whether `view` differs from `base` only in sizes and strides."""
+
+    def start(x: Tensor) -> tuple[object, ...]:
+        return torch_compat.memory_id(x), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg()
+
+    return isinstance(view, Tensor) and view.layout == torch.strided and view.numel() > 0 and start(view) == start(base)
 
 
 def _send(plans: Sequence[Plan], tag: str, _: CallState, shards: Sequence[Tensor]) -> list[Tensor]:

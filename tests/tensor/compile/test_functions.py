@@ -60,6 +60,7 @@ STEPS = [
     lambda x, y, to: x.t().reshape(x.shape).clone().mul_(y),
     lambda x, y, to: x.reshard(to).cos().reshard(LAYOUTS[1]),
     lambda x, y, to: x.full() * y,
+    lambda x, y, to: x[None].transpose(0, 2)[:, :, 0].t() * y[:1].expand_as(y).t().t(),
 ]
 same_mesh = st.sampled_from(LAYOUTS[:-1])
 
@@ -88,6 +89,16 @@ def test_layouts_that_are_made_inside_and_a_plain_argument():
         return (x * rows).local_reshape((2, 2, 3), mw.Layout(MESH, "a, _, _")).exp()
 
     compare(function, (numbers(4, 3), mw.Layout(MESH, "a, _")), (numbers(4, 3), None))
+
+
+def test_views_of_views_and_writes_through_them():
+    def function(x, plain):
+        y = x.t().t() * plain[1:].t()[None][0].t()
+        y.t()[:1].t().mul_(2)
+        z = torch.view_as_complex(torch.stack([y, y.cos()], 2)).conj()
+        return z.t()[None].imag[0].t() + y[:, 1:].t()[:1].t() + plain[:4].t().reshape(4, 3)
+
+    compare(function, (numbers(4, 3), mw.Layout(MESH, "a, _")), (numbers(5, 3), None))
 
 
 def test_ring_attention_with_a_mask_that_changes():
