@@ -33,6 +33,9 @@ def checks() -> dict[str, Check]:
         "parallelize, fsdp, recompute": _wrapper(mw.parallelize, partial(line, "fsdp"), recompute=True),
         "parallelize, dp x cp": _wrapper(mw.parallelize, partial(grid, "dp", "cp")),
         "parallelize, fsdp x tp, bfloat16": _wrapper(mw.parallelize, partial(grid, "fsdp", "tp"), **mixed),
+        "fully_shard, compiled": _compiled(mw.fully_shard, fsdp),
+        "parallelize, tp, compiled": _compiled(mw.parallelize, partial(group, "tp")),
+        "parallelize, cp, compiled": _compiled(mw.parallelize, partial(group, "cp")),
         "parallelize, ep, routed tokens": _experts,
         "checkpoint, resumed on another mesh": _checkpoint,
     }
@@ -44,6 +47,16 @@ def _wrapper(wrap: Callable[..., nn.Module], mesh: Callable[[], mw.Mesh], **opti
         expected = copy.deepcopy(model).double()
         own_batches, dtype = wrap is mw.fully_shard, options.get("compute_dtype", torch.float32)
         return _steps(setup, wrap(model, on, **options), expected, on, own_batches=own_batches, dtype=dtype)
+
+    return check
+
+
+def _compiled(wrap: Callable[..., nn.Module], mesh: Callable[[], mw.Mesh]) -> Check:
+    def check(setup: CheckSetup) -> Findings:
+        # On the CPU, Inductor needs a C++ compiler, and takes longer than all other checks together.
+        backend = "inductor" if setup.on_gpu else "aot_eager"
+        yield backend
+        yield from _wrapper(wrap, mesh, compile={"backend": backend, "fullgraph": True})(setup)
 
     return check
 
