@@ -229,7 +229,8 @@ def any_is_compiled(modules: Sequence[torch.nn.Module]) -> bool:
 
 def fastest_callable(op: Operator) -> Callable[..., Any]:
     """Return the C++ function behind an operator, without the Python frame around it."""
-    return op._op
+    # The binding reads lists of integers three times as fast, and most of a replay's views are this one.
+    return torch.as_strided if op is torch.ops.aten.as_strided.default else op._op
 
 
 # In compiled code, it tells the compiler that a condition on sizes holds.
