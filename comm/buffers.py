@@ -10,7 +10,7 @@ from math import prod
 
 import torch
 
-from meshwright.base.torch_compat import is_unused
+from meshwright.base.torch_compat import is_unused, memory_id
 
 _HUGE_FROM = 4 * 2**20
 
@@ -79,6 +79,20 @@ def new_buffer(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | No
 def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether a tensor's memory holds its values in order, so that it can be sent or received as it is."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def bytes_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """Return a flat view of these tensors' bytes if they are plain, of one dtype and lie end to end, or else None."""
+    first, *others = tensors
+    if not is_plain(first):
+        return None
+    size = first.numel()
+    for x in others:
+        follows = x.storage_offset() == first.storage_offset() + size and memory_id(x) == memory_id(first)
+        if not (follows and x.dtype == first.dtype and is_plain(x)):
+            return None
+        size += x.numel()
+    return first.as_strided((size,), (1,)).view(torch.uint8)
 
 
 def _new(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -1,11 +1,10 @@
 """Sends and receives tensors of any dtype and strides, as the flat bytes that a communicator carries."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from meshwright.comm.buffers import is_plain, new_buffer
+from meshwright.comm.buffers import bytes_of, new_buffer
 from meshwright.comm.communicator import Group, Message, Tag, Wait
 from meshwright.comm.order_check import agree_on_call
 from meshwright.comm.world import communicator
@@ -29,15 +28,14 @@ def post_round(sends: Sequence[Message], receives: Sequence[Message], tag: Tag, 
     for peer, tensors in _messages(sends, fuse_below):
         # In an all-gather, every peer gets the same.
         if (key := tuple(map(id, tensors))) not in packed:
-            packed[key], slots = _buffer(tensors)
-            for slot, tensor in slots:
-                slot.copy_(tensor)
+            packed[key] = _packed(tensors)
         outgoing.append((peer, packed[key]))
     incoming, unpack = [], []
     for peer, tensors in _messages(receives, fuse_below):
-        data, slots = _buffer(tensors)
+        if (data := bytes_of(tensors)) is None:
+            data, slots = _buffer(tensors)
+            unpack += slots
         incoming.append((peer, data))
-        unpack += slots
     arrive = communicator().start(outgoing, incoming, tag, group)
 
     def wait() -> None:
@@ -48,25 +46,39 @@ def post_round(sends: Sequence[Message], receives: Sequence[Message], tag: Tag, 
     return wait
 
 
-def _messages(items: Sequence[Message], fuse_below: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
+def _messages(items: Sequence[Message], fuse_below: int) -> list[tuple[int, list[torch.Tensor]]]:
     """Group tensors by size and dtype alone, which both ends know."""
-    small = defaultdict(list)
+    large = []
+    small: dict[int, list[torch.Tensor]] = {}
     for peer, tensor in items:
-        if tensor.nbytes >= max(fuse_below, 1):
-            yield peer, [tensor]
-        elif tensor.nbytes:
-            small[peer].append(tensor)
-    for peer, tensors in small.items():
+        if 0 < (nbytes := tensor.nbytes) < fuse_below:
+            small.setdefault(peer, []).append(tensor)
+        elif nbytes:
+            large.append((peer, [tensor]))
+    for tensors in small.values():
         # Widest first, so that each starts at a multiple of its item size.
-        yield peer, sorted(tensors, key=lambda tensor: -tensor.itemsize)
+        tensors.sort(key=torch.Tensor.element_size, reverse=True)
+    return [*large, *small.items()]
+
+
+def _packed(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Return the bytes of a message that is to be sent. Tensors that are alike take one kernel to copy."""
+    if (data := bytes_of(tensors)) is not None:
+        return data
+    first, *others = tensors
+    alike = others and first.ndim and all(x.shape == first.shape and x.dtype == first.dtype for x in others)
+    if alike and not torch.is_grad_enabled():
+        data = new_buffer(first, (len(tensors) * first.shape[0], *first.shape[1:]))
+        return torch.cat(tensors, out=data).view(-1).view(torch.uint8)
+    data, slots = _buffer(tensors)
+    for slot, tensor in slots:
+        slot.copy_(tensor)
+    return data
 
 
 def _buffer(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]]:
-    """Return a message's bytes, and the (slot, tensor) pairs to copy between. A lone dense tensor needs no copy."""
-    first = tensors[0]
-    if len(tensors) == 1 and is_plain(first):
-        return first.as_strided((first.numel(),), (1,)).view(torch.uint8), []
+    """Return new bytes for a message, and the (slot, tensor) pairs to copy between."""
     sizes = [tensor.nbytes for tensor in tensors]
-    data = new_buffer(first.new_empty(0, dtype=torch.uint8), (sum(sizes),))
-    parts = zip(data.split(sizes), tensors, strict=True)
+    data = new_buffer(tensors[0], (sum(sizes),), torch.uint8)
+    parts = zip(data.split_with_sizes(sizes), tensors, strict=True)
     return data, [(part.view(tensor.dtype).view(tensor.shape), tensor) for part, tensor in parts]
