@@ -161,7 +161,8 @@ def keep_from_compiler(member: object) -> None:
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="Meshwright runs eagerly")
+        reason = "Meshwright runs eagerly, but mw.compile can have DistTensors and mw.ring_attention in one graph"
+        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
 
 
 # Unlike `without_dispatch_modes`, it leaves tensor subclasses their dispatch.

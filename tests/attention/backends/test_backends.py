@@ -18,6 +18,20 @@ def request(device=GPU, dtype=torch.bfloat16, dim=64, options=()):
     return Request(device, dtype, dim, dim, frozenset(options))
 
 
+@pytest.mark.parametrize("attention", [flash_attn_func, mw.ring_attention])
+def test_torchs_own_compile_breaks_its_graph_at_attention_or_names_ours(attention):
+    def layer(x):
+        return attention(x * 2, x, x, causal=True).sin()
+
+    x = torch.randn(1, 6, 2, 4, requires_grad=True)
+    with pytest.raises(Exception, match=rf"(?s){attention.__name__}.*mw\.compile"):
+        torch.compile(layer, backend="eager", fullgraph=True)(x)
+    found, expected = (
+        (y, *torch.autograd.grad(y.sum(), x)) for y in (torch.compile(layer, backend="eager")(x), layer(x))
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def chosen(asked):
     found = registry.backend_for("auto", asked)
     return next((name for name, backend in registry._backends.items() if backend is found), "by block")

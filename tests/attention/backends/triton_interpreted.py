@@ -2,6 +2,8 @@
 
 import dataclasses
 import sys
+import traceback
+from collections import Counter
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from meshwright.attention.backends.triton.launch import KernelLaunch
 from meshwright.attention.backends.triton.tilings import TileConfig
 from meshwright.attention.masks import device_mask
 from tests.attention.backends.triton_cases import FLOAT32_ONLY, assert_solved, case, options
-from tests.attention.problems import on_ring, sized
+from tests.attention.problems import on_ring, sized, split_as
 from tests.attention.strategies import problems
 from tests.profiles import LONG
 
@@ -73,6 +75,35 @@ def started(monkeypatch):
 def test_options_together(names, ranks):
     problem = case(*names, tokens=40 if ranks == 1 else 24)
     assert_solved(on_ring(problem, ranks, "cp", backend="triton", strategy="ring"), problem)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_inductors_code_launches_the_kernels(ranks, started, monkeypatch):
+    def attention(q, k, v, causal, return_lse):
+        return mw.ring_attention(q * 2, k, v, causal=causal, softmax_scale=0.125, backend="triton", strategy="ring")
+
+    def program():
+        place = split_as(mw.Layout(mw.Mesh({"cp": ranks}), "_, zigzag(cp)"))
+        return [problem.solve(compiled, place) for _ in range(3)]
+
+    problem, compiled = case("causal", tokens=16, batch=1), mw.compile(attention, fullgraph=True)
+    on_ring(problem, ranks, attention=attention)
+    eager = Counter(kernel for kernel, _ in started)
+    started.clear()
+    callers, start = [], KernelLaunch.start
+
+    def watched(*args):
+        callers.append(any("torch/_inductor" in frame.filename for frame in traceback.extract_stack()))
+        return start(*args)
+
+    monkeypatch.setattr(KernelLaunch, "start", watched)
+    for found in mw.simulate(program, ranks)[0]:
+        assert_solved(found, problem)
+    assert eager.keys() == {"attend", "query_gradient", "key_gradients"}
+    assert Counter(kernel for kernel, _ in started) == eager + eager + eager
+    # The first step is recorded, and the others run Inductor's code.
+    assert sum(callers) == 2 * eager.total()
 
 
 def test_interior_tiles_and_strided_inputs_in_float16():
