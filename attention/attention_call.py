@@ -93,7 +93,8 @@ def call_for(
     dim = q.shape[3] + (0 if qv is None else value_dim)
     scale = dim**-0.5 if softmax_scale is None else number(softmax_scale, "softmax_scale")
     cap, dropout = number(softcap or 0, "softcap", 0), number(dropout_p or 0, "dropout_p", 0, 1)
-    if takes_device_masks(backend, q.device) and not read_masks:
+    device = q.device
+    if takes_device_masks(backend, device) and not read_masks:
         mask, device_mask = masks_for(q, k, masks, alibi=alibi_slopes is not None, longest=longest_document)
     else:
         mask, device_mask = mask_for(batch, queries, keys, **masks), DeviceMask()
@@ -105,7 +106,7 @@ def call_for(
     whole = WholeCall(batch, heads, mask) if flash_interface and mesh is None else None
     options = frozenset(name for name, on in used.items() if on)
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
-    request = Request(q.device, dtype, dim, value_dim, options, whole, deterministic)
+    request = Request(device, dtype, dim, value_dim, options, whole, deterministic)
     kernel = backend_for(backend, request)
     factors = [factor if factor is None else factor[:, None] for factor in descales.values()]
     q, k, v = (descaled(x, factor, dtype) for x, factor in zip((q, k, v), factors, strict=True))
@@ -127,7 +128,7 @@ def descaled(x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
         scaled = x.to(accumulation_dtype(dtype)) * by_head.unsqueeze(-1)
         # The product may follow the factor's splits, but the result must be laid out like q.
         x = reshard_for("attention", scaled, x.layout.with_partials()) if isinstance(x, DistTensor) else scaled
-    return x.to(dtype)
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _mask_options_used(mask: Mask) -> dict[str, bool]:

@@ -29,9 +29,10 @@ from meshwright.tensor.compile.opaque import is_recording, run_opaque
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor, operand_info
 from meshwright.tensor.random import draw_key, next_key
-from meshwright.tensor.redistribute import reshard, reshard_all, reshard_for
+from meshwright.tensor.redistribute import check_derivatives, reshard, reshard_all, reshard_for
 
-_ONE_DEVICE = Layout.of(Mesh({"alone": 1}))
+_ALONE = Layout.of(Mesh({"alone": 1}))
+_ONE_DEVICE = QKVLayouts(_ALONE, _ALONE)
 
 
 def run(call: AttentionCall, *, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
@@ -80,18 +81,14 @@ class _LocalSchedule(NamedTuple):
 
 def prepare_on_one_device(call: AttentionCall) -> tuple[Ring, LocalShards, Tensor | None]:
     """Return the arguments of `run_ring` for a call on plain tensors, which runs as a ring of one rank."""
-    local = _local_schedule(call.mask, QKVLayouts(_ONE_DEVICE, _ONE_DEVICE), _sizes(call), 0, False, call.q.device)
+    local = _local_schedule(call.mask, _ONE_DEVICE, AttentionSizes.of(call.q, call.k), 0, False, call.request.device)
     inputs = [call.q, call.k, call.v, call.qv, call.bias, call.slopes, call.sink]
     return _prepare(call, local, inputs, int(next_key(None)) if call.dropout else 0)
 
 
-def _sizes(call: AttentionCall) -> AttentionSizes:
-    return AttentionSizes(call.q.shape[0], call.q.shape[1], call.k.shape[1], call.q.shape[2], call.k.shape[2])
-
-
 def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     q, k, v, here = call.q, call.k, call.v, communicator()
-    sizes = _sizes(call)
+    sizes = AttentionSizes.of(q, k)
     dims = HeadDims(q.shape[3] + v.shape[3] * (1 if call.qv is None else 2), k.shape[3] + v.shape[3], q.itemsize)
     start = nearest_layouts(q, k, mesh)
     chosen = choose_layouts(call.mask, call.strategy, start, sizes, dims, here.topology)
@@ -102,7 +99,7 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
         for watcher in here.watchers:
             watcher.attends("ring" if chosen == start else "hybrid" if chosen.ring_size > 1 else "ulysses")
     given = {"q": q, "k": k, "v": v} | ({} if call.qv is None else {"qv": call.qv})
-    moved = {name: reshard_for("attention", x, start.q if "q" in name else start.kv) for name, x in given.items()}
+    moved = {name: in_layout(x, start.q if "q" in name else start.kv) for name, x in given.items()}
     if chosen != start:
         repeated: dict[str, Tensor] = dict(moved)
         if chosen.repeats > 1:
@@ -116,12 +113,13 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
         local_shard_like_q(call.sink, chosen.q, [heads]),
     ]
     seed = draw_key(start.q, None) if call.dropout else 0
-    local = _local_schedule(call.mask, chosen, sizes, here.rank, call.strategy == "all-gather", q.device)
+    local = _local_schedule(call.mask, chosen, sizes, here.rank, call.strategy == "all-gather", call.request.device)
     out, lse = run_ring(*_prepare(call, local, inputs, seed))
-    result = reshard(from_local(out, chosen.q, (*q.shape[:3], v.shape[3])), start.q)
+    result = from_local(out, chosen.q, (*q.shape[:3], v.shape[3]))
+    result = result if chosen == start else reshard(result, start.q)
     if isinstance(q, DistTensor):
         like_q = q.layout.with_partials()
-        result = reshard_for("attention", result, like_q if v.shape[3] == q.shape[3] else like_q.with_partition(3))
+        result = in_layout(result, like_q if v.shape[3] == q.shape[3] else like_q.with_partition(3))
     if not with_lse:
         return result, None
     whole_lse = from_local(
@@ -131,6 +129,12 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
     return result, reshard(whole_lse, Layout.of(mesh, [batch, heads, seq]))
 
 
+def in_layout(x: Tensor, layout: Layout) -> DistTensor:
+    """Reshard on behalf of attention. Nearly always `x` is in the layout already, and no plan is looked up."""
+    check_derivatives("attention", x)
+    return x if isinstance(x, DistTensor) and x.layout == layout else reshard_for("attention", x, layout)
+
+
 def local_shard_like_q(x: Tensor | None, q_layout: Layout, partitions: Sequence[Partition]) -> Tensor | None:
     """Return this rank's shard of a tensor whose leading dims have q's `partitions`, except where they broadcast."""
     if x is None:
@@ -138,7 +142,7 @@ def local_shard_like_q(x: Tensor | None, q_layout: Layout, partitions: Sequence[
     layout = Layout.of(q_layout.mesh, [WHOLE if size == 1 else p for p, size in zip(partitions, x.shape, strict=False)])
     # Ranks that share a shard each hold a partial value of its gradient.
     shared = [(axis, "sum") for axis in q_layout.split_axes if axis not in layout.split_axes]
-    return reshard_for("attention", x, layout).to_local(layout.with_partials(shared))
+    return in_layout(x, layout).to_local(layout.with_partials(shared))
 
 
 @per_mask
@@ -174,26 +178,27 @@ def _prepare(
     if scale <= 0:
         # Fused kernels scale after they mask, which would turn -inf into NaN or +inf.
         q, scale = -q if scale else q * 0, -scale or 1.0
-    wide, shift, dropout = accumulation_dtype(q.dtype), None, None
-    scores = Scores(scale, kept_keys=unread.kept_keys, runs=None if unread.documents is None else unread.documents.runs)
+    wide = accumulation_dtype(q.dtype)
+    slopes = None if slopes is None else slopes.detach().to(wide)
+    runs = None if unread.documents is None else unread.documents.runs
+    scores = Scores(scale, call.softcap, slopes, kept_keys=unread.kept_keys, runs=runs)
     if bias is not None:
         bias = bias.expand(*bias.shape[:3], mask.keys) if bias.shape[3] == 1 else bias
         if bias.is_floating_point() and q.numel() and not q.is_meta:
             every_key = _whole_rows(mask, local.rows[0], local.rows[2])
             with hidden_from_checkpoints():
                 least = None if sink is None else sink.detach()
-                shift = shift_for(every_key, scores, bias.detach(), least, len(q), wide)
+                scores = replace(scores, shift=shift_for(every_key, scores, bias.detach(), least, len(q), wide))
     if call.dropout:
         dropout = Dropout.of(call.dropout, seed, local.rows, (len(call.q), call.q.shape[2], mask.queries), q.device)
-    slopes = None if slopes is None else slopes.detach().to(wide)
-    scores = replace(scores, softcap=call.softcap, slopes=slopes, shift=shift, dropout=dropout)
+        scores = replace(scores, dropout=dropout)
     shards = LocalShards(q, _zeroed(k, padded_keys), _zeroed(v, padded_keys), bias, sink)
     return Ring(local.ranks, local.schedule, scores, call.backend), shards, padded_queries
 
 
 def run_ring(ring: Ring, shards: LocalShards, padded: Tensor | None) -> tuple[Tensor, Tensor]:
     """Run the ring, and return the local result and lse, in which padded queries count as seeing no key."""
-    out, lse = run_opaque(lambda *tensors: attend(ring, LocalShards(*tensors)), *shards)
+    out, lse = attend(ring, shards)
     if padded is not None:
         # The kernels do compute the rows of padding that the host has not read.
         lse = torch.where(padded[:, None], -torch.inf if shards.sink is None else shards.sink.to(lse)[:, None], lse)

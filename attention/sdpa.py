@@ -11,12 +11,11 @@ from torch.nn import functional as F
 from meshwright.attention.argument_checks import compute_dtype
 from meshwright.attention.attention_call import AttentionCall, call_for
 from meshwright.attention.context_parallel.layouts import QKVLayouts, nearest_layouts
-from meshwright.attention.executor import attend_with, local_shard_like_q, run
+from meshwright.attention.executor import attend_with, in_layout, local_shard_like_q, run
 from meshwright.base.errors import LayoutError
 from meshwright.tensor.compile.opaque import is_recording
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
-from meshwright.tensor.redistribute import reshard_for
 
 
 @torch_function_override(F.scaled_dot_product_attention)
@@ -76,18 +75,27 @@ def _in_torchs_dtype(mask: Tensor, q: Tensor) -> Tensor:
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Sequence[int], int, int]:
     """Return the broadcast shape of the dims before the heads, the number of heads, and the number of KV heads."""
-    shapes = f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}"
-    if min(q.ndim, k.ndim, v.ndim) < 2:
-        raise LayoutError(f"Attention takes tensors of (..., seq, dim), but {shapes}.")
+    shapes = q.shape, k.shape, v.shape
+    if min(map(len, shapes)) < 2:
+        raise LayoutError(f"Attention takes tensors of (..., seq, dim), but {_described(*shapes)}.")
     try:
-        leading = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
-        [kv_heads] = torch.broadcast_shapes((1,), k.shape[-3:-2], v.shape[-3:-2])
+        leading = _broadcast_shapes(*(shape[:-3] for shape in shapes))
+        [kv_heads] = _broadcast_shapes(*(shape[-3:-2] or (1,) for shape in shapes[1:]))
     except RuntimeError:
-        raise LayoutError(f"The dims before (seq, dim) must broadcast, but {shapes}.") from None
+        raise LayoutError(f"The dims before (seq, dim) must broadcast, but {_described(*shapes)}.") from None
     heads = q.shape[-3] if q.ndim > 2 else 1
     if not grouped and 1 not in (heads, kv_heads) and heads != kv_heads:
         raise LayoutError(f"{heads} query heads and {kv_heads} KV heads need enable_gqa=True.")
     return leading, kv_heads if heads == 1 else heads, kv_heads
+
+
+def _broadcast_shapes(*shapes: Sequence[int]) -> Sequence[int]:
+    """Do what torch's function does, which is slow even for equal shapes."""
+    return shapes[0] if len(set(shapes)) == 1 else torch.broadcast_shapes(*shapes)
+
+
+def _described(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> str:
+    return f"q is {tuple(q)}, k is {tuple(k)} and v is {tuple(v)}"
 
 
 def _four_dims(x: Tensor, leading: Sequence[int], heads: int) -> Tensor:
@@ -98,7 +106,7 @@ def _four_dims(x: Tensor, leading: Sequence[int], heads: int) -> Tensor:
 def _local_sdpa(call: AttentionCall, layouts: QKVLayouts) -> Tensor:
     q, k, v = call.q, call.k, call.v
     inputs = [(q, layouts.q), (k, layouts.kv), (v, layouts.kv)]
-    shards = [reshard_for("attention", x, layout).to_local().transpose(1, 2) for x, layout in inputs]
+    shards = [in_layout(x, layout).to_local().transpose(1, 2) for x, layout in inputs]
     batch, _, heads, _ = layouts.q.partitions(4)
     if (mask := local_shard_like_q(call.bias, layouts.q, [batch, heads])) is not None:
         shards.append(mask)

@@ -88,6 +88,17 @@ class Backend(ABC):
             lse: The running log-sum-exp, (batch, heads, seq). It is -inf in a row that has seen no key.
         """
 
+    def forward_alone(self, block: Block) -> tuple[Tensor, Tensor] | None:
+        """Return a block's own result and lse as new tensors, if one call of a kernel gives them. By default, None.
+
+        It is asked while there is no running result yet. That saves a merge, whose passes over a float32 result would
+        at a few thousand keys move more bytes than the kernel does.
+
+        Args:
+            block: The block, as in `forward`.
+        """
+        return None
+
     @abstractmethod
     def backward(self, block: Block, upstream: Upstream, gradients: Gradients) -> None:
         """Add one block's contribution to the gradients, in place.

@@ -43,6 +43,10 @@ class BlockMask:
         return index_array(self.keys)
 
     @cached_property
+    def hides_all(self) -> bool:
+        return not self.bounds.any()
+
+    @cached_property
     def tiles(self) -> tuple[Tile, ...]:
         return tuple(cover(self.bounds))
 
@@ -87,6 +91,8 @@ class Scores:
 
     def of_keys(self, keys: Span) -> "Scores":
         """Return these scores restricted to some of the keys."""
+        if self.bias is None and self.kept_keys is None and self.dropout is None:
+            return self
         bias = None if self.bias is None else taken(self.bias, 3, keys)
         kept = None if self.kept_keys is None else taken(self.kept_keys, 1, keys)
         return replace(self, bias=bias, kept_keys=kept, dropout=self.dropout and self.dropout.of_keys(keys))
@@ -100,6 +106,10 @@ class Block(NamedTuple):
     v: Tensor
     mask: BlockMask
     scores: Scores
+
+    def is_all_in(self, tile: Tile) -> bool:
+        """Return whether a tile has all rows of the batch, all queries and all keys."""
+        return tile[:3] == (slice(None), slice(0, self.q.shape[2]), slice(0, self.k.shape[2]))
 
 
 class Upstream(NamedTuple):
@@ -124,4 +134,4 @@ class Gradients(NamedTuple):
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32

@@ -23,6 +23,9 @@ class ByDevice(Backend):
     def forward(self, block: Block, out: Tensor, lse: Tensor) -> None:
         self._on(out.device).forward(block, out, lse)
 
+    def forward_alone(self, block: Block) -> tuple[Tensor, Tensor] | None:
+        return self._on(block.q.device).forward_alone(block)
+
     def backward(self, block: Block, upstream: Upstream, gradients: Gradients) -> None:
         self._on(block.q.device).backward(block, upstream, gradients)
 

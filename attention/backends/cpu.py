@@ -19,26 +19,23 @@ class FusedOnCpu(Backend):
         return refuse_options(request, {"softcap", "dropout_p", "attn_mask gradient"})
 
     def forward(self, block: Block, out: Tensor, lse: Tensor) -> None:
-        width = max(block.q.shape[3], block.v.shape[3])
-        q, k, v = (at_width(x, width) for x in block[:3])
+        inputs = _at_one_width(block)
         for tile, mask in _masked_tiles(block):
-            if not _is_portable(block, tile):
-                inputs = rows_of(q, tile), keys_of(k, tile), keys_of(v, tile)
-                part, part_lse = torch_compat.cpu_attention(
-                    *inputs, 0.0, tile.kind == "causal", attn_mask=mask, scale=block.scores.scale
-                )
-                # It reports lse 0 for a row with no keys, where the merge needs -inf.
-                if mask is not None:
-                    part_lse.masked_fill_(mask.amax(-1).isneginf(), -torch.inf)
-                # It does so too for a row whose scores are all -inf, or in a short tile NaN, which would be lost.
-                if part_lse.all():
-                    self.merge(rows_of(out, tile), rows_of(lse, tile), part[..., : out.shape[3]], part_lse)
-                    continue
-            forward_tiles([tile], block, out, lse)
+            if found := _fused_forward(block, inputs, tile, mask):
+                self.merge(rows_of(out, tile), rows_of(lse, tile), *found)
+            else:
+                forward_tiles([tile], block, out, lse)
+
+    def forward_alone(self, block: Block) -> tuple[Tensor, Tensor] | None:
+        match block.mask.tiles:
+            case [tile] if tile.kind != "partial" and block.is_all_in(tile) and not _is_dense(block):
+                return _fused_forward(block, _at_one_width(block), tile, None)
+        return None
 
     def backward(self, block: Block, upstream: Upstream, gradients: Gradients) -> None:
         # The kernel sums dk and dv in its inputs' dtype, over blocks of queries and the heads that share a KV head.
-        grad, q, k, v, out = (x.to(gradients.q.dtype) for x in backward_operands(block, upstream))
+        wide = gradients.q.dtype
+        grad, q, k, v, out = (x if x.dtype == wide else x.to(wide) for x in backward_operands(block, upstream))
         for tile, mask in _masked_tiles(block):
             if _is_portable(block, tile):
                 backward_tiles([tile], block, upstream, gradients)
@@ -53,6 +50,38 @@ class FusedOnCpu(Backend):
                 scale=block.scores.scale,
             )
             add_parts(gradients, tile, parts)
+
+
+def _at_one_width(block: Block) -> list[Tensor]:
+    width = max(block.q.shape[3], block.v.shape[3])
+    return [at_width(x, width) for x in block[:3]]
+
+
+def _fused_forward(
+    block: Block, inputs: Sequence[Tensor], tile: Tile, mask: Tensor | None
+) -> tuple[Tensor, Tensor] | None:
+    """Return a tile's result and lse, or None if the portable kernel has to compute them. `inputs` are q, k and v."""
+    if _is_portable(block, tile):
+        return None
+    q, k, v, scale = rows_of(inputs[0], tile), keys_of(inputs[1], tile), keys_of(inputs[2], tile), block.scores.scale
+    out, lse = torch_compat.cpu_attention(q, k, v, 0.0, tile.kind == "causal", attn_mask=mask, scale=scale)
+    # It reports lse 0 for a row with no keys, where the merge needs -inf.
+    if mask is not None:
+        lse.masked_fill_(mask.amax(-1).isneginf(), -torch.inf)
+    # It does so too for a row whose scores are all -inf, or in a short tile NaN, which would be lost.
+    if lse.all() or (mask is None and _has_finite_scores(q, k, scale)):
+        return unpadded(out, block.v), lse
+    return None
+
+
+def _has_finite_scores(q: Tensor, k: Tensor, scale: float) -> bool:
+    """Return whether the norms prove it. An lse of 0 is then a true one, as when a first token is all zeros."""
+    return float(q.norm()) * float(k.norm()) * max(scale, 1) < torch.finfo(torch.float32).max / 2
+
+
+def unpadded(x: Tensor, like: Tensor) -> Tensor:
+    """Undo `at_width`: cut the head dim to that of `like`."""
+    return x if x.shape[3] == like.shape[3] else x[..., : like.shape[3]]
 
 
 def at_width(x: Tensor, width: int) -> Tensor:
@@ -80,14 +109,17 @@ def backward_operands(block: Block, upstream: Upstream, multiple: int = 1) -> li
 def add_parts(gradients: Gradients, tile: Tile, parts: Sequence[Tensor]) -> None:
     totals = rows_of(gradients.q, tile), keys_of(gradients.k, tile), keys_of(gradients.v, tile)
     for total, part in zip(totals, parts, strict=True):
-        total += part[..., : total.shape[3]]
+        total.add_(unpadded(part, total))
 
 
 def _masked_tiles(block: Block) -> Iterator[tuple[Tile, Tensor | None]]:
     """Yield tiles with additive masks, in the accumulation dtype: float64 inputs go wrong with a float32 mask."""
     mask, scores, device, dtype = block.mask, block.scores, block.q.device, accumulation_dtype(block.q.dtype)
-    dense = mask.holes is not None or scores.bias is not None or scores.slopes is not None
+    dense = _is_dense(block)
     for whole in mask.tiles:
+        if not dense and whole.kind != "partial":
+            yield whole, None
+            continue
         for tile in small_tiles(whole, mask, device) if dense else [whole]:
             unseen, bias = tile_mask(tile, mask, scores, device), tile_bias(tile, mask, scores, dtype)
             if unseen is None or not unseen.any():
@@ -95,6 +127,12 @@ def _masked_tiles(block: Block) -> Iterator[tuple[Tile, Tensor | None]]:
             elif not unseen.all():
                 bias = torch.zeros((), dtype=dtype, device=device) if bias is None else bias
                 yield tile, at_width(torch.where(unseen, -torch.inf, bias), unseen.shape[3])
+
+
+def _is_dense(block: Block) -> bool:
+    """Return whether even full and causal tiles need a mask or a bias."""
+    scores = block.scores
+    return any(x is not None for x in (block.mask.holes, scores.bias, scores.slopes, scores.kept_keys, scores.runs))
 
 
 def _is_portable(block: Block, tile: Tile) -> bool:

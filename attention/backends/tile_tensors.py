@@ -16,11 +16,19 @@ def small_tiles(tile: Tile, mask: BlockMask, device: torch.device) -> Iterator[T
 
 def rows_of(x: Tensor, tile: Tile) -> Tensor:
     """Return a tile's part of a tensor that starts with (batch, heads, queries), where those dims may broadcast."""
-    return x[tile.batch if len(x) > 1 else slice(None), :, tile.queries if x.shape[2] > 1 else slice(None)]
+    batch, _, queries = x.shape[:3]
+    x = x if batch == 1 or tile.batch.stop is None else x[tile.batch]
+    return x if queries == 1 else _part(x, queries, tile.queries)
 
 
 def keys_of(x: Tensor, tile: Tile) -> Tensor:
-    return x[tile.batch, :, tile.keys]
+    return _part(x if tile.batch.stop is None else x[tile.batch], x.shape[2], tile.keys)
+
+
+def _part(x: Tensor, size: int, part: slice) -> Tensor:
+    """Slice dim 2, which has this size. Even a view of the whole would cost the host as much as a small kernel."""
+    count = part.stop - part.start
+    return x if count == size else x.narrow(2, part.start, count)
 
 
 def tile_mask(tile: Tile, mask: BlockMask, scores: Scores, device: torch.device) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from meshwright.attention.backends.backend import Backend
 from meshwright.attention.backends.block import Block, Gradients, Upstream
-from meshwright.attention.backends.cpu import add_parts, at_width, backward_operands
+from meshwright.attention.backends.cpu import add_parts, at_width, backward_operands, unpadded
 from meshwright.attention.backends.portable import Portable, backward_tiles, forward_tiles
 from meshwright.attention.backends.tile_tensors import keys_of, rows_of
 from meshwright.attention.masks.tiles import Tile
@@ -73,7 +73,7 @@ class Tiled(Backend):
                 continue
             inputs = rows_of(q, tile), keys_of(k, tile), keys_of(v, tile)
             part, part_lse = operator.forward(inputs, tile.kind == "causal", block.scores.scale)
-            self.merge(rows_of(out, tile), rows_of(lse, tile), part[..., : out.shape[3]], part_lse)
+            self.merge(rows_of(out, tile), rows_of(lse, tile), unpadded(part, out), part_lse)
 
     def backward(self, block: Block, upstream: Upstream, gradients: Gradients) -> None:
         if (assignment := self.assignment(block, backward=True, lse_grad=upstream.lse_grad is not None)) is None:
@@ -88,30 +88,24 @@ class Tiled(Backend):
             add_parts(gradients, tile, parts)
 
     def forward_alone(self, block: Block) -> tuple[Tensor, Tensor] | None:
-        """Return the result and the lse of a call that has no other block, if one tile covers it.
-
-        With nothing to merge, the passes over a float32 result are saved. At a few thousand keys, they would move
-        more bytes than the operator does.
-        """
         if (found := self._only_tile(block, backward=False)) is None:
             return None
         out, lse = found[0].forward([at_width(x, _width(block)) for x in block[:3]], found[1], block.scores.scale)
-        return out[..., : block.v.shape[3]], lse
+        return unpadded(out, block.v), lse
 
     def backward_alone(self, block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> list[Tensor] | None:
-        """Return dq, dk and dv of a call like that of `forward_alone`, in the inputs' dtype."""
+        """Return dq, dk and dv of a call that has no other block, in the inputs' dtype, if one tile covers it."""
         if (found := self._only_tile(block, backward=True)) is None:
             return None
         inputs = [at_width(x, _width(block)) for x in (grad, *block[:3], out)]
         parts = found[0].backward(inputs, lse.masked_fill(lse.isneginf(), 0), found[1], block.scores.scale)
-        return [part[..., : x.shape[3]] for part, x in zip(parts, block[:3], strict=True)]
+        return [unpadded(part, x) for part, x in zip(parts, block[:3], strict=True)]
 
     def _only_tile(self, block: Block, *, backward: bool) -> tuple[FusedOperator, bool] | None:
         """Return the operator that takes all of the block in one call, and whether that call is causal."""
         match self.assignment(block, backward=backward):
-            case [(tile, FusedOperator() as operator)]:
-                if tile[:3] == (slice(None), slice(0, block.q.shape[2]), slice(0, block.k.shape[2])):
-                    return operator, tile.kind == "causal"
+            case [(tile, FusedOperator() as operator)] if block.is_all_in(tile):
+                return operator, tile.kind == "causal"
         return None
 
 

@@ -27,6 +27,11 @@ class AttentionSizes(NamedTuple):
     heads: int
     kv_heads: int
 
+    @staticmethod
+    def of(q: Tensor, k: Tensor) -> "AttentionSizes":
+        (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
+        return AttentionSizes(batch, queries, keys, heads, kv_heads)
+
 
 class QKVLayouts(NamedTuple):
     """The layouts of q and of k and v for one call.
@@ -58,19 +63,26 @@ class QKVLayouts(NamedTuple):
 
 def nearest_layouts(q: Tensor, k: Tensor, mesh: Mesh) -> QKVLayouts:
     """Return the layouts that a ring can run in and that are closest to those that q and k have."""
-    q_parts, k_parts = (x.layout.partitions(4) if isinstance(x, DistTensor) else [WHOLE] * 4 for x in (q, k))
+    q_layout, k_layout = (x.layout if isinstance(x, DistTensor) else Layout.of(mesh) for x in (q, k))
+    return _nearest_layouts(q_layout, k_layout, mesh, AttentionSizes.of(q, k))
+
+
+@lru_cache(maxsize=64)
+def _nearest_layouts(q: Layout, k: Layout, mesh: Mesh, sizes: AttentionSizes) -> QKVLayouts:
+    q_parts, k_parts = q.partitions(4), k.partitions(4)
     batch, q_seq, q_heads, _ = q_parts if any(q_parts) else (k_parts[0], WHOLE, WHOLE, WHOLE)
     kv_seq = k_parts[1]
     if not q_seq and not {*batch.axes, *q_heads.axes} & {*kv_seq.axes}:
         # Keys that are split stay so. The queries go to meet them.
-        q_seq = kv_seq if q.shape[1] == k.shape[1] else Partition.chunks(kv_seq.axes)
+        q_seq = kv_seq if sizes.queries == sizes.keys else Partition.chunks(kv_seq.axes)
     if set(kv_seq.axes) != set(q_seq.axes):
-        kv_seq = q_seq if q.shape[1] == k.shape[1] else Partition.chunks(q_seq.axes)
-    group = q.shape[2] // k.shape[2]
-    kv_heads = coarsened(q_heads, q.shape[2], group, mesh) if q_heads and group != 1 and q.shape[2] else q_heads
-    if kv_heads is None or not q.shape[2]:
+        kv_seq = q_seq if sizes.queries == sizes.keys else Partition.chunks(q_seq.axes)
+    heads, group = sizes.heads, sizes.heads // sizes.kv_heads
+    kv_heads = coarsened(q_heads, heads, group, mesh) if q_heads and group != 1 and heads else q_heads
+    if kv_heads is None or not heads:
         kv_heads = Partition.chunks(q_heads.axes)
-        q_heads = _with_spans([_scaled(span, group) for span in kv_heads.spans(k.shape[2], mesh)], q_heads.axes, mesh)
+        spans = [_scaled(span, group) for span in kv_heads.spans(sizes.kv_heads, mesh)]
+        q_heads = _with_spans(spans, q_heads.axes, mesh)
     return QKVLayouts(Layout.of(mesh, [batch, q_seq, q_heads]), Layout.of(mesh, [batch, kv_seq, kv_heads]))
 
 

@@ -1,6 +1,6 @@
 """The loop that runs a schedule on local tensors of (batch, seq, heads, dim), forward and backward."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,9 +14,10 @@ from meshwright.attention.backends.tiled import Tiled
 from meshwright.attention.context_parallel.schedule import KVChunk, RingSchedule
 from meshwright.base.errors import UnsupportedError
 from meshwright.base.torch_compat import hidden_from_checkpoints
-from meshwright.comm.communicator import Group
+from meshwright.comm.communicator import Group, Wait
 from meshwright.comm.p2p import post
-from meshwright.placement.region import length
+from meshwright.placement.region import Span, length
+from meshwright.tensor.compile.opaque import run_opaque
 from meshwright.tensor.dispatch.torch_function import autocasts
 from meshwright.tensor.spans import add_at, taken
 
@@ -49,91 +50,114 @@ def attend(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor]:
     return _RingAttention.apply(ring, *shards)
 
 
-def block_of(ring: Ring, shards: LocalShards, mask: BlockMask, k: Tensor, v: Tensor) -> Block:
-    k = k if k.shape[3] == shards.q.shape[3] else torch.cat([k, v], 3)
-    scores = replace(ring.scores, bias=shards.bias).of_keys(mask.keys)
-    return Block(shards.q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, scores)
+def own_block(ring: Ring, shards: LocalShards) -> Block:
+    return _block_of(shards.q.transpose(1, 2), shards.k, shards.v, ring.schedule.own, _scores(ring, shards))
+
+
+def _scores(ring: Ring, shards: LocalShards) -> Scores:
+    return ring.scores if shards.bias is None else replace(ring.scores, bias=shards.bias)
+
+
+def _block_of(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scores: Scores) -> Block:
+    """Return the block of some keys and values. All blocks share q, which therefore has its heads first already."""
+    k = k if k.shape[3] == q.shape[3] else torch.cat([k, v], 3)
+    return Block(q, k.transpose(1, 2), v.transpose(1, 2), mask, scores.of_keys(mask.keys))
 
 
 class _RingAttention(torch.autograd.Function):
+    """Each pass is one eager call to a compiled graph, which keeps the saved tensors as it does any others."""
+
     @staticmethod
     def forward(ctx: Any, ring: Ring, *inputs: Any) -> tuple[Tensor, Tensor]:
-        shards, shift = LocalShards(*inputs), ring.scores.shift
-        with _hidden_from_model(shards.q.device):
-            out, lse = _forward_alone(ring, shards) or _forward(ring, shards)
-        ctx.save_for_backward(out, lse, *shards)
+        out, lse = run_opaque(_forward, ring, *inputs)
+        ctx.save_for_backward(out, lse, *inputs)
         ctx.set_materialize_grads(False)
         ctx.ring = ring
-        return out, lse.clone() if shift is None else lse + shift
+        return out, lse.clone() if ring.scores.shift is None else lse + ring.scores.shift
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise UnsupportedError("Attention has no second derivative; call backward without create_graph.")
         out, lse, *inputs = ctx.saved_tensors
-        ring, shards = ctx.ring, LocalShards(*inputs)
         grad = torch.zeros_like(out) if grad is None else grad
-        if lse_grad is None and (alone := _backward_alone(ring, shards, grad, out, lse)):
-            return None, *alone, None, None
-        upstream = _upstream(out, lse, grad, lse_grad)
-        q, k, v, bias, sink = shards
-        dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
-        dbias = bias.new_zeros(bias.shape, dtype=lse.dtype) if bias is not None and ctx.needs_input_grad[4] else None
-        returning: Callable[[], None] = lambda: None  # noqa: E731
-        with _hidden_from_model(q.device):
-            for step, blocks in _rotate_kv(ring, shards):
-                found = []
-                while blocks:
-                    totals = None if step else (dk, dv)
-                    found.append(_backward(ring.backend, blocks.pop(0), upstream, dq, totals, k.shape[3], dbias))
-                # The previous step's gradients have had this step's compute to travel in.
-                returning()
-                returning = _return_gradients(found if step else [], (dk, dv), step, ring)
-            returning()
-        dsink = None
-        if sink is not None:
-            weights = (_sink_scores(sink, ring, lse.dtype) - upstream.lse).exp_()
-            dsink = -(weights * upstream.delta).sum((0, 2))
-        return None, *(
-            x if x is None else x.to(y.dtype) for x, y in zip((dq, dk, dv, dbias, dsink), inputs, strict=True)
-        )
+        with_bias, with_sink = ctx.needs_input_grad[4], inputs[4] is not None
+        dq, dk, dv, *more = run_opaque(_backward, ctx.ring, with_bias, out, lse, grad, lse_grad, *inputs)
+        return None, dq, dk, dv, more[0] if with_bias else None, more[-1] if with_sink else None
 
 
-def _forward(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor]:
+def _forward(ring: Ring, *inputs: Any) -> tuple[Tensor, Tensor]:
+    """Return the result and the lse. The inputs are those of `LocalShards`."""
+    shards = LocalShards(*inputs)
+    wide, out, lse = accumulation_dtype(shards.q.dtype), None, None
+    with _hidden_from_model(shards.q.device):
+        for _, blocks in _rotate_kv(ring, shards):
+            if blocks and out is None:
+                out, lse = _first_result(ring, shards, blocks)
+            while blocks:
+                out = out if out.dtype == wide else out.to(wide)
+                ring.backend.forward(blocks.pop(), out, lse)
+        if out is None:
+            out, lse = _first_result(ring, shards, [])
+        # Autograd forbids writing to a view that a custom function returns.
+        return out.transpose(1, 2).to(shards.q.dtype).detach(), lse
+
+
+def _first_result(ring: Ring, shards: LocalShards, blocks: list[Block]) -> tuple[Tensor, Tensor]:
+    """Return a result to merge blocks into, with its heads first, and its lse.
+
+    It is that of no keys, unless the back end computes the last of `blocks` by itself, which then leaves the list.
+    """
     q, _, v, _, sink = shards
-    wide = accumulation_dtype(q.dtype)
-    out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=wide)
-    lse = q.new_full((q.shape[0], q.shape[2], q.shape[1]), -torch.inf, dtype=wide)
+    if blocks and sink is None and (alone := ring.backend.forward_alone(blocks[-1])):
+        blocks.pop()
+        return alone[0].transpose(1, 2).contiguous().transpose(1, 2), alone[1].contiguous()
+    (batch, queries, heads, _), wide = q.shape, accumulation_dtype(q.dtype)
+    lse = q.new_full((batch, heads, queries), -torch.inf, dtype=wide)
     if sink is not None:
         lse.copy_(_sink_scores(sink, ring, wide))
-    for _, blocks in _rotate_kv(ring, shards):
-        while blocks:
-            ring.backend.forward(blocks.pop(), out.transpose(1, 2), lse)
-    return out.to(q.dtype), lse
+    return q.new_zeros((batch, queries, heads, v.shape[3]), dtype=wide).transpose(1, 2), lse
 
 
-def _only_block(ring: Ring, shards: LocalShards) -> Block | None:
-    """Return the call's block if it has only one and nothing else is merged into its result."""
-    q, k, v, _, sink = shards
-    if ring.schedule.steps or sink is not None or q.shape[3] != k.shape[3] or not all(x.numel() for x in (q, k, v)):
-        return None
-    return block_of(ring, shards, ring.schedule.own, k, v)
-
-
-def _forward_alone(ring: Ring, shards: LocalShards) -> tuple[Tensor, Tensor] | None:
-    """Return the result straight from a vendor's operator if one call of it does all the work, and otherwise None."""
-    if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, shards)):
-        return None
-    found = ring.backend.forward_alone(block)
-    # Autograd forbids writing to a view that a custom function returns.
-    return found and (found[0].transpose(1, 2).contiguous().detach(), found[1])
+def _backward(
+    ring: Ring, with_bias: bool, out: Tensor, lse: Tensor, grad: Tensor, lse_grad: Tensor | None, *inputs: Any
+) -> list[Tensor]:
+    """Return the gradients of q, k and v, of the bias if `with_bias` is set, and of the sink if there is one."""
+    q, k, v, bias, sink = shards = LocalShards(*inputs)
+    if lse_grad is None and not with_bias and (alone := _backward_alone(ring, shards, grad, out, lse)):
+        return alone
+    upstream = _upstream(out, lse, grad, lse_grad)
+    dq, dk, dv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
+    dbias = bias.new_zeros(bias.shape, dtype=lse.dtype) if bias is not None and with_bias else None
+    heads_first, returning = dq.transpose(1, 2), None
+    with _hidden_from_model(q.device):
+        for step, blocks in _rotate_kv(ring, shards):
+            found = []
+            while blocks:
+                found.append(_kv_buffers(dk, dv, blocks[0].mask.keys, zeroed=True) if step else (dk, dv))
+                _add_gradients(ring.backend, blocks.pop(0), upstream, heads_first, *found[-1], dbias)
+            # The previous step's gradients have had this step's compute to travel in.
+            if returning:
+                returning()
+            returning = _return_gradients(found, dk, dv, step, ring) if step else None
+        if returning:
+            returning()
+    dsink = None
+    if sink is not None:
+        weights = (_sink_scores(sink, ring, lse.dtype) - upstream.lse).exp_()
+        dsink = -(weights * upstream.delta).sum((0, 2))
+    return [x.to(y.dtype) for x, y in zip((dq, dk, dv, dbias, dsink), inputs, strict=True) if x is not None]
 
 
 def _backward_alone(ring: Ring, shards: LocalShards, grad: Tensor, out: Tensor, lse: Tensor) -> list[Tensor] | None:
-    if not isinstance(ring.backend, Tiled) or not (block := _only_block(ring, shards)):
+    """Return dq, dk and dv straight from a vendor's operator if one call of it does all the work, or else None."""
+    q, k, v, _, sink = shards
+    if not isinstance(ring.backend, Tiled) or ring.schedule.steps or sink is not None:
+        return None
+    if q.shape[3] != k.shape[3] or not all(x.numel() for x in (q, k, v)):
         return None
     with _hidden_from_model(out.device):
-        found = ring.backend.backward_alone(block, grad.transpose(1, 2), out.transpose(1, 2), lse)
+        found = ring.backend.backward_alone(own_block(ring, shards), grad.transpose(1, 2), out.transpose(1, 2), lse)
     return found and [x.transpose(1, 2) for x in found]
 
 
@@ -155,27 +179,28 @@ def _upstream(out: Tensor, lse: Tensor, grad: Tensor, lse_grad: Tensor | None) -
     return Upstream(grad.transpose(1, 2), out.transpose(1, 2), lse.masked_fill(lse.isneginf(), 0), lse_grad, delta)
 
 
-def _backward(
-    backend: Backend,
-    block: Block,
-    upstream: Upstream,
-    dq: Tensor,
-    totals: tuple[Tensor, Tensor] | None,
-    dim: int,
-    dbias: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Add a block's gradients to dq, dbias and `totals`, which are dk and dv. Without `totals`, make new ones."""
-    batch, heads, keys, width = block.k.shape
-    dk, dv = totals or (dq.new_zeros(batch, keys, heads, size) for size in (dim, block.v.shape[3]))
-    joined = dk if width == dim else dq.new_zeros(batch, keys, heads, width)
+def _add_gradients(
+    backend: Backend, block: Block, upstream: Upstream, dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor | None
+) -> None:
+    """Add a block's gradients to these sums. dq has its heads first, and dk and dv have only the block's keys."""
+    (batch, heads, keys, width), dim = block.k.shape, dk.shape[3]
+    joined = dk if width == dim else dk.new_zeros(batch, keys, heads, width)
     part = None if dbias is None else dbias.new_zeros(*dbias.shape[:3], keys)
-    backend.backward(block, upstream, Gradients(dq.transpose(1, 2), joined.transpose(1, 2), dv.transpose(1, 2), part))
+    backend.backward(block, upstream, Gradients(dq, joined.transpose(1, 2), dv.transpose(1, 2), part))
     if width != dim:
         dk += joined[..., :dim]
         dv += joined[..., dim:]
     if dbias is not None and part is not None:
         add_at(dbias, 3, block.mask.keys, part)
-    return dk, dv
+
+
+def _kv_buffers(k: Tensor, v: Tensor, keys: Span, *, zeroed: bool = False) -> Sequence[Tensor]:
+    """Return new tensors like k and v for these keys. If they can, they lie end to end and travel without a copy."""
+    (batch, _, heads, dim), count = k.shape, length(keys)
+    new = k.new_zeros if zeroed else k.new_empty
+    if dim == v.shape[3]:
+        return new((2, batch, count, heads, dim)).unbind()
+    return [new((batch, count, heads, size)) for size in (dim, v.shape[3])]
 
 
 def _rotate_kv(ring: Ring, shards: LocalShards) -> Iterator[tuple[Sequence[KVChunk], list[Block]]]:
@@ -187,42 +212,40 @@ def _rotate_kv(ring: Ring, shards: LocalShards) -> Iterator[tuple[Sequence[KVChu
     # Ranks of one ring have the same batch and heads.
     if 0 in (q.shape[0], q.shape[2]):
         return
-    own = ring.schedule.own
+    q, scores, own, group = q.transpose(1, 2), _scores(ring, shards), ring.schedule.own, Group.of(ring.ranks, k.device)
     step: Sequence[KVChunk] = ()
-    blocks = [block_of(ring, shards, own, k, v)] if own.bounds.any() else []
+    blocks = [] if own.hides_all else [_block_of(q, k, v, own, scores)]
     for following in ring.schedule.steps:
-        arriving = [(kv_chunk.source, kv_chunk.received) for kv_chunk in following if kv_chunk.received]
-        buffers = [[x.new_empty(len(x), length(mask.keys), *x.shape[2:]) for x in (k, v)] for _, mask in arriving]
+        arriving = [(x.source, x.received, _kv_buffers(k, v, x.received.keys)) for x in following if x.received]
         wait = post(
-            [(ring.ranks[kv_chunk.target], taken(x, 1, kv_chunk.sent)) for kv_chunk in following for x in (k, v)],
-            [(ring.ranks[source], x) for (source, _), pair in zip(arriving, buffers, strict=True) for x in pair],
+            [(ring.ranks[x.target], taken(whole, 1, x.sent)) for x in following if x.sent for whole in (k, v)],
+            [(ring.ranks[source], x) for source, _, pair in arriving for x in pair],
             ("ring attention: keys and values",),
-            Group.of(ring.ranks, k.device),
+            group,
         )
         yield step, blocks
         wait()
-        step = following
-        blocks = [block_of(ring, shards, mask, *pair) for (_, mask), pair in zip(arriving, buffers, strict=True)]
+        step, blocks = following, [_block_of(q, *pair, mask, scores) for _, mask, pair in arriving]
     yield step, blocks
 
 
 def _return_gradients(
-    found: Sequence[Sequence[Tensor]], totals: Sequence[Tensor], step: Sequence[KVChunk], ring: Ring
-) -> Callable[[], None]:
-    """Start sending dk and dv to the keys' owners. The returned function adds those that arrive to `totals`."""
-    owners = [ring.ranks[kv_chunk.source] for kv_chunk in step if kv_chunk.received]
-    expected = [(kv_chunk, total) for kv_chunk in step if kv_chunk.sent for total in totals]
-    buffers = [total.new_empty(len(total), length(kv_chunk.sent), *total.shape[2:]) for kv_chunk, total in expected]
+    found: Sequence[Sequence[Tensor]], dk: Tensor, dv: Tensor, step: Sequence[KVChunk], ring: Ring
+) -> Wait:
+    """Start sending a step's gradients to the keys' owners. The wait adds those that arrive to dk and dv."""
+    owners = [ring.ranks[x.source] for x in step if x.received]
+    arriving = [(x, _kv_buffers(dk, dv, x.sent)) for x in step if x.sent]
     wait = post(
         [(owner, x) for owner, pair in zip(owners, found, strict=True) for x in pair],
-        [(ring.ranks[kv_chunk.target], x) for (kv_chunk, _), x in zip(expected, buffers, strict=True)],
+        [(ring.ranks[kv_chunk.target], x) for kv_chunk, pair in arriving for x in pair],
         ("ring attention: gradients of keys and values",),
-        Group.of(ring.ranks, totals[0].device),
+        Group.of(ring.ranks, dk.device),
     )
 
     def finish() -> None:
         wait()
-        for (kv_chunk, total), part in zip(expected, buffers, strict=True):
-            add_at(total, 1, kv_chunk.sent, part)
+        for kv_chunk, (k_part, v_part) in arriving:
+            add_at(dk, 1, kv_chunk.sent, k_part)
+            add_at(dv, 1, kv_chunk.sent, v_part)
 
     return finish

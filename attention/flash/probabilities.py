@@ -7,7 +7,7 @@ from torch import Tensor
 from meshwright.attention.attention_call import AttentionCall
 from meshwright.attention.backends.portable import tile_scores
 from meshwright.attention.backends.tile_tensors import rows_of
-from meshwright.attention.context_parallel.ring import block_of
+from meshwright.attention.context_parallel.ring import own_block
 from meshwright.attention.executor import prepare_on_one_device, run_ring
 from meshwright.base.errors import UnsupportedError
 
@@ -30,7 +30,7 @@ def with_probabilities(call: AttentionCall, packing: VarlenBounds | None) -> tup
     )
     found = out.new_zeros(len(q_edges) - 1, batch, heads, *sizes)
     with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
-        block = block_of(ring, shards, ring.schedule.own, shards.k, shards.v)
+        block = own_block(ring, shards)
         shift, dropout = block.scores.shift, block.scores.dropout
         assert dropout is not None
         totals = (lse if shift is None else lse - shift).nan_to_num(neginf=0.0)

@@ -60,8 +60,9 @@ def masks_for(
 ) -> tuple[Mask, DeviceMask]:
     """Divide the mask options between a host mask and a device mask. `longest` bounds the length of a document."""
     batch, queries, keys = sizes = q.shape[0], q.shape[1], k.shape[1]
-    resident = {name for name in _PADDING + _DOCUMENTS if getattr(options.get(name), "device", None) == q.device}
-    if not resident or q.device.type in HOST_DEVICES:
+    device = q.device
+    resident = {name for name in _PADDING + _DOCUMENTS if getattr(options.get(name), "device", None) == device}
+    if not resident or device.type in HOST_DEVICES:
         return mask_for(*sizes, **options), DeviceMask()
     rules = mask_for(*sizes, **_without(options, {*_PADDING, *_DOCUMENTS, "key_leftpad"}))
     q_name, k_name = (name if options.get(name) is not None else "cu_seqlens" for name in _DOCUMENTS[1:])

@@ -10,8 +10,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import meshwright as mw
-from meshwright.attention.backends.cpu import FusedOnCpu
+from meshwright.attention.backends import cpu
 from meshwright.attention.context_parallel import ring
+from meshwright.base import torch_compat
 from tests.attention.dense import dense_attention, needs_redispatch
 from tests.attention.problems import on_ring, sized, split_as
 from tests.layouts import bytes_moved, messages_to, on
@@ -144,15 +145,15 @@ def test_no_rank_holds_all_keys_and_messages_travel_during_compute(ranks, monkey
         return lambda: (wait(), in_flight[rank].discard(kind))
 
     def watched(name, kernel):
-        def run(*args):
+        def run(*args, **options):
             overlapped[mw.rank()].append((name, *sorted(in_flight[mw.rank()])))
-            return kernel(*args)
+            return kernel(*args, **options)
 
         return run
 
     monkeypatch.setattr(ring, "post", watched_post)
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(FusedOnCpu, name, watched(name, getattr(FusedOnCpu, name)))
+    for name, kernel in [("forward", "cpu_attention"), ("backward", "cpu_attention_backward")]:
+        monkeypatch.setattr(torch_compat, kernel, watched(name, getattr(torch_compat, kernel)))
     on_ring(sized(72, dtype=torch.bfloat16), ranks, strategy="ring")
     assert all(max(held) < 72 for held in peak)
     steps = {2: 3, 3: 4, 4: 3}[ranks]
@@ -172,6 +173,26 @@ def test_values_that_are_not_finite_come_out_as_on_one_device(which, rows, value
         return mw.ring_attention(*(mw.distribute(x, on({"cp": 2}, "_, zigzag(cp)")) for x in inputs), strategy="ring")
 
     assert_close(mw.simulate(lambda: program().full(), 2)[0], dense_attention(*inputs).float(), equal_nan=True)
+
+
+@pytest.mark.parametrize(("ranks", "merges"), [(1, 0), (4, 3)])
+def test_the_first_block_is_merged_into_nothing(ranks, merges, monkeypatch):
+    merged, merge, problem = [], mw.attention.Backend.merge, sized(32, causal=True)
+    monkeypatch.setattr(mw.attention.Backend, "merge", staticmethod(lambda *args: (merged.append(1), merge(*args))))
+    assert_close(on_ring(problem, ranks, strategy="ring"), problem.expected())
+    assert len(merged) == ranks * merges
+
+
+def test_a_first_token_of_zeros_stays_in_the_fused_kernel(monkeypatch):
+    problem = sized(8, causal=True, with_lse=True)
+    problem.arguments["q"][:, 0] = 0
+    monkeypatch.delattr(cpu, "forward_tiles")
+    assert_close(problem.solve(), problem.expected())
+
+
+def test_finite_inputs_whose_scores_overflow_have_an_lse_of_minus_infinity():
+    q = torch.full((1, 4, 1, 8), 1e30)
+    assert mw.ring_attention(q, -q, q, return_lse=True)[1].isneginf().all()
 
 
 def communication(problem, layout, measure=bytes_moved, topology=None, **more):
@@ -212,14 +233,14 @@ def test_an_all_gather_is_one_round(monkeypatch):
     ("heads", "kv_heads", "each"), [(8, 8, [2] * 4), (8, 2, [2] * 4), (7, 7, [2, 2, 2, 1]), (3, 1, [1, 1, 1, 0])]
 )
 def test_ulysses_deals_out_heads_that_do_not_divide(heads, kv_heads, each, monkeypatch):
-    seen, forward = [0] * 4, FusedOnCpu.forward
+    seen, forward = [0] * 4, torch_compat.cpu_attention
 
-    def watched(self, block, *results):
-        assert block.q.shape[2] == block.k.shape[2] == 40
-        seen[mw.rank()] += block.q.shape[1]
-        forward(self, block, *results)
+    def watched(q, k, *rest, **options):
+        assert q.shape[2] == k.shape[2] == 40
+        seen[mw.rank()] += q.shape[1]
+        return forward(q, k, *rest, **options)
 
-    monkeypatch.setattr(FusedOnCpu, "forward", watched)
+    monkeypatch.setattr(torch_compat, "cpu_attention", watched)
     communication(sized(40, heads=heads, kv_heads=kv_heads), on({"cp": 4}, "_, zigzag(cp)"), strategy="ulysses")
     assert seen == each
 
