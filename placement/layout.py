@@ -188,7 +188,8 @@ class Layout:
 
     def with_partials(self, partials: Iterable[tuple[str, str]] = ()) -> "Layout":
         """Return a layout with the same regions and other Partial axes, by default none."""
-        return _assembled(self.mesh, dict(self.dims), partials)
+        partials = tuple(partials)
+        return self if partials == self.partials else _assembled(self.mesh, dict(self.dims), partials)
 
     def with_partition(self, dim: int, partition: Partition = WHOLE) -> "Layout":
         """Return this layout with one dim divided in another way, by default not at all."""
@@ -200,6 +201,11 @@ class Layout:
     @cached_property
     def _hash(self) -> int:
         return hash((self.mesh, self.dims, self.partials))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Layout):
+            return NotImplemented
+        return self is other or (self.dims, self.partials, self.mesh) == (other.dims, other.partials, other.mesh)
 
     def __hash__(self) -> int:
         return self._hash
@@ -304,4 +310,10 @@ def _bind(layout: Layout, shape: Shape) -> Layout:
             partition.runs(shape[dim], layout.mesh)
         except LayoutError as error:
             raise LayoutError(f'"{excerpt(str(layout))}" does not fit dim {dim} of shape {shape}. {error}') from None
-    return bound
+    return _interned(bound)
+
+
+@lru_cache(maxsize=8192)
+def _interned(layout: Layout) -> Layout:
+    """Return one object for all equal layouts. Comparing it, as every cache does, then needs no look at its parts."""
+    return layout
