@@ -241,6 +241,14 @@ def wrap_view(base: DistTensor, shard: torch.Tensor, spec: Spec, aliases: AliasS
     return wrap(shard, spec, aliases, offset)
 
 
+def wrap_detached(tensor: DistTensor) -> DistTensor:
+    """Implement the operator `detach`, below autograd."""
+    local, spec, aliases = local_of(tensor), tensor._spec, tensor._aliases
+    if aliases.root is None:
+        aliases.root = local, spec
+    return wrap_view(tensor, local.detach(), spec, aliases, tensor._offset)
+
+
 def parts_of(tensor: DistTensor) -> TensorParts:
     """Return what `wrap` takes to make the same tensor again."""
     return TensorParts(tensor._local, tensor._spec, tensor._aliases, tensor._offset)
@@ -295,7 +303,8 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a DistTensor's local shard, or a plain tensor itself. Autograd does not record this."""
     if not isinstance(tensor, DistTensor):
         return tensor
-    tensor._aliases.before_read()
+    if tensor._aliases.checks_reads:
+        tensor._aliases.before_read()
     return tensor._local
 
 

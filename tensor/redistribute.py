@@ -208,6 +208,8 @@ def _begin(
             moving.append(tensor)
             plans.append(plan)
             shards.append(local_of(tensor))
+    if not moving:
+        return lambda: results
     # Nothing counts the writes to an inference tensor. So it travels as a copy, or at once if memory is limited.
     writes_uncounted = background and any(shard.is_inference() for shard in shards)
     if writes_uncounted and limit is None:

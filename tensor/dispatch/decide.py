@@ -37,7 +37,7 @@ class ShardingDecision:
     gathers: bool = False
     """Whether this is a fallback that communicates, of which the user is warned."""
     simple: Spec | None = None
-    """If the operator just runs on the shards as they are and has one result, this is that result's spec."""
+    """If the operator or its kernel runs on the shards as they are and has one result, this is that result's spec."""
     compared: Tag = ()
     """The ranks compare this tag if the call reduces over a sharded dim, whose size the result no longer shows."""
     offsets: tuple[int, ...] = ()
@@ -73,7 +73,6 @@ def decide(call: OpCall) -> ShardingDecision | None:
             layout = layout.with_partials()
         outputs.append(None if out is None else spec_for(tuple(out.shape), out.stride(), layout, call.own_batches))
     plain = isinstance(call.meta_result, torch.Tensor) and not (reshards or written or reduce_now)
-    simple = outputs[0] if plain and not strategy.kernel else None
     return ShardingDecision(
         reshards,
         written,
@@ -81,7 +80,7 @@ def decide(call: OpCall) -> ShardingDecision | None:
         outputs,
         reduce_now,
         *common,
-        simple=simple,
+        simple=outputs[0] if plain else None,
         compared=_compared(call, strategy),
         offsets=tuple(
             int(out.storage_offset()) * out.itemsize for out in call.outputs if op.is_view and out is not None

@@ -22,10 +22,13 @@ from meshwright.tensor.dist_tensor import (
     rebind,
     record_write,
     wrap,
+    wrap_detached,
     wrap_view,
 )
 from meshwright.tensor.random import draw_key
 from meshwright.tensor.spec import Spec, spec_for
+
+_DETACH = torch.ops.aten.detach.default
 
 _CACHE_SIZE = 16384
 _decisions: dict[Any, ShardingDecision | None] = {}
@@ -41,6 +44,9 @@ It keeps the operator alive, so that the id is not reused.
 @dispatches_operators
 def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Implement `__torch_dispatch__`: look up or make the decision for this call, and carry it out."""
+    # Autograd detaches each saved tensor and each parameter's gradient, so no operator is called as often.
+    if op is _DETACH:
+        return wrap_detached(args[0])
     number, rank = id(op), known_rank()
     if number not in _pointwise:
         _pointwise[number] = torch.Tag.pointwise in op.tags, op
@@ -49,6 +55,7 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     parts: list[Any] = [number]
     operands: list[Any] = []
     local_args = _describe(args, parts, operands, exact)
+    local_kwargs = kwargs
     if kwargs:
         parts += kwargs
         local_kwargs = dict(zip(kwargs, _describe(kwargs.values(), parts, operands, exact), strict=True))
@@ -72,7 +79,7 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if decision.compared:
         communicator().compare(decision.replicated.mesh.ranks, decision.compared)
     if decision.simple:
-        shard = op(*local_args, **local_kwargs) if kwargs else op(*local_args)
+        shard = decision.kernel(local_args, local_kwargs, rank) if decision.kernel else op(*local_args, **local_kwargs)
         if decision.is_view:
             base = operands[0]
             aliases = aliases_of_view(base, base._local, base._spec.layout, shard)
@@ -89,7 +96,7 @@ def _run(
     operands: list[Any],
     rank: int,
 ) -> Any:
-    """Run a call that needs more than the operator on the shards: reshards, a kernel, writes or several results."""
+    """Run a call that needs more than one computation on the shards: reshards, writes or several results."""
     shards = list(map(local_of, operands))
     if decision.reshards:
         if decision.gathers:

@@ -70,7 +70,8 @@ def torch_function_override(function: Function) -> Callable[[F], F]:
 
 def autocasts(device: torch.device) -> bool:
     """Return whether autocast is on. An override must ask, since it replaces the function that autocast casts for."""
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    kind = device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -128,7 +129,7 @@ def _reconcile_plain(
         raise LayoutError("A DistTensor has met a DTensor. Convert one, by mw.from_dtensor or mw.to_dtensor.")
     distributed = _find([*args, *kwargs.values()], True)
     target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
-    writes_distributed = bool(_find([target], True))
+    writes_distributed = target is not None and bool(_find([target], True))
     if not writes_distributed and _mixes_own_batches(distributed, plain):
         return _with_whole_parameters(getattr(function, "__name__", str(function)), plain, args, kwargs)
     # A sparse tensor, or one of its kin, cannot be a local shard. The function then runs on plain tensors alone.
@@ -137,7 +138,9 @@ def _reconcile_plain(
         raise UnsupportedError(
             f"{function.__name__} cannot write a sparse, nested or quantized tensor to a DistTensor."
         )
-    trains = torch.is_grad_enabled() and any(t.requires_grad for t in (*plain, *distributed))
+    writes_plain = target is not None and not writes_distributed
+    # A DistTensor's gradient passes through a plain tensor only if that is written to.
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in (plain + distributed if writes_plain else plain))
     # The transforms of torch.func take none of our autograd functions, and return a gradient of any type.
     if not distributed or not (gathers or (trains and not torch_compat.in_function_transform())):
         return args, kwargs
@@ -146,7 +149,7 @@ def _reconcile_plain(
     def reconciled(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(reconciled, value))
-        if gathers or (target is not None and not writes_distributed):
+        if gathers or writes_plain:
             return whole(function.__name__, value) if isinstance(value, DistTensor) else value
         if isinstance(value, torch.Tensor) and not isinstance(value, DistTensor) and value.requires_grad:
             return convert.lift(value, replicated)
@@ -157,10 +160,11 @@ def _reconcile_plain(
 
 def _mixes_own_batches(distributed: list[DistTensor], plain: list[torch.Tensor]) -> bool:
     """Return whether plain tensors, which differ by rank under `fully_shard`, would be taken for replicated."""
-    own_batches = [t for t in distributed if t._spec.own_batches]
+    if not (own_batches := [t for t in distributed if t._spec.own_batches]):
+        return False
     # An optimizer's step count and learning rate may be plain 0-d tensors. So is a loss, but that is differentiated.
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in own_batches)
-    return bool(own_batches) and (trains or any(t.ndim for t in plain))
+    return trains or any(t.ndim for t in plain)
 
 
 def _with_whole_parameters(

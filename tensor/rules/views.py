@@ -1,6 +1,7 @@
 """Rules for views, and for the operators of their backward passes."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from meshwright.tensor.spec import spec_for
 aten = torch.ops.aten
 
 
-@rule_for(aten.detach.default, aten.alias.default)
+@rule_for(aten.alias.default)
 def _alias(call: OpCall) -> OpStrategy:
     return OpStrategy([call.operands[0].layout], [call.operands[0].layout])
 
@@ -94,11 +95,12 @@ def _slice(call: OpCall) -> OpStrategy:
     target = source.with_partition(dim, derived)
     uncut, spec = given if forward else derived, spec_for(shape, None, target, False)
 
-    def kernel(args: list[Any], _: dict[str, Any], rank: int) -> torch.Tensor:
+    @cache
+    def local_arguments(rank: int) -> tuple[Any, ...]:
         bounds = [held_before(uncut, size, bound, mesh, rank) for bound in (window.start, window.stop)]
-        return op(args[0], *([] if forward else [spec.local_shape(rank)]), dim, *bounds, step)
+        return *([] if forward else [spec.local_shape(rank)]), dim, *bounds, step
 
-    return OpStrategy([source], [target], kernel)
+    return OpStrategy([source], [target], lambda args, _, rank: op(args[0], *local_arguments(rank)))
 
 
 def with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:
