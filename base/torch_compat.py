@@ -324,8 +324,10 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def hidden_from_checkpoints() -> AbstractContextManager[Any]:
     """Hide operators from selective checkpointing, which would keep results that a kernel goes on to change."""
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
-    selective = any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+    selective = has_dispatch_mode() and any(
+        type(mode).__module__ == "torch.utils.checkpoint"
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
     return without_dispatch_modes() if selective else nullcontext()
 
 
@@ -334,9 +336,13 @@ def memory_id(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
+def count_users(storage: torch.UntypedStorage) -> int:
+    """Return how many tensors use a storage, which nothing public says. torch counts the Python object too."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def is_unused(storage: torch.UntypedStorage) -> bool:
-    """Return whether no tensor uses a storage, which nothing public says. Its one user is then the Python object."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
+    return not count_users(storage)
 
 
 CALL_WITH_HOOKS = "_call_impl"

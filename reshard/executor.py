@@ -100,21 +100,25 @@ class Execution:
         channel: str = ACTIVATIONS,
     ) -> None:
         here = communicator()
-        plans = [_for_back_end(plan, shard.device, here) for plan, shard in zip(plans, shards, strict=True)]
+        plans = [
+            _for_back_end(plan, shard.device, here) if plan.steps else plan
+            for plan, shard in zip(plans, shards, strict=True)
+        ]
         if here.watchers and (communicating := [plan for plan in plans if plan.rounds]):
             for watcher in here.watchers:
                 if isinstance(watcher, ReshardWatcher):
                     watcher.reshards(tag, communicating)
         self._tag, self._channel, self.rounds_left = tag, channel, 0
-        self._results: list[Tensor] = []
+        self._results = list(shards)
         self._running: list[tuple[Plan, torch.device, Rounds]] = []
         self._wait: Wait | None = None
         # Few shards need a gradient, and turning autograd off takes longer than a small step's copies do.
         self._mode = torch.no_grad if any(x.requires_grad for x in (*shards, *(into or ()))) else nullcontext
         with self._mode():
             for i, (plan, shard) in enumerate(zip(plans, shards, strict=True)):
-                result, rounds = rounds_for(plan, here.rank, shard, into[i] if into else None)
-                self._results.append(result)
+                if not (plan.steps or into):
+                    continue
+                self._results[i], rounds = rounds_for(plan, here.rank, shard, into[i] if into else None)
                 if plan.rounds:
                     self._running.append((plan, shard.device, rounds))
                     self.rounds_left = max(self.rounds_left, plan.rounds)

@@ -39,7 +39,8 @@ class UnshardedParams:
     def __init__(self, group: ParamGroup, prefetcher: Prefetcher) -> None:
         self.group, self.prefetcher = group, prefetcher
         self.shards = [parameter.shard for parameter in group.parameters]
-        self.trains = [i for i, shard in enumerate(self.shards) if shard.requires_grad]
+        with torch_compat.without_torch_function():
+            self.trains = [i for i, shard in enumerate(self.shards) if shard.requires_grad]
         self.reduction: GradReduction | None = None
         self.written = False
         """Whether the forward has written to any of them."""
@@ -49,6 +50,12 @@ class UnshardedParams:
         pairs = zip(self.group.parameters, self.shards, strict=True)
         return any(parameter.unsharded_layout != shard._spec.layout for parameter, shard in pairs)
 
+    def frozen(self, unsharded: Sequence[Tensor]) -> list[Tensor]:
+        """Return those of the gathered parameters whose shards do not train."""
+        return (
+            [] if len(self.trains) == len(unsharded) else [x for i, x in enumerate(unsharded) if i not in self.trains]
+        )
+
     @contextmanager
     def installed(self, *, thorough: bool, recomputed: bool, in_forward: bool) -> Iterator[Sequence[Tensor]]:
         """Gather the parameters into the model. A write to them reaches the shards afterwards, or raises if it cannot.
@@ -57,7 +64,6 @@ class UnshardedParams:
         """
         unsharded, parameters = self._gather(), self.group.parameters
         states = list(map(write_state, unsharded))
-        frozen = [whole for i, whole in enumerate(unsharded) if i not in self.trains]
         try:
             for parameter, whole in zip(parameters, unsharded, strict=True):
                 if attached := vars(parameter.shard).keys() - _OWN_ATTRIBUTES:
@@ -76,7 +82,7 @@ class UnshardedParams:
             raise UnsupportedError(
                 f'{self.group.name} replaces the parameter "{replaced[0]}" in its forward. Replace it between calls.'
             )
-        if any(whole.requires_grad for whole in frozen):
+        if any(whole.requires_grad for whole in self.frozen(unsharded)):
             raise UnsupportedError(f"{self.group.name} unfreezes a parameter in its forward. {_BETWEEN}")
         with torch_compat.hidden_from_checkpoints():
             for parameter, whole, state in zip(parameters, unsharded, states, strict=True):
@@ -144,9 +150,10 @@ class _Unshard(torch.autograd.Function):
         ctx.params = params
         ctx.set_materialize_grads(False)
         local_tensors = params.prefetcher.gather(params.group)
-        unsharded = list(map(params.as_parameter, local_tensors, params.shards, params.group.parameters))
-        ctx.mark_non_differentiable(*(x for i, x in enumerate(unsharded) if i not in params.trains))
-        return tuple(unsharded)
+        with torch_compat.without_torch_function():
+            unsharded = tuple(map(params.as_parameter, local_tensors, params.shards, params.group.parameters))
+        ctx.mark_non_differentiable(*params.frozen(unsharded))
+        return unsharded
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None]:

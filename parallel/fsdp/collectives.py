@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.base import torch_compat
+from meshwright.comm.buffers import is_plain
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
-from meshwright.parallel.fsdp.flat import BufferEntry, FlatBuffer, flat_buffers, sharded_axes
+from meshwright.parallel.fsdp.flat import BufferEntry, FlatBuffer, cast, flat_buffers, sharded_axes
 from meshwright.parallel.fsdp.param import ParamGroup
 from meshwright.parallel.fsdp.writes import write_state
 from meshwright.placement.layout import Layout
@@ -42,7 +44,7 @@ class _Packing(NamedTuple):
 
     def start(self, flat: list[Tensor], tensors: Sequence[Tensor], tag: str, channel: str) -> Execution:
         plans = [*(buffer.plan for buffer in self.buffers), *self.others.values()]
-        flat += (tensors[i].to(plan.dtype) for i, plan in self.others.items())
+        flat += (cast(tensors[i], plan.dtype) for i, plan in self.others.items())
         execution = Execution(plans, flat, tag=tag, channel=channel)
         execution.advance()
         return execution
@@ -100,6 +102,8 @@ class _ReducePacking(NamedTuple):
     """Each 0-d gradient in a buffer has here the size of that buffer's group, and this rank's place in it."""
     flag_rows: int
     """Where ranks may have used different parameters, a last entry says which, in this many equal rows."""
+    unmoved: list[int]
+    """The gradients at these places are their shards already, as under tensor parallelism."""
     fingerprint: str
 
 
@@ -138,7 +142,7 @@ class GradReduction:
         return self._packing.fingerprint
 
     def start(self, channel: str) -> None:
-        packing, specs, scalars, flag_rows, _ = self._packing
+        packing, specs, scalars, flag_rows, unmoved, _ = self._packing
         like = next((local_of(grad) for grad in self._grads.values() if grad is not None), None)
         local_tensors = [
             shard._local.new_zeros(spec.shape, dtype=None if like is None else like.dtype)
@@ -156,29 +160,37 @@ class GradReduction:
                 torch.tensor(self.used, dtype=local_tensors[0].dtype, device="cpu"), local_tensors[0].device
             )
             local_tensors.append(flags.expand(flag_rows, -1))
+        for i in unmoved:
+            local_tensors[i] = local_tensors[i].detach()  # So `finish` can count the other users of its memory.
         rows = [buffer.pack_unsharded(local_tensors) for buffer in packing.buffers]
         self.execution = packing.start(rows, local_tensors, f"reducing the gradients of {self.group.name}", channel)
         self._grads = dict.fromkeys(self._grads)
 
     def finish(self) -> None:
-        (buffers, others), specs, scalars, flag_rows, _ = self._packing
+        (buffers, others), specs, scalars, flag_rows, unmoved, _ = self._packing
         results = self.execution.finish()
+        found = dict(zip(others, results[len(buffers) :], strict=True))
         # Autograd cannot see that a DistTensor's local shard is shared, and would accumulate into it.
-        moved = zip(others.items(), results[len(buffers) :], strict=True)
-        found = {i: x.clone() if all(step.kind == "relabel" for step in plan.steps) else x for (i, plan), x in moved}
+        found |= {i: found[i].clone() for i in unmoved if not _owns_memory(found[i])}
         for buffer, result in zip(buffers, results, strict=False):
             found |= buffer.unpack_shards(result)
         used = self.used_anywhere or (found[len(specs)].flatten().tolist() if flag_rows else self.used)
         for number, (i, shard, spec) in enumerate(zip(self._grads, self._shards, specs, strict=True)):
             if used[number]:
                 local = found[number].sum() if number in scalars else found[number]
-                self._results[i] = wrap(local.to(shard._local.dtype), spec)
+                self._results[i] = wrap(cast(local, shard._local.dtype), spec)
         del self.execution
 
     def take(self) -> dict[int, Tensor]:
         """After `finish`, return the sharded gradients by their places. A parameter that no rank used has none."""
         results, self._results = self._results, {}
         return results
+
+
+def _owns_memory(x: Tensor) -> bool:
+    """Return whether a tensor fills its storage, and no other tensor uses that."""
+    storage = x.untyped_storage()
+    return torch_compat.count_users(storage) == 1 and storage.nbytes() == x.nbytes and is_plain(x)
 
 
 def add_to_grads(reductions: Sequence[GradReduction]) -> None:
@@ -225,7 +237,8 @@ def _reduce_packing(
         entries.append(_extra_entry((carriers or entries)[0], len(facts)))
         flag_rows = entries[-1].shape[0]
     packing = _Packing.of(entries, rank, gathers=False, native=native)
-    return _ReducePacking(packing, specs, scalars, flag_rows, fingerprint)
+    unmoved = [i for i, plan in packing.others.items() if all(step.kind == "relabel" for step in plan.steps)]
+    return _ReducePacking(packing, specs, scalars, flag_rows, unmoved, fingerprint)
 
 
 def _extra_entry(carrier: BufferEntry, width: int) -> BufferEntry:

@@ -13,6 +13,7 @@ which the planner finds to be regular, so it is one native collective where the 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -87,6 +88,9 @@ class FlatBuffer:
         self._tail = self.width - sum(slot.width for slot in self.slots)
         self._alone = alone and not self._tail
         self._runs = [n for slot in self.slots for n in (prod(slot.shard), slot.width - prod(slot.shard))]
+        starts = accumulate((slot.width for slot in self.slots), initial=0)
+        self._shard_places = [(x.shard, x.strides, start) for x, start in zip(self.slots, starts, strict=False)]
+        """These are the shape, the strides and the offset of each shard in this rank's row."""
         apart = [axis for axis in mesh.axes if any(axis in x.unsharded.split_axes for x in entries.values())]
         whole = Layout.of(mesh, [Partition.chunks(apart)], first.unsharded.partials)
         split = Layout.of(mesh, [Partition.chunks(apart), Partition.chunks(axes)])
@@ -95,12 +99,12 @@ class FlatBuffer:
 
     def pack_shards(self, shards: Sequence[Tensor]) -> Tensor:
         """Return this rank's row, cast to the buffer's dtype. Its padding is left as it is, since nobody reads it."""
-        parts = [(shards[x.number].movedim(x.dim, 0) if x.dim else shards[x.number]).reshape(-1) for x in self.slots]
+        parts = [(shards[x.number].movedim(x.dim, 0) if x.dim else shards[x.number]).contiguous() for x in self.slots]
         if self._alone and parts[0].numel() == self.width:
             return parts[0].to(self.dtype).view(1, -1)
         row = new_buffer(shards[self.numbers[0]], (1, self.width), self.dtype)
         if parts:
-            torch_compat.copy_each(row.view(-1).split_with_sizes([*self._runs, self._tail])[:-1:2], parts)
+            torch_compat.copy_each([row.as_strided(*place) for place in self._shard_places], parts)
         return row
 
     def unpack_unsharded(self, buffer: Tensor) -> dict[int, Tensor]:
@@ -168,6 +172,11 @@ def flat_buffers(entries: Sequence[BufferEntry], rank: int, *, gathers: bool, na
             alone = not native and _largest_shard(entry) * entry.dtype.itemsize >= _ALONE_FROM
             found.setdefault((alone and number + 1, mesh, axes, partials, *entry[3:]), {})[number] = entry
     return [FlatBuffer(members, rank, gathers=gathers, alone=bool(key[0])) for key, members in found.items()]
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `x.to(dtype)`. That call takes microseconds even if it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def sharded_axes(entry: BufferEntry) -> tuple[str, ...] | None:

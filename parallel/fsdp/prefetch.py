@@ -31,6 +31,7 @@ from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
 from meshwright.parallel.fsdp.shard_use import InsideModel
 from meshwright.parallel.fsdp.uneven import UnevenCalls
 from meshwright.placement.mesh import Mesh
+from meshwright.tensor.dist_tensor import local_of
 
 
 @dataclass(eq=False)
@@ -151,7 +152,7 @@ class Prefetcher:
         The caller gets the reduction if it must `finish` it and pass its gradients on.
         `accumulates` is false if backward wants them for something else than `.grad`, as under `autograd.grad`.
         """
-        if any(grad is not None and grad.is_sparse for grad in grads.values()):
+        if any(local_of(grad).is_sparse for grad in grads.values() if grad is not None):
             raise UnsupportedError(f"{group.name} has a sparse gradient, which cannot be sharded. Set sparse=False.")
         if self._held.keys() == set(group.parameters):
             self._held = {}

@@ -7,6 +7,7 @@ storage is freed by force, so a reference that the model keeps for itself costs 
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,12 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.parallel.fsdp.autograd import UnshardedParams
-from meshwright.tensor.dist_tensor import DistTensor, wrap, write_count
+from meshwright.tensor.aliasing import AliasSet
+from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap, write_count
+from meshwright.tensor.spec import Spec
+
+_Place = tuple[Sequence[int], Sequence[int], int | torch.SymInt]
+"""The shape, the strides and the storage offset of a view."""
 
 
 @dataclass(eq=False)
@@ -88,51 +94,53 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
                     alive.whole = whole
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        spec, local = (tensor._spec, tensor._local) if isinstance(tensor, DistTensor) else (None, tensor)
+        spec, local = (tensor._spec, tensor._local) if type(tensor) is DistTensor else (None, tensor)
         ref = self._by_memory.get(torch_compat.memory_id(local))
         if ref is None or ref.whole is None or local.dtype != ref.whole.dtype or local.is_conj():
             return _checked(tensor)
-        place = local.shape, local.stride(), local.storage_offset()
+        place = None if local is ref.whole else (local.shape, local.stride(), local.storage_offset())
+        return partial(self._find_again, ref, place, spec)
 
-        def unpack() -> Tensor:
-            if ref.writes is not None and write_count(ref.shard) != ref.writes:
-                name = self._group.name
-                raise RuntimeError(f"A parameter of {name} was modified in place between forward and backward.")
-            self._unshard()
-            assert ref.whole is not None
-            view = ref.whole.as_strided(*place)
-            return wrap(view, spec) if spec else view
-
-        return unpack
+    def _find_again(self, ref: _UnshardedRef, place: _Place | None, spec: Spec | None) -> Tensor:
+        if ref.writes is not None and write_count(ref.shard) != ref.writes:
+            raise RuntimeError(f"A parameter of {self._group.name} was modified in place between forward and backward.")
+        self._unshard()
+        assert ref.whole is not None
+        view = ref.whole.as_strided(*place) if place else ref.whole
+        return wrap(view, spec) if spec else view
 
 
 def _before(outputs: Sequence[Tensor], hook: Callable[[Any], None]) -> None:
-    for node in {node for x in outputs for node in (x.grad_fn, torch_compat.base_of(x).grad_fn) if node}:
+    with torch_compat.without_torch_function():
+        nodes = {node for x in outputs for node in (x.grad_fn, torch_compat.base_of(x).grad_fn) if node}
+    for node in nodes:
         node.register_prehook(hook)
 
 
 def _checked(tensor: Tensor) -> Callable[[], Tensor]:
     """Save any other tensor, with the check for in-place writes that autograd leaves out where hooks are active."""
     # It must not be kept itself, since its own node may be the one that saves it.
-    if isinstance(tensor, DistTensor):
-        local, spec, aliases = tensor._local, tensor._spec, tensor._aliases
-    else:
-        local, spec, aliases = tensor.detach(), None, None
+    if type(tensor) is DistTensor:
+        local = local_of(tensor)
+        return partial(_unchanged_dist_tensor, local, tensor._spec, tensor._aliases, write_count(tensor))
+    return partial(_unchanged, tensor.detach(), torch_compat.version(tensor))
 
-    def writes() -> int:
-        if aliases is None:
-            return write_count(local)
-        aliases.before_read()  # A view that had to copy learns here of writes to its base.
-        return aliases.write_count(local)
 
-    before, shape = writes(), tuple(tensor.shape)
+def _unchanged(tensor: Tensor, writes: int) -> Tensor:
+    if torch_compat.version(tensor) != writes:
+        raise _modified(tensor.dtype, tensor.shape)
+    return tensor
 
-    def unpack() -> Tensor:
-        if writes() != before:
-            raise RuntimeError(
-                f"A {local.dtype} tensor of shape {shape} that is needed for gradient computation "
-                "has been modified by an inplace operation."
-            )
-        return wrap(local, spec, aliases) if spec else local
 
-    return unpack
+def _unchanged_dist_tensor(local: Tensor, spec: Spec, aliases: AliasSet, writes: int) -> Tensor:
+    aliases.before_read()  # A view that had to copy learns here of writes to its base.
+    if aliases.write_count(local) != writes:
+        raise _modified(local.dtype, spec.shape)
+    return wrap(local, spec, aliases)
+
+
+def _modified(dtype: torch.dtype, shape: Sequence[int]) -> RuntimeError:
+    return RuntimeError(
+        f"A {dtype} tensor of shape {tuple(shape)} that is needed for gradient computation "
+        "has been modified by an inplace operation."
+    )

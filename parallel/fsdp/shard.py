@@ -39,7 +39,8 @@ def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Te
         if planned.compute_dtype:
             keep_in_float32_once_trained(shard)
         _keep_gradient_layout(shard)
-        found.append(ShardedParam(planned.name, shard, own_slots, planned.unsharded, planned.compute_dtype))
+        unsharded = planned.unsharded.bind(shard.shape)
+        found.append(ShardedParam(planned.name, shard, own_slots, unsharded, planned.compute_dtype))
         found[-1].install(shard)
     return found
 

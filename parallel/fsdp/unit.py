@@ -18,7 +18,7 @@ from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.saved_tensors import SavedParameters
 from meshwright.parallel.fsdp.substitutes import unsharded_substitutes
-from meshwright.tensor.dist_tensor import local_of
+from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 
 class Owner(Protocol):
@@ -101,7 +101,7 @@ class Unit:
         with params.installed(thorough=first, recomputed=recomputed, in_forward=self.is_forward) as unsharded:
             if not self.prefetcher.gathers or not SavedParameters.can_apply():
                 return forward()
-            local_tensors = [local_of(x).detach() for x in unsharded]
+            local_tensors = [local_of(x) if type(x) is DistTensor else x.detach() for x in unsharded]
             with (saved := SavedParameters(params, local_tensors)):
                 output = forward()
         if params.written:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.comm.world import communicator
+from meshwright.parallel.fsdp.flat import cast
 from meshwright.placement.layout import Layout
 from meshwright.reshard.planner.local_slice import LocalSlice
 from meshwright.reshard.slices import get_slice
-from meshwright.tensor.dist_tensor import DistTensor, write_count
+from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard
 from meshwright.tensor.spec import Spec
 
@@ -19,7 +20,9 @@ WriteState = tuple[int | None, int]
 
 
 def write_state(x: Tensor) -> WriteState:
-    return id(x._local) if isinstance(x, DistTensor) else torch_compat.memory_id(x), write_count(x)
+    if type(x) is DistTensor:
+        return id(x._local), x._aliases.write_count(x._local)
+    return torch_compat.memory_id(x), torch_compat.version(x)
 
 
 def equals_shard(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
@@ -30,7 +33,7 @@ def equals_shard(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
     local = shard._local
     if isinstance(whole, DistTensor) or not local.numel() or not (thorough or local.is_cpu):
         return True
-    part, local = get_slice(_own_slice(shard._spec, communicator().rank), whole.detach()), local.to(whole.dtype)
+    part, local = get_slice(_own_slice(shard._spec, communicator().rank), whole.detach()), cast(local, whole.dtype)
     return torch.equal(part, local) or torch.allclose(part, local, rtol=0, atol=0, equal_nan=True)
 
 

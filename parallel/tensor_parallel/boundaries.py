@@ -78,8 +78,13 @@ def reduced(x: Any, sequence_parallel: bool) -> Any:
     """Return the output of a row-parallel layer without its Partial axes."""
     if type(x) is not DistTensor:
         return x
-    layout = x.layout.with_partials()
-    if sequence_parallel and x.ndim > 1 and "tp" not in layout.split_axes:
-        dim = min(1, x.ndim - 2)
-        layout = layout.with_partition(dim, layout.partitions(x.ndim)[dim].refined(Partition.chunks(["tp"])))
-    return reshard(x, layout, _OUTPUT)
+    return reshard(x, _reduced_layout(x._spec.layout, x.ndim, sequence_parallel), _OUTPUT)
+
+
+@lru_cache(maxsize=1024)
+def _reduced_layout(partial: Layout, ndim: int, sequence_parallel: bool) -> Layout:
+    layout = partial.with_partials()
+    if sequence_parallel and ndim > 1 and "tp" not in layout.split_axes:
+        dim = min(1, ndim - 2)
+        layout = layout.with_partition(dim, layout.partitions(ndim)[dim].refined(Partition.chunks(["tp"])))
+    return layout

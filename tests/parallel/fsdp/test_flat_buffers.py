@@ -143,6 +143,50 @@ def test_a_unit_takes_three_calls_and_as_many_kernels_on_512_ranks_as_on_2(wrap,
     assert [kernels[name] for name in packing] == [4, 6, 2]
 
 
+def test_a_gradient_that_is_its_shard_already_is_not_copied():
+    with first_of(2):
+        model = mw.parallelize(Stack(mlp(), mlp()), mw.Mesh({"tp": 2}))
+        weights, made = [x.weight for x in model.modules() if isinstance(x, nn.Linear)], []
+
+        def watch(module, _):
+            module.weight.register_hook(lambda grad: made.append(grad.to_local().data_ptr()))
+
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                module.register_forward_pre_hook(watch)
+        model(torch.ones(3, weights[0].shape[1])).sum().backward()
+        assert sorted(x.grad.to_local().data_ptr() for x in weights) == sorted(made)
+
+
+class SharedGradients(nn.Module):
+    """Two parameters get one gradient tensor, two get parts of one, one an expanded one, and a hook keeps another."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights, self.kept = nn.ParameterList(torch.randn(4) for _ in range(6)), []
+
+    def forward(self, x):
+        a, b, c, d, e, f = self.weights
+        f = f.view(4)
+        f.register_hook(lambda grad: self.kept.append((grad, grad.tolist())))
+        return (x * (a + b)).sin() + (x.repeat(1, 2) * torch.cat([c, d])).cos()[:, 2:6] * e.sum() * f
+
+
+def test_gradients_that_share_memory_accumulate_apart():
+    def steps(model):
+        for i in range(3):
+            model(x + i).sum().backward()
+        return gradients(model)
+
+    def program(model):
+        found = steps(mw.parallelize(model, mw.Mesh({"tp": 2}), plan={}))
+        assert [grad.tolist() == then for grad, then in model.blocks[0].kept] == [True] * 3
+        return found
+
+    model, x = Stack(SharedGradients()).double(), torch.randn(3, 4).double()
+    torch.testing.assert_close(mw.simulate(program, 2, model), [steps(model)] * 2)
+
+
 def calls_of_a_steady_step(model, sizes, run, wrap=mw.parallelize, hosts=None):
     def program(model):
         mw.set_topology(hosts)
