@@ -89,16 +89,15 @@ class _RingAttention(torch.autograd.Function):
 def _forward(ring: Ring, *inputs: Any) -> tuple[Tensor, Tensor]:
     """Return the result and the lse. The inputs are those of `LocalShards`."""
     shards = LocalShards(*inputs)
-    wide, out, lse = accumulation_dtype(shards.q.dtype), None, None
+    wide, result = accumulation_dtype(shards.q.dtype), None
     with _hidden_from_model(shards.q.device):
         for _, blocks in _rotate_kv(ring, shards):
-            if blocks and out is None:
-                out, lse = _first_result(ring, shards, blocks)
-            while blocks:
-                out = out if out.dtype == wide else out.to(wide)
-                ring.backend.forward(blocks.pop(), out, lse)
-        if out is None:
-            out, lse = _first_result(ring, shards, [])
+            if blocks and result is None:
+                result = _first_result(ring, shards, blocks)
+            while result and blocks:
+                result = result[0].to(wide), result[1]
+                ring.backend.forward(blocks.pop(), *result)
+        out, lse = result or _first_result(ring, shards, [])
         # Autograd forbids writing to a view that a custom function returns.
         return out.transpose(1, 2).to(shards.q.dtype).detach(), lse
 
@@ -194,13 +193,14 @@ def _add_gradients(
         add_at(dbias, 3, block.mask.keys, part)
 
 
-def _kv_buffers(k: Tensor, v: Tensor, keys: Span, *, zeroed: bool = False) -> Sequence[Tensor]:
+def _kv_buffers(k: Tensor, v: Tensor, keys: Span, *, zeroed: bool = False) -> tuple[Tensor, Tensor]:
     """Return new tensors like k and v for these keys. If they can, they lie end to end and travel without a copy."""
     (batch, _, heads, dim), count = k.shape, length(keys)
     new = k.new_zeros if zeroed else k.new_empty
-    if dim == v.shape[3]:
-        return new((2, batch, count, heads, dim)).unbind()
-    return [new((batch, count, heads, size)) for size in (dim, v.shape[3])]
+    if dim != v.shape[3]:
+        return new((batch, count, heads, dim)), new((batch, count, heads, v.shape[3]))
+    k, v = new((2, batch, count, heads, dim)).unbind()
+    return k, v
 
 
 def _rotate_kv(ring: Ring, shards: LocalShards) -> Iterator[tuple[Sequence[KVChunk], list[Block]]]:
