@@ -328,7 +328,7 @@ def hidden_from_checkpoints() -> AbstractContextManager[Any]:
         type(mode).__module__ == "torch.utils.checkpoint"
         for mode in _python_dispatch._get_current_dispatch_mode_stack()
     )
-    return without_dispatch_modes() if selective else nullcontext()
+    return without_dispatch_modes_only() if selective else nullcontext()
 
 
 def memory_id(tensor: torch.Tensor) -> int | None:

@@ -62,7 +62,9 @@ class UnshardedParams:
 
         `thorough` allows a check for which the host must wait. `recomputed` says that backward will repeat the forward.
         """
-        unsharded, parameters = self._gather(), self.group.parameters
+        # A recomputation may gather inside a checkpoint whose forward found the parameters gathered.
+        with torch_compat.hidden_from_checkpoints():
+            unsharded, parameters = self._gather(), self.group.parameters
         states = list(map(write_state, unsharded))
         try:
             for parameter, whole in zip(parameters, unsharded, strict=True):

@@ -331,6 +331,27 @@ def test_a_selective_checkpoint_around_units(wrapper, axis):
     torch.testing.assert_close(found, [steps(model)] * 3)
 
 
+@pytest.mark.filterwarnings("ignore:A saved_tensors_hooks context")
+@pytest.mark.parametrize(
+    ("wrapper", "axis"), [(mw.fully_shard, "fsdp"), (mw.parallelize, "fsdp"), (mw.parallelize, "tp")]
+)
+def test_a_selective_checkpoint_inside_units(wrapper, axis):
+    class Selective(nn.Sequential):
+        def forward(self, x):
+            policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+            return checkpoint(super().forward, x, use_reentrant=False, context_fn=policy)
+
+    def steps(model):
+        for _ in range(3):
+            model(x).square().sum().backward()
+        return gradients(model)
+
+    model = Stack(*(Selective(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)) for _ in range(2))).double()
+    x = torch.randn(5, 4).double()
+    found = mw.simulate(lambda model: steps(wrapper(model, mw.Mesh({axis: 3}))), 3, model)
+    torch.testing.assert_close(found, [steps(model)] * 3)
+
+
 def test_uneven_calls_after_a_backward_that_raised():
     def fail(_):
         raise ValueError
