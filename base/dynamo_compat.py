@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 from torch import fx
-from torch._dynamo import config, exc, lookup_backend, variables
+from torch._dynamo import config, eval_frame, exc, lookup_backend, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import TracingContext
 from torch.fx.experimental import _config as shape_config
 
@@ -40,6 +42,16 @@ def backend_for(options: Mapping[str, Any]) -> Function:
     return torch._TorchCompileWrapper(lookup_backend(backend), mode, extra, options.get("dynamic"))
 
 
+def is_backend_replaced() -> bool:
+    """Return whether `torch.compiler.set_stance` has graphs go to another back end than the one that was asked for."""
+    return eval_frame._stance.backend is not None or eval_frame._stance.stance == "aot_eager_then_compile"
+
+
+def is_compiled_backward(node: Any) -> bool:
+    """Return whether an autograd node is the one that stands for a whole compiled graph."""
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
 def describe(error: Exception) -> tuple[str, str]:
     """Return the line at which a capture has failed, or "" if that is not known, and the cause."""
     if isinstance(error, exc.FailOnRecompileLimitHit):
@@ -63,19 +75,31 @@ def hide_views(cls: type[torch.Tensor], is_active: Callable[[], bool]) -> None:
     setattr(cls, "_is_view", lambda x: not is_active() and torch.Tensor._is_view(x))  # noqa: B010
 
 
+def fake_of(node: Any) -> Any:
+    return node.meta.get("example_value")
+
+
 def fakes_of(graph: fx.GraphModule) -> tuple[list[Any], list[Any]]:
     """Return the fake inputs and outputs of a captured graph, as they are after it has run."""
-    inputs = [node.meta.get("example_value") for node in graph.graph.nodes if node.op == "placeholder"]
-    return inputs, [node.meta.get("example_value") for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+    inputs = [fake_of(node) for node in graph.graph.nodes if node.op == "placeholder"]
+    return inputs, [fake_of(node) for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+
+
+def assigns_data(node: fx.Node) -> bool:
+    """Return whether a node is what Dynamo makes of `x.data = y`, which differs between releases."""
+    return node.target is torch.Tensor.set_ or "shallow_copy_data_" in str(node.target)
 
 
 def higher_order_operators(graph: fx.GraphModule) -> set[str]:
     return {node.target.name() for node in graph.graph.nodes if isinstance(node.target, torch._ops.HigherOrderOperator)}
 
 
-def has_read(name: str) -> bool:
-    """Return whether the code that has just been captured has read a global or an attribute of this name."""
-    return any(re.search(rf"\b{name}\b", guard.name) for guard in TracingContext.get().guards_context.dynamo_guards)
+_have_read: WeakSet[TracingContext] = WeakSet()
+
+
+def has_read_watched_class() -> bool:
+    """Return whether the code that has just been captured has read, by any name, the class that `extend` watches."""
+    return TracingContext.get() in _have_read
 
 
 def extend(
@@ -84,6 +108,7 @@ def extend(
     constant_classes: Collection[type],
     methods: Mapping[str, Function],
     refused: Collection[str],
+    watched: type,
 ) -> None:
     """While `is_active`, let Dynamo trace substitutes for some functions and tensor methods.
 
@@ -127,6 +152,11 @@ def extend(
 
         return look_up
 
+    def build(own: Any, self: Any, value: Any) -> Any:
+        if value is watched:
+            _have_read.add(TracingContext.get())
+        return own(self, value)
+
     def patch(cls: type, name: str, replacement: Function) -> None:
         own = getattr(cls, name)
         setattr(cls, name, lambda *a, **k: replacement(own, *a, **k) if is_active() else own(*a, **k))
@@ -135,6 +165,7 @@ def extend(
     patch(variables.UserFunctionVariable, "call_function", call)
     patch(variables.SkipFunctionVariable, "call_function", call)
     patch(variables.UserDefinedClassVariable, "call_function", construct)
+    patch(VariableBuilder, "__call__", build)
     patch(tensor, "call_method", call_method)
     patch(tensor, "call_obj_hasattr", refusing({*methods, *refused}))
     patch(tensor, "tp_getattro_impl" if hasattr(tensor, "tp_getattro_impl") else "var_getattr", refusing(refused))

@@ -32,7 +32,7 @@ class CompiledOrEager:
 
     def __call__(self, name: str, compiled: Callable[[Any], Any], eager: Callable[[], Any]) -> Any:
         """Run `compiled`, which gets a function to call its code with, or else `eager`."""
-        from meshwright.tensor.compile.capture import NotCaptured, call_compiled
+        from meshwright.tensor.compile.capture import NotCaptured, NotTraced, call_compiled
 
         report = functools.partial(self._report, name)
         try:
@@ -41,7 +41,11 @@ class CompiledOrEager:
             return result
         except NotCaptured as error:
             cause = str(error)
+        except NotTraced:
+            cause = ""
         self._was_compiled = False
+        if not cause:
+            return eager()
         if self._options.fullgraph:
             report(cause)
         # A mistake in the program fails the capture too, and gets its own error here.

@@ -1,6 +1,7 @@
 """Lets Dynamo capture the one-device graph of a function, in which DistTensors look like plain tensors."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from types import FunctionType
@@ -11,10 +12,11 @@ from torch import Tensor, fx
 
 from meshwright.base import dynamo_compat, torch_compat
 from meshwright.base.errors import UnsupportedError
-from meshwright.tensor.compile.layout_methods import CONSTANT_CLASSES, METHODS, interned
+from meshwright.tensor.compile.layout_methods import CONSTANT_CLASSES, MAY_ALIAS, METHODS, interned
 from meshwright.tensor.compile.lowering import LoweredGraph
 from meshwright.tensor.compile.opaque import Function, OpaqueTensor, Report, call_in_graph, capturing, substitutes
 from meshwright.tensor.compile.options import CompileOptions
+from meshwright.tensor.compile.unused_results import without_zero_gradients
 from meshwright.tensor.dist_tensor import DistTensor
 
 
@@ -22,13 +24,20 @@ class NotCaptured(Exception):
     """A function cannot be one graph, and nothing of it has run. The text gives the line and the cause."""
 
 
+class NotTraced(Exception):
+    """torch's compiler is switched off for this call, as by a stance or a dispatch mode. Nothing has run."""
+
+
 def call_compiled(
     function: Function, args: Sequence[Any], kwargs: dict[str, Any], options: CompileOptions, report: Report
 ) -> Any:
-    """Call a function as one graph, or raise `NotCaptured`. Functions with the same code share their graphs.
+    """Call a function as one graph, or raise `NotCaptured` or `NotTraced`.
 
-    `report` is told the line and the cause if the graph turns out to run eagerly.
+    Functions with the same code share their graphs. `report` is told the line and the cause if the graph turns out to
+    run eagerly.
     """
+    if dynamo_compat.is_backend_replaced():
+        raise NotTraced
     code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
     entry, outer = _entry(code or type(function).__qualname__, options), capturing.report
     start = f"At {code.co_filename}:{code.co_firstlineno}: " if code else ""
@@ -47,13 +56,17 @@ def call_compiled(
 
 
 def _call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # Where Dynamo skips this frame, the function would compute its results with the stand-ins for fake tensors.
+    if not torch.compiler.is_dynamo_compiling():
+        raise NotTraced
     return function(*args, **kwargs)
 
 
 @lru_cache(maxsize=256)
 def _entry(code: Any, options: CompileOptions) -> Function:
     """Return a compiled copy of `_call`. Dynamo keeps its graphs, and counts them against its limit, by code object."""
-    own = FunctionType(_call.__code__.replace(), {"__name__": "compiled_function", "__builtins__": __builtins__})
+    scope = {"__name__": "compiled_function", "__builtins__": __builtins__, "torch": torch, "NotTraced": NotTraced}
+    own = FunctionType(_call.__code__.replace(), scope)
     return torch.compile(own, backend=partial(_backend, options), fullgraph=True, dynamic=options.dynamic)
 
 
@@ -61,12 +74,17 @@ def _backend(options: CompileOptions, graph: fx.GraphModule, examples: Sequence[
     """Lower a graph for each rank. One of plain tensors alone, as under `fully_shard`, goes right to the back end."""
     is_plain = not any(isinstance(x, DistTensor | OpaqueTensor) for x in examples)
     if is_plain and not any(node.target is call_in_graph for node in graph.graph.nodes):
-        return _not_capturing(dynamo_compat.backend_for(options.as_dict())(graph, examples))
-    if dynamo_compat.has_read("DistTensor"):
+        backend = dynamo_compat.backend_for(options.as_dict())
+        return _not_capturing(without_zero_gradients(graph, partial(backend, graph, examples)))
+    if dynamo_compat.has_read_watched_class():
         raise UnsupportedError("It asks whether a tensor is a DistTensor, which only the running program knows.")
     if operators := dynamo_compat.higher_order_operators(graph) - {"autograd_function_apply"}:
         raise UnsupportedError(f"It uses {', '.join(sorted(operators))}, which cannot take DistTensors.")
     inputs, outputs = dynamo_compat.fakes_of(graph)
+    written = {i for i, x in enumerate(inputs) if isinstance(x, Tensor) and torch_compat.version(x)}
+    hidden = _written_through_aliases(graph, inputs) - written
+    if any(type(examples[i]) is not Tensor or examples[i].requires_grad for i in hidden):
+        raise UnsupportedError("It writes to one of its arguments, through `.data` or a reshard that may not copy.")
     # After `self.count += 1`, the graph returns that buffer, to be assigned again.
     places = {id(x): i for i, x in enumerate(inputs) if isinstance(x, Tensor)}
     passed = {i: places[id(x)] for i, x in enumerate(outputs) if id(x) in places}
@@ -80,10 +98,9 @@ def _backend(options: CompileOptions, graph: fx.GraphModule, examples: Sequence[
             return graph.forward(*args)
 
         return _not_capturing(run)
-    written = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and torch_compat.version(x)]
     trains = any(isinstance(x, Tensor) and x.requires_grad for x in outputs)
     if not passed:
-        return _not_capturing(LoweredGraph(graph.forward, options, written, trains))
+        return _not_capturing(LoweredGraph(graph.forward, options, written | hidden, trains))
 
     def others(*args: Any) -> list[Any]:
         return [x for i, x in enumerate(graph.forward(*args)) if i not in passed]
@@ -92,8 +109,28 @@ def _backend(options: CompileOptions, graph: fx.GraphModule, examples: Sequence[
         found = iter(lowered(*args))
         return [args[passed[i]] if i in passed else next(found) for i in range(len(outputs) + len(passed))]
 
-    lowered = LoweredGraph(others, options, written, trains)
+    lowered = LoweredGraph(others, options, written | hidden, trains)
     return _not_capturing(with_passed)
+
+
+def _written_through_aliases(graph: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
+    """Return the places of the inputs whose memory the graph may write to or replace, whatever their versions say."""
+    owners: defaultdict[int | None, set[int]] = defaultdict(set)
+    for i, x in enumerate(inputs):
+        if isinstance(x, Tensor):
+            owners[torch_compat.memory_id(x)].add(i)
+    found: set[int] = set()
+    for node in graph.graph.nodes:
+        if dynamo_compat.assigns_data(node):
+            found |= owners[torch_compat.memory_id(dynamo_compat.fake_of(node.args[0]))]
+        if not isinstance(x := dynamo_compat.fake_of(node), Tensor):
+            continue
+        memory = torch_compat.memory_id(x)
+        if node.target is call_in_graph and node.args[0] in MAY_ALIAS:
+            owners[memory] |= owners[torch_compat.memory_id(dynamo_compat.fake_of(node.args[1]))]
+        if torch_compat.version(x):
+            found |= owners[memory]
+    return found
 
 
 def _not_capturing(function: Function) -> Function:
@@ -133,4 +170,6 @@ for _class in (DistTensor, OpaqueTensor):
     setattr(_class, "__tensor_flatten__", _WhileCapturing(_flatten))  # noqa: B010
     setattr(_class, "__tensor_unflatten__", _WhileCapturing(staticmethod(_unflatten)))  # noqa: B010
 torch.compiler.allow_in_graph(call_in_graph)
-dynamo_compat.extend(lambda: capturing.active, substitutes, CONSTANT_CLASSES, METHODS, ["layout", "to_local"])
+dynamo_compat.extend(
+    lambda: capturing.active, substitutes, CONSTANT_CLASSES, METHODS, ["layout", "to_local"], DistTensor
+)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.tensor.compile.opaque import OpaqueTensor
-from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap, write_count
+from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap
 from meshwright.tensor.spec import Spec
 
 Tensors = Sequence[Tensor | None]
@@ -39,10 +40,10 @@ class _Ends:
 
     def pack(self, x: Tensor) -> tuple[int, Spec | None]:
         x = x.clone() if isinstance(x, OpaqueTensor) else x
-        self.packed.append((x, write_count(x)))
+        self.packed.append((x, torch_compat.version(x)))
         if (place := self.places.setdefault(id(local := local_of(x)), len(self.saved))) == len(self.saved):
             self.saved.append(local.detach())
-            self.packed.append((local, write_count(local)))
+            self.packed.append((local, torch_compat.version(local)))
         if self.on_save:
             self.on_save()
         return place, spec_of(x)
@@ -55,7 +56,9 @@ class DetachedGraph:
     """The autograd graph of one call of a function. The caller keeps the tensors that the graph has saved."""
 
     def __init__(self) -> None:
-        self._ends, self._end = _Ends(), None
+        self._ends = _Ends()
+        self._roots: list[Tensor] = []
+        """There is one for each differentiable result, so that backward leaves out what only unused ones need."""
         self._start = torch.empty(0, device="cpu", requires_grad=True)
         self.differentiable: list[bool] = []
         """It says for each result whether it has a gradient."""
@@ -80,10 +83,10 @@ class DetachedGraph:
                     args[i] = x
             results = function(*args)
             self.differentiable = [isinstance(x, Tensor) and x.requires_grad for x in results]
-            if any(self.differentiable):
-                self._end = _End.apply(ends, *(x for x, on in zip(results, self.differentiable, strict=True) if on))
-        for x, writes in ends.packed:
-            if write_count(x) != writes:
+            self._roots = [_End.apply(ends, i, x) for i, x in enumerate(compress(results, self.differentiable))]
+        # As in autograd's own check, batch norm's update of its running statistics does not count.
+        for x, version in ends.packed:
+            if torch_compat.version(x) != version:
                 ends.overwritten = f"A {x.dtype} tensor of shape {tuple(x.shape)}"
         saved, ends.saved, ends.packed, ends.places, ends.on_save = ends.saved, [], [], {}, None
         return results, saved
@@ -98,12 +101,13 @@ class DetachedGraph:
             raise RuntimeError(
                 f"{ends.overwritten} that is needed for gradient computation has been modified by an inplace operation."
             )
-        if self._end is None:
+        if not (roots := [root for root, x in zip(self._roots, tangents, strict=True) if x is not None]):
             return ()
         ends.saved, ends.tangents = list(saved), tangents
         try:
             with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.grad(self._end, self._start, self._start.detach(), retain_graph=True, allow_unused=True)
+                empty = [self._start.detach()] * len(roots)
+                torch.autograd.grad(roots, self._start, empty, retain_graph=True, allow_unused=True)
             return ends.grads
         finally:
             ends.saved, ends.tangents, ends.grads = [], (), ()
@@ -126,10 +130,10 @@ class _Start(torch.autograd.Function):
 
 class _End(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ends: _Ends, *results: Tensor) -> Tensor:
-        ctx.ends = ends
+    def forward(ctx: Any, ends: _Ends, place: int, result: Tensor) -> Tensor:
+        ctx.ends, ctx.place = ends, place
         return torch.empty(0, device="cpu")
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Any, ...]:
-        return None, *ctx.ends.tangents
+        return None, None, ctx.ends.tangents[ctx.place]

@@ -70,4 +70,7 @@ graph_functions |= {
 }
 substitutes[distribute] = _distribute
 
+MAY_ALIAS = *METHODS, "distribute"
+"""Under some layouts these return their operand's memory, although their fakes never do."""
+
 CONSTANT_CLASSES = Layout, Mesh, Partial, Replicate, Shard, Zigzag

@@ -1,6 +1,6 @@
 """Runs a captured graph on DistTensors. The first call with some layouts and sizes is recorded, and others replay."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -81,7 +81,7 @@ class LoweredGraph:
     function: Callable[..., Sequence[Any]]
     """This is the one-device graph."""
     options: CompileOptions
-    written: Sequence[int]
+    written: Collection[int]
     """It writes to the arguments at these places."""
     returns_graph: bool
     """Whether a result has a gradient. That can be so although no argument trains, as under `enable_grad`."""

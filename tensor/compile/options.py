@@ -9,6 +9,7 @@ import torch
 from meshwright.base.errors import LayoutError
 
 _NAMES = "backend", "fullgraph", "dynamic", "mode", "options"
+_CUDA_GRAPHS = "reduce-overhead", "max-autotune", "cudagraphs", "triton.cudagraphs"
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ class CompileOptions:
             raise LayoutError(f"compile takes the options {', '.join(_NAMES)}, not {', '.join(map(str, unknown))}.")
         named = {name: given[name] for name in _NAMES[:-1] if given.get(name) is not None}
         found = CompileOptions(**named, options=tuple(sorted((given.get("options") or {}).items())))
-        if found.mode in ("reduce-overhead", "max-autotune"):
+        asked = found.mode, found.backend, *(name for name, on in found.options if on and "cudagraphs" in name)
+        if refused := [name for name in _CUDA_GRAPHS if name in asked]:
             raise LayoutError(
-                f'compile: the mode "{found.mode}" uses CUDA graphs, which would keep gathered parameters alive. '
-                'Use "max-autotune-no-cudagraphs" or the default.'
+                f'compile: "{refused[0]}" uses CUDA graphs, which would keep gathered parameters alive. '
+                'Use the mode "max-autotune-no-cudagraphs" or the default.'
             )
         torch.compile(**found.as_dict())(len)  # It refuses unknown back ends and modes.
         return None if given.get("disable") else found

@@ -184,6 +184,49 @@ def test_attributes_hooks_buffers_and_side_effects_act_as_they_do_eagerly(sizes)
     torch.testing.assert_close(found, [program(model, lambda model: model)] * 2)
 
 
+class Auxiliary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head, self.side = mlp(), nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return (hidden := self.layers(x)), self.head(hidden), self.side(x)
+
+
+@pytest.mark.parametrize("wrap", [mw.parallelize, mw.fully_shard])
+def test_a_parameter_that_only_unused_results_come_from_gets_no_gradient(wrap):
+    def program(model, wrap):
+        wrap(model)
+        found = []
+        for used in (0, 1, 2, 0):
+            model.zero_grad()
+            model.call = lambda block, x, used=used: block(x)[used]
+            model(x).square().mean().backward()
+            found.append({name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None})
+        return found
+
+    model, x = Stack(Auxiliary(), Auxiliary()), torch.randn(4, 4)
+    found = mw.simulate(program, 2, model, lambda model: wrap(model, PAIR, compile=WHOLE))
+    torch.testing.assert_close(found, [program(model, lambda model: model)] * 2)
+
+
+class Clamping(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+def test_a_write_to_a_parameters_data_reaches_the_shards():
+    def program(model, wrap):
+        wrap(model)(x).square().mean().backward()
+        return gradients(model), list(map(whole, model.parameters()))
+
+    model, x = Stack(Clamping(4, 4), Clamping(4, 4)), torch.randn(4, 4)
+    with pytest.warns(match="runs eagerly.*`.data`"):
+        found = mw.simulate(program, 2, model, lambda model: mw.parallelize(model, PAIR, compile={"backend": "eager"}))
+    torch.testing.assert_close(found, [program(model, lambda model: model)] * 2)
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         out = super().forward(x)
@@ -242,6 +285,8 @@ def test_the_users_own_torch_compile_is_right_and_gets_a_warning(prepare, wrap):
         ("yes", "True, False or a dict"),
         ({"backed": "eager"}, "not backed"),
         ({"mode": "reduce-overhead"}, "CUDA graphs"),
+        ({"backend": "cudagraphs"}, "CUDA graphs"),
+        ({"options": {"triton.cudagraphs": True}}, "CUDA graphs"),
     ],
 )
 def test_bad_options_are_named(options, message):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import meshwright as mw
 from tests.layouts import bytes_moved
@@ -188,11 +189,23 @@ def writing(x):
     return x.mul_(2) + 1
 
 
+def assigning(x):
+    x.data = x * 2
+    return x + 1
+
+
+KINDS = int, mw.DistTensor
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
         (writing, "writes to one of its arguments"),
+        (lambda x: x.data.mul_(2) + 1, "through `.data`"),
+        (assigning, "through `.data`"),
+        (lambda x: x.reshard(LAYOUTS[1]).mul_(2) + 1, "a reshard that may not copy"),
         (lambda x: x.t(), "returns a view"),
+        (lambda x: x * (2 if isinstance(x, KINDS) else 3), "whether a tensor is a DistTensor"),
         (lambda x: x * (2 if isinstance(x * 1, mw.DistTensor) else 3), "whether a tensor is a DistTensor"),
         (lambda x: x * (2 if hasattr(x + 1, "full") else 3), "`full`"),
         (lambda x: x.reshard(mw.Layout((x + 1).layout.mesh, "b")) * 2, "`layout`"),
@@ -222,6 +235,50 @@ def test_a_write_between_forward_and_backward_raises_as_it_does_eagerly():
                 loss.backward()
 
     mw.simulate(program, 4)
+
+
+def test_batch_norm_updates_running_statistics_that_are_dist_tensors():
+    def function(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    def program(function):
+        x = mw.distribute(numbers(4, 2).sin(), LAYOUTS[1]).requires_grad_()
+        statistics = [mw.distribute(numbers(2), mw.Layout(MESH, text)) for text in ("b", "_")]
+        for _ in range(2):
+            function(x, *statistics).exp().sum().backward()
+        return list(map(whole, [x.grad, *statistics]))
+
+    torch.testing.assert_close(
+        mw.simulate(program, 4, mw.compile(function, **WHOLE)), mw.simulate(program, 4, function)
+    )
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        lambda: torch.compiler.set_stance("force_eager"),
+        lambda: torch.compiler.set_stance("eager_on_recompile"),
+        lambda: torch.compiler.set_stance("aot_eager_then_compile"),
+        lambda: torch.compiler.set_stance(force_backend="eager"),
+        lambda: FlopCounterMode(display=False),
+    ],
+)
+def test_with_torchs_compiler_switched_off_a_function_runs_eagerly_and_compiles_later(switch):
+    def attend(q):
+        return mw.ring_attention(q * 2, q.cos(), q, causal=True) + 1
+
+    def program():
+        q = mw.distribute(numbers(1, 5, 2, 4).sin(), mw.Layout(mw.Mesh({"a": 1}), "_, a"))
+        before, expected = counters["stats"]["unique_graphs"], whole(attend(q))
+        with switch():
+            torch.testing.assert_close(whole(compiled(q)), expected)
+        assert counters["stats"]["unique_graphs"] == before
+        torch.testing.assert_close(whole(compiled(q)), expected)
+        assert counters["stats"]["unique_graphs"] == before + 1
+
+    torch.compiler.reset()
+    compiled = mw.compile(attend, **WHOLE)
+    mw.simulate(program, 1)
 
 
 def test_a_module_is_refused():
