@@ -1,11 +1,11 @@
 """Tells the watchdog's thread where the main thread is, from its stack."""
 
 import linecache
-import sys
 import sysconfig
 import threading
-import traceback
 from types import FrameType
+
+from meshwright.base.thread_stack import Stack, stack_of
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -31,10 +31,8 @@ def own_collective() -> str | None:
     return next((name for name in reversed(names) if name.startswith(_COLLECTIVES)), None)
 
 
-def _stack() -> list[tuple[FrameType, int]]:
-    """Return the main thread's frames with their lines, innermost first."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return list(traceback.walk_stack(frame)) if frame else []
+def _stack() -> Stack:
+    return stack_of(threading.main_thread())
 
 
 def _module(frame: FrameType) -> str:

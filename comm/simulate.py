@@ -8,7 +8,6 @@ import copy
 import functools
 import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -20,6 +19,7 @@ from meshwright.base import torch_compat
 from meshwright.base.errors import CommunicationError, UnsupportedError, blame
 from meshwright.base.integers import integer
 from meshwright.base.limits import SIMULATED_RANKS
+from meshwright.base.thread_stack import format_stack, stack_of
 from meshwright.comm.communicator import CPU, CollectiveCall, Communicator, Group, Message, Tag, Wait
 from meshwright.comm.error_texts import describe, different_calls, remedy_for
 from meshwright.comm.rank_state import RankState
@@ -131,14 +131,12 @@ class _SimulatedRank(Communicator):
         self._state = _TurnState()
 
     def _check_stall(self, patience: float) -> None:
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        frames = [frame for frame, _ in traceback.walk_stack(frame)] if frame else []
-        debugging = any(frame.f_trace or frame.f_globals.get("__name__") == "bdb" for frame in frames)
+        frames = stack_of(self._thread)
+        debugging = any(frame.f_trace or frame.f_globals.get("__name__") == "bdb" for frame, _ in frames)
         if frames and not debugging and any(rank.awaited for rank in self.ranks):
             raise CommunicationError(
                 f"Rank {self.rank} has kept the others waiting for {patience:g} s (MESHWRIGHT_TIMEOUT). Ranks share "
-                "this process, so it may need a lock that a waiting rank holds. It is at:\n"
-                + "".join(traceback.format_stack(frame, limit=4))
+                "this process, so it may need a lock that a waiting rank holds. It is at:\n" + format_stack(frames[:4])
             )
 
     def cancel(self) -> None:

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright.base.errors import CommunicationError
+from meshwright.base.thread_stack import format_stack, stack_of
 from meshwright.comm.call_watch import Blocked, Call, CallWatch
 from meshwright.comm.communicator import Tag
 from meshwright.comm.deadline import within
@@ -210,8 +211,7 @@ class Watchdog:
             text = f"Rank {self._rank} has waited {seconds:.0f} s for {named(peers)} in: {self._purpose(waiting)}"
             following = sorted(peers, key=lambda peer: (peer < self._rank, peer))[:_SHOWN]
             return _RankStatus(text, following, list(map(str, tag)), seconds, place=self.place())
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        stack = "".join(traceback.format_stack(frame, limit=_SHOWN)).rstrip() if frame else ""
+        stack = format_stack(stack_of(threading.main_thread())[:_SHOWN])
         return _RankStatus(f"Rank {self._rank} has stalled, or needs a longer MESHWRIGHT_TIMEOUT. It is at:\n{stack}")
 
     def _purpose(self, waiting: Waiting) -> str:
