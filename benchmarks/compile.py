@@ -87,22 +87,37 @@ def with_compiled_layers(model):
     return model
 
 
+def with_torchs_compiled_tp(model):
+    """The copy waits for the embedding's all-reduce. Given a pending one, a compiled layer fails in backward."""
+    with_torchs_tp(model).model.embed_tokens.register_forward_hook(lambda layer, args, out: out.clone())
+    return with_compiled_layers(model)
+
+
 CONTENDERS = {
     "FSDP2": (lambda: with_fsdp2(with_compiled_layers(smollm())), True),
     "fully_shard": (lambda: mw.fully_shard(smollm(), FSDP, compile=True), True),
     "parallelize": (lambda: mw.parallelize(smollm(), FSDP, compile=True), False),
-    "torch's tensor parallel": (lambda: with_compiled_layers(with_torchs_tp(even_llama())), False),
+    "torch's tensor parallel": (lambda: with_torchs_compiled_tp(even_llama()), False),
     "parallelize, tp": (lambda: mw.parallelize(even_llama(), TP, compile=True), False),
 }
 
 
-def inductor_seconds(name):
-    """The seconds for the first two steps, which compile, and for each later one."""
-    torch.set_num_threads(1)
+def step_of(name):
     build, own = CONTENDERS[name]
     batch, model = torch.randint(49152, (RANKS, TOKENS), generator=torch.Generator().manual_seed(0)), build()
-    run = partial(step, model, torch.optim.AdamW(model.parameters(), lr=1e-5), batch[mw.rank(), None] if own else batch)
-    return 2 * race([run], 2, 0)[0], race([run], 5, 0)[0]
+    return partial(
+        step, model, torch.optim.AdamW(model.parameters(), lr=1e-5), batch[mw.rank(), None] if own else batch
+    )
+
+
+def inductor_seconds(names, repeats, warmups):
+    return race(list(map(step_of, names)), repeats, warmups)
+
+
+def with_empty_cache(*args):
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        return mw.launch(inductor_seconds, RANKS, *args, timeout=1800)[0]
 
 
 if __name__ == "__main__":
@@ -120,12 +135,8 @@ if __name__ == "__main__":
         for name, eager, compiled in zip(HOST_CASES, times[::2], times[1::2], strict=True):
             print(f"  {name}: {eager / plain:.1f}x eager, {compiled / plain:.1f}x compiled", flush=True)
     for part, names in [("sharded", [*CONTENDERS][:3]), ("tp", [*CONTENDERS][3:])]:
-        peer = None
-        for name in names if part in parts else ():
-            with tempfile.TemporaryDirectory() as cache:
-                os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-                first, later = mw.launch(inductor_seconds, RANKS, name, timeout=1800)[0]
-            peer = peer or later
-            print(
-                f"{name} with Inductor: {peer / later:.2f}x ({later:.2f} s), first two steps {first:.0f} s", flush=True
-            )
+        times = with_empty_cache(names, 9, 2) if part in parts else ()
+        for name, later in zip(names, times, strict=False):
+            first = 2 * with_empty_cache([name], 2, 0)[0]  # Alone, so that none profits from another's compiling.
+            ratio = times[0] / later
+            print(f"{name} with Inductor: {ratio:.2f}x ({later:.2f} s), first two steps {first:.0f} s", flush=True)
