@@ -1,6 +1,7 @@
 """Holds every use of a private name of torch's compiler. Importing it takes seconds, so only compiling does."""
 
 import re
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, cast
 from weakref import WeakSet
@@ -12,6 +13,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental import _config as shape_config
 
 Function = Callable[..., Any]
@@ -32,6 +34,26 @@ set_capture_settings: Callable[[], Callable[[], None]] = cast(Any, config)._make
 set_separate_sizes: Callable[[], Callable[[], None]] = cast(Any, shape_config)._make_closure_patcher(
     use_duck_shape=False
 )
+
+
+def _set_device_guard_for_good() -> None:
+    """Have a thread that never ends make the stand-in for a missing GPU that fake tensors use.
+
+    In torch 2.11 it is freed with the thread that made it, such as a rank of `simulate`, and its next use crashes.
+    """
+
+    def hold() -> None:
+        torch._C._ensureCUDADeviceGuardSet()
+        is_set.set()
+        threading.Event().wait()
+
+    is_set = threading.Event()
+    threading.Thread(target=hold, name="meshwright device guard", daemon=True).start()
+    is_set.wait(10)
+
+
+if torch.__version__ < "2.14" and not torch.accelerator.is_available():
+    _set_device_guard_for_good()
 
 
 def backend_for(options: Mapping[str, Any]) -> Function:
@@ -68,6 +90,18 @@ def fake_like(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, d
     """Return a fake tensor of the capture that is under way."""
     with TracingContext.get().fake_mode:  # type: ignore[union-attr]
         return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
+
+def takes_subclass_without_tensors() -> bool:
+    """Return whether a tensor subclass may flatten to no inner tensors. On torch 2.11, `is_fake` then raises."""
+
+    class Empty(torch.Tensor):
+        __tensor_flatten__ = __tensor_unflatten__ = staticmethod(lambda *_: ([], None))
+
+    try:
+        return not is_fake(torch.empty(0, device="cpu").as_subclass(Empty))
+    except AssertionError:
+        return False
 
 
 def hide_views(cls: type[torch.Tensor], is_active: Callable[[], bool]) -> None:
@@ -136,6 +170,10 @@ def extend(
         return variables.UserDefinedObjectVariable(made)
 
     def call(own: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        # torch 2.11 cannot itself hand an object, such as a layout, to a function whose result is a constant.
+        is_ours = vars(self).get("is_constant") and self.fn.__module__.startswith("meshwright.")
+        if is_ours and any(isinstance(x.realize(), variables.UserDefinedObjectVariable) for x in args):
+            return variables.ConstantVariable.create(self.fn(*map(real, args)))
         substitute = next((new for old, new in functions.items() if old is (vars(self).get("fn") or self.value)), None)
         return inline(tx, substitute, args, kwargs) if substitute else own(self, tx, args, kwargs)
 

@@ -88,7 +88,8 @@ class Unit:
         if not needed and (self.prefetcher.depth or (torch_compat.in_backward() and not self.is_root)):
             return forward(*args, **kwargs)
         refuse_function_transform(self.name)
-        with self.prefetcher.calling(in_forward=self.is_forward):
+        # In torch 2.11, backward and so a recomputation run with `__torch_function__` off.
+        with self.prefetcher.calling(in_forward=self.is_forward), torch_compat.with_torch_function():
             if others := [parameter for parameter in needed if not parameter.is_held_as(parameter.shard)]:
                 with unsharded_substitutes(others, self.prefetcher.own_batches):
                     return self._gather_for([x for x in needed if x not in others], partial(forward, *args, **kwargs))

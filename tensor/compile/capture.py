@@ -36,7 +36,8 @@ def call_compiled(
     Functions with the same code share their graphs. `report` is told the line and the cause if the graph turns out to
     run eagerly.
     """
-    if dynamo_compat.is_backend_replaced():
+    # Once torch 2.11 has skipped a frame for a dispatch mode, it never compiles that frame.
+    if torch_compat.has_dispatch_mode() or dynamo_compat.is_backend_replaced():
         raise NotTraced
     code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
     entry, outer = _entry(code or type(function).__qualname__, options), capturing.report
@@ -155,9 +156,13 @@ class _WhileCapturing:
         return self._member.__get__(instance, owner)
 
 
+_INNER = {} if dynamo_compat.takes_subclass_without_tensors() else {"_unused_inner": torch.empty(0, device="cpu")}
+"""Older releases of torch need a subclass to hold at least one tensor."""
+
+
 def _flatten(x: Tensor) -> tuple[list[str], Any]:
     x = x._local if type(x) is DistTensor else x  # Guards call this for each argument, and the shard answers faster.
-    return [], (x.dtype, x.device)
+    return list(_INNER), (x.dtype, x.device)
 
 
 def _unflatten(inner: Any, context: Any, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
@@ -167,6 +172,8 @@ def _unflatten(inner: Any, context: Any, shape: Sequence[int], stride: Sequence[
 # By this protocol, Dynamo takes them for tensors that hold no others, and whose fakes are plain.
 for _class in (DistTensor, OpaqueTensor):
     dynamo_compat.hide_views(_class, lambda: capturing.active)
+    for _name, _inner in _INNER.items():
+        setattr(_class, _name, _inner)
     setattr(_class, "__tensor_flatten__", _WhileCapturing(_flatten))  # noqa: B010
     setattr(_class, "__tensor_unflatten__", _WhileCapturing(staticmethod(_unflatten)))  # noqa: B010
 torch.compiler.allow_in_graph(call_in_graph)

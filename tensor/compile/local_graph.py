@@ -176,7 +176,7 @@ class LocalGraph:
 
 def function_of(parameters: str, body: Sequence[str], scope: dict[str, Any]) -> Callable[..., Any]:
     """Return the Python function with these parameters and statements, which may use `torch` and the scope's names."""
-    scope = {"torch": torch, "__name__": "recorded_graph", **scope}
+    scope = {"torch": torch, **scope}
     exec(compile("\n    ".join([f"def run({parameters}):", *body]), "<recorded graph>", "exec"), scope)
     return scope["run"]
 

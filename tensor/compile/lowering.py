@@ -87,9 +87,6 @@ class LoweredGraph:
     """Whether a result has a gradient. That can be so although no argument trains, as under `enable_grad`."""
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        # A dispatch mode, as selective checkpointing has, must see the operators on DistTensors.
-        if torch_compat.has_dispatch_mode():
-            return self.function(*args)
         with torch_compat.without_torch_function():
             tensors = [x for x in args if _is_operand(x)]
             writes = any(type(args[i]) is not Tensor or args[i].requires_grad for i in self.written)
