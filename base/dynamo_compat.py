@@ -96,7 +96,10 @@ def takes_subclass_without_tensors() -> bool:
     """Return whether a tensor subclass may flatten to no inner tensors. On torch 2.11, `is_fake` then raises."""
 
     class Empty(torch.Tensor):
-        __tensor_flatten__ = __tensor_unflatten__ = staticmethod(lambda *_: ([], None))
+        def __tensor_flatten__(self) -> tuple[list[str], None]:
+            return [], None
+
+        __tensor_unflatten__ = __tensor_flatten__  # It only has to exist.
 
     try:
         return not is_fake(torch.empty(0, device="cpu").as_subclass(Empty))
