@@ -14,12 +14,12 @@ from benchmarks.timing import race
 from benchmarks.training_step import (
     FSDP,
     RANKS,
-    TOKENS,
     TP,
     even_llama,
     small_llama,
     smollm,
     step,
+    step_of,
     with_fsdp2,
     with_torchs_tp,
 )
@@ -102,16 +102,8 @@ CONTENDERS = {
 }
 
 
-def step_of(name):
-    build, own = CONTENDERS[name]
-    batch, model = torch.randint(49152, (RANKS, TOKENS), generator=torch.Generator().manual_seed(0)), build()
-    return partial(
-        step, model, torch.optim.AdamW(model.parameters(), lr=1e-5), batch[mw.rank(), None] if own else batch
-    )
-
-
 def inductor_seconds(names, repeats, warmups):
-    return race(list(map(step_of, names)), repeats, warmups)
+    return race([step_of(name, CONTENDERS) for name in names], repeats, warmups)
 
 
 def with_empty_cache(*args):

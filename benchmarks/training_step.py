@@ -71,8 +71,8 @@ def step(model, optimizer, ids):
     return loss.item()
 
 
-def step_of(name):
-    build, own = CONTENDERS[name]
+def step_of(name, contenders=CONTENDERS):
+    build, own = contenders[name]
     batch, model = torch.randint(49152, (RANKS, TOKENS), generator=torch.Generator().manual_seed(0)), build()
     ids = batch[mw.rank()].unsqueeze(0) if own else batch
     return partial(step, model, torch.optim.AdamW(model.parameters(), lr=1e-5), ids)

@@ -36,7 +36,7 @@ def call_compiled(
     Functions with the same code share their graphs. `report` is told the line and the cause if the graph turns out to
     run eagerly.
     """
-    # Once torch 2.11 has skipped a frame for a dispatch mode, it never compiles that frame.
+    # A dispatch mode must see the operators on DistTensors, and torch 2.11 never compiles a frame that it has skipped.
     if torch_compat.has_dispatch_mode() or dynamo_compat.is_backend_replaced():
         raise NotTraced
     code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)

@@ -31,7 +31,7 @@ class CompileOptions:
             raise LayoutError(f"compile takes the options {', '.join(_NAMES)}, not {', '.join(map(str, unknown))}.")
         named = {name: given[name] for name in _NAMES[:-1] if given.get(name) is not None}
         found = CompileOptions(**named, options=tuple(sorted((given.get("options") or {}).items())))
-        asked = found.mode, found.backend, *(name for name, on in found.options if on and "cudagraphs" in name)
+        asked = found.mode, found.backend, *(name for name, on in found.options if on)
         if refused := [name for name in _CUDA_GRAPHS if name in asked]:
             raise LayoutError(
                 f'compile: "{refused[0]}" uses CUDA graphs, which would keep gathered parameters alive. '

@@ -309,6 +309,21 @@ def test_generate_where_some_ranks_sequences_end_first(four_processes):
     assert four_processes(generated, model, prompts, lengths) == expected
 
 
+def tanh_layers():
+    return nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)
+
+
+def assert_three_steps_match(model, wrapper, axis):
+    def steps(model):
+        for _ in range(3):
+            model(x).square().sum().backward()
+        return gradients(model)
+
+    model, x = model.double(), torch.randn(5, 4).double()
+    found = mw.simulate(lambda model: steps(wrapper(model, mw.Mesh({axis: 3}))), 3, model)
+    torch.testing.assert_close(found, [steps(model)] * 3)
+
+
 @pytest.mark.parametrize(
     ("wrapper", "axis"), [(mw.fully_shard, "fsdp"), (mw.parallelize, "fsdp"), (mw.parallelize, "tp")]
 )
@@ -320,15 +335,7 @@ def test_a_selective_checkpoint_around_units(wrapper, axis):
                 x = checkpoint(block, x, use_reentrant=False, context_fn=policy)
             return x
 
-    def steps(model):
-        for _ in range(3):
-            model(x).square().sum().backward()
-        return gradients(model)
-
-    model = Selective(*(nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)) for _ in range(2))).double()
-    x = torch.randn(5, 4).double()
-    found = mw.simulate(lambda model: steps(wrapper(model, mw.Mesh({axis: 3}))), 3, model)
-    torch.testing.assert_close(found, [steps(model)] * 3)
+    assert_three_steps_match(Selective(*(nn.Sequential(*tanh_layers()) for _ in range(2))), wrapper, axis)
 
 
 @pytest.mark.filterwarnings("ignore:A saved_tensors_hooks context")
@@ -341,15 +348,7 @@ def test_a_selective_checkpoint_inside_units(wrapper, axis):
             policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
             return checkpoint(super().forward, x, use_reentrant=False, context_fn=policy)
 
-    def steps(model):
-        for _ in range(3):
-            model(x).square().sum().backward()
-        return gradients(model)
-
-    model = Stack(*(Selective(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4)) for _ in range(2))).double()
-    x = torch.randn(5, 4).double()
-    found = mw.simulate(lambda model: steps(wrapper(model, mw.Mesh({axis: 3}))), 3, model)
-    torch.testing.assert_close(found, [steps(model)] * 3)
+    assert_three_steps_match(Stack(*(Selective(*tanh_layers()) for _ in range(2))), wrapper, axis)
 
 
 def test_uneven_calls_after_a_backward_that_raised():
