@@ -54,5 +54,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-extras: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[hf,dev]' $(PIN)
+	$(BIN)/pip install -e '.[hf,trl,peft,lightning,dev]' $(PIN)
 	touch $@ $(VENV)/.installed
