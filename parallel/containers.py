@@ -29,8 +29,15 @@ def leaf_paths(value: Any, _around: tuple[int, ...] = ()) -> Iterator[tuple[Path
                 yield (key, *path), leaf
 
 
+def tensors_and_rest(value: Any) -> dict[Path, Any]:
+    """Return by their paths the tensors in `value`, and its largest parts that hold no tensor."""
+    if isinstance(value, Tensor) or not any(tensor_paths(value)):
+        return {(): value}
+    return {(key, *path): x for key, part in _parts(value).items() for path, x in tensors_and_rest(part).items()}
+
+
 @contextmanager
-def substituted(value: Any, path: Path, new: Tensor) -> Iterator[Any]:
+def substituted(value: Any, path: Path, new: object) -> Iterator[Any]:
     """Yield `value` with `new` at `path`. Containers on the path are copies, whose changes reach the originals."""
     if not path:
         yield new
@@ -54,9 +61,14 @@ def substituted(value: Any, path: Path, new: Tensor) -> Iterator[Any]:
 
 def replaced(value: T, change: Callable[[Tensor], Tensor]) -> T:
     """Return a copy of `value`, with each of its tensors changed."""
+    return with_parts(value, {path: change(x) for path, x in list(tensor_paths(value))})
+
+
+def with_parts(value: T, parts: Mapping[Path, object]) -> T:
+    """Return a copy of `value` that has these parts at their paths."""
     with ExitStack() as stack:
-        for path, x in list(tensor_paths(value)):
-            value = stack.enter_context(substituted(value, path, change(x)))
+        for path, part in parts.items():
+            value = stack.enter_context(substituted(value, path, part))
     return value
 
 

@@ -88,17 +88,17 @@ def _checked_data_axes(mesh: Mesh) -> list[str]:
     if not isinstance(mesh, Mesh):
         raise LayoutError(f"The batch is shared out over a Mesh, not over {mesh!r}.")
     check_mesh(mesh)
-    return _data_axes(mesh)
+    return data_axes(mesh)
 
 
-def _data_axes(mesh: Mesh) -> list[str]:
+def data_axes(mesh: Mesh) -> list[str]:
     """Return the axes along which ranks get different rows of the batch."""
     return [axis for axis in mesh.axes if axis not in ("tp", "cp") and mesh.count([axis]) > 1]
 
 
 def input_layout(mesh: Mesh) -> Layout:
     """Return the layout of a model's main input: the batch over the data axes, and the sequence over "cp"."""
-    return with_split_sequence(Layout.of(mesh, [Partition.chunks(_data_axes(mesh))]), 2)
+    return with_split_sequence(Layout.of(mesh, [Partition.chunks(data_axes(mesh))]), 2)
 
 
 def with_split_sequence(layout: Layout, ndim: int) -> Layout:

@@ -1,0 +1,163 @@
+"""Joins the ranks' shares of a batch into what the `collate_fn` would have made of all their examples."""
+
+import io
+import pickle
+import warnings
+from collections.abc import Collection, Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from meshwright.comm.agreement import all_values, raise_if_different
+from meshwright.comm.fingerprint import digest
+from meshwright.comm.world import communicator
+from meshwright.integrations.loading.collation import Arrangement, Concatenated, Constant, Listed, arrangements
+from meshwright.integrations.loading.split import Share, ShareCollator
+from meshwright.parallel.containers import Path, replaced, tensors_and_rest, with_parts
+from meshwright.parallel.data import data_axes, join_shares
+from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.tensor.convert import from_local
+
+
+class JoinedLoader:
+    """Yields the whole batches of a loader from `split_loader`, on `device`. All ranks of the mesh iterate together.
+
+    Their tensors are DistTensors, so no data moves. If the `collate_fn` mixes its examples, or a batch has fewer of
+    them than there are shares, the ranks exchange their examples instead, and each collates the whole batch.
+
+    `loader` may also be a wrapper of such a loader. Its other attributes are forwarded.
+    """
+
+    def __init__(self, loader: Any, mesh: Mesh, device: torch.device) -> None:
+        self.loader, self.mesh, self.device = loader, mesh, device
+        axes = data_axes(mesh)
+        self._senders = sorted({mesh.index(axes, rank): rank for rank in reversed(mesh.ranks)}.items())
+        """Each share's index comes with the first of the ranks that load it."""
+        self._arrangements: dict[Path, Arrangement | None] = {}
+        self._batches = 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "loader":  # A copy asks before it has one.
+            raise AttributeError(name)
+        is_split = name == "dataset" and isinstance(self.loader.collate_fn, ShareCollator)
+        return getattr(self.loader.collate_fn if is_split else self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.loader:
+            yield self._join(batch) if isinstance(batch, Share) else self._on_device(batch)
+
+    def _join(self, share: Share) -> Any:
+        parts = tensors_and_rest(share.batch)
+        known = self._arrangements
+        own = {str(path): _describe(x, not isinstance(known.get(path), Concatenated)) for path, x in parts.items()}
+        found = all_values([share.checksum, share.seed, own], self.mesh.ranks, "joining the shares of the batch")
+        raise_if_different(
+            {rank: f"examples with the checksum {checksum}" for rank, (checksum, _, _) in found.items()},
+            "which examples form the next batch",
+            "Give every rank the one-process loader: the same data and seed, and no DistributedSampler.",
+        )
+        seed, shares = found[self.mesh.ranks[0]][1], [found[rank][2] for _, rank in self._senders]
+        if all(any(isinstance(fact, list) for fact in facts.values()) for facts in shares):  # All have tensors.
+            self._batches += 1
+            # Two shares can fit an arrangement by chance, so the trial is repeated, ever more rarely.
+            if self._batches.bit_count() == 1:
+                self._find_arrangements(share)
+            if self._can_join(shares):
+                return self._join_collated(share, parts, shares)
+        examples = self._exchange(share.examples, range(len(shares)))
+        return self._on_device(self.loader.collate_fn.collate(list(chain(*examples)), seed))
+
+    def _find_arrangements(self, share: Share) -> None:
+        had_failed = None in self._arrangements.values()
+        examples = self._exchange(share.examples, range(2))
+        self._arrangements = arrangements(self.loader.collate_fn.collate, examples[0], examples[-1])
+        failed = ["batch" + "".join(f"[{key!r}]" for key in path) for path, x in self._arrangements.items() if not x]
+        if failed and not had_failed and communicator().rank == self.mesh.ranks[0]:
+            warnings.warn(
+                f"The collate function does not put the examples' rows one after another in {', '.join(failed)}. So "
+                "the ranks exchange their examples, and each collates the whole batch, which is slow on many ranks.",
+                stacklevel=1,
+            )
+
+    def _can_join(self, shares: list[dict[str, Any]]) -> bool:
+        if any(list(facts) != list(map(str, self._arrangements)) for facts in shares):
+            return False
+        for path, arrangement in self._arrangements.items():
+            facts = [share[str(path)] for share in shares]
+            match arrangement:
+                case Constant() if all(fact == facts[0] and fact for fact in facts):
+                    continue
+                case Listed() if all(fact is None for fact in facts):
+                    continue
+                case Concatenated(dim, sections) if all(isinstance(fact, list) for fact in facts):
+                    kinds = {(len(shape), dtype) for shape, dtype, _ in facts}
+                    if len(kinds) == 1 and all(len(x) > dim and x[dim] % sections == 0 for x, _, _ in facts):
+                        continue
+            return False
+        return True
+
+    def _join_collated(self, share: Share, parts: dict[Path, Any], shares: list[dict[str, Any]]) -> Any:
+        concatenated = {path: x for path, x in self._arrangements.items() if isinstance(x, Concatenated)}
+        rows = {path: x.rows(parts[path]) for path, x in concatenated.items()}
+        widths = [
+            [size for path, x in concatenated.items() for i, size in enumerate(facts[str(path)][0]) if i != x.dim]
+            for facts in shares
+        ]
+        widest = [max(sizes) for sizes in zip(*widths, strict=True)]
+        if any(sizes != widest for sizes in widths):
+            # Only the collate function knows how to pad. It does so when it also gets the longest examples.
+            longest = list(chain(*self._exchange(share.examples, _covering(widths, widest))))
+            collator = self.loader.collate_fn
+            if widths[collator.index] != widest:
+                padded = tensors_and_rest(collator.collate(share.examples + longest, share.seed + 1 + collator.index))
+                rows = {path: x.rows(padded[path])[: len(rows[path])] for path, x in concatenated.items()}
+        joined = join_shares({str(path): self._on_device(x) for path, x in rows.items()}, self.mesh)
+        whole = {path: self._on_device(x) for path, x in parts.items() if path not in rows}
+        whole |= {path: x.from_rows(joined[str(path)]) for path, x in concatenated.items()}
+        if lists := [path for path, x in self._arrangements.items() if isinstance(x, Listed)]:
+            entries = self._exchange([parts[path] for path in lists], range(len(shares)))
+            whole |= {path: type(parts[path])(chain(*(x[i] for x in entries))) for i, path in enumerate(lists)}
+        return with_parts(share.batch, whole)
+
+    def _exchange(self, value: Any, shares: Collection[int]) -> list[Any]:
+        """Return on all ranks the values of these shares, in their order."""
+        senders, file = [(i, rank) for i, rank in self._senders if i in shares], io.BytesIO()
+        if communicator().rank in dict(senders).values():
+            _Pickler(file).dump((self.loader.collate_fn.index, value))
+        own = torch.from_numpy(np.frombuffer(file.getbuffer(), np.uint8))
+        layout = Layout(Mesh({"ranks": self.mesh.size}, self.mesh.ranks), "ranks")
+        received = io.BytesIO(from_local(own, layout).full().numpy().data)
+        values = dict(pickle.load(received) for _ in senders)
+        return [values[i] for i, _ in senders]
+
+    def _on_device(self, value: Any) -> Any:
+        return replaced(value, lambda x: x.to(self.device, non_blocking=True))
+
+
+def _describe(part: Any, may_be_constant: bool) -> list[Any] | str | None:
+    """Return what the other ranks must know of a part of a share."""
+    if isinstance(part, Tensor) and part.layout == torch.strided and not part.is_nested:
+        return [part.shape, str(part.dtype), digest([part]) if may_be_constant else None]
+    return None if isinstance(part, list | tuple) else digest([type(part), part])
+
+
+def _covering(widths: list[list[int]], widest: list[int]) -> set[int]:
+    """Return a few shares that between them have the widest size in every dim."""
+    chosen: set[int] = set()
+    for place, size in sorted(enumerate(widest), key=lambda pair: -pair[1]):
+        if all(widths[share][place] < size for share in chosen):
+            chosen.add(next(share for share, sizes in enumerate(widths) if sizes[place] == size))
+    return chosen
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """An example may be a view of the whole dataset, all of which pickle would store."""
+        return value.detach().clone().__reduce_ex__(4) if type(value) is Tensor else NotImplemented
