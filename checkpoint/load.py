@@ -35,6 +35,8 @@ class _PreparedLoad:
     """The user's objects take their state first, so that a refusal finds the model unchanged."""
     after: list[Callable[[], Any]] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
+    before_filling: Callable[[], Callable[[], None]] = lambda: lambda: None
+    """This is `WeightsReader.before_filling`."""
 
 
 def load(
@@ -51,7 +53,7 @@ def load(
 
     Args:
         path: A checkpoint that was saved on any mesh, or Hugging Face weights: a folder, a safetensors file or a hub
-            name.
+            name. A model with adapters from peft takes either its base weights or a folder of adapters.
         model: The model to fill, sharded or plain.
         optimizer: An optimizer of the model's parameters, or a list of them in the order of the save.
         extra: Objects that take their saved state in place, by name, such as schedulers, other modules and tensors.
@@ -92,6 +94,7 @@ def load(
         with group.stage("restoring the extra state"):
             for step in prepared.before:
                 step()
+        finish = prepared.before_filling()
         with group.stage("filling the model"):
             try:
                 prepared.plan.overwrite(advance)
@@ -99,14 +102,15 @@ def load(
                     step()
             except Exception as error:
                 raise CheckpointError(f"The model is now loaded only in part: {error}") from error
+    finish()
     return prepared.extra
 
 
 def _from_weights(path: PathLike, group: CheckpointGroup, model: nn.Module, strict: bool) -> _PreparedLoad:
-    weights = open_weights(path)
+    weights = open_weights(path, model)
     prepared = _PreparedLoad(weights.fingerprints() if len(group.ranks) > 1 else {}, LoadPlan(weights.storage))
-    sources, reported_keys = weights.sources_for(model), partial(weights.reported_keys, model)
-    prepared.after.append(model_state.prepare(model, sources, prepared.plan, str(path), strict, reported_keys))
+    prepared.before_filling, sources = weights.before_filling, weights.sources()
+    prepared.after.append(model_state.prepare(model, sources, prepared.plan, str(path), strict, weights.reported_keys))
     return prepared
 
 

@@ -17,8 +17,12 @@ from meshwright.checkpoint.weights_reader import register_weights_reader as _reg
 from meshwright.comm.launch import launch
 from meshwright.comm.simulate import simulate
 from meshwright.comm.world import counters, rank, set_topology, world_size
-from meshwright.integrations.transformers.export import export
-from meshwright.integrations.transformers.weight_files import HuggingFaceWeights as _HuggingFaceWeights
+from meshwright.integrations.diffusers.format import DiffusersFormat as _DiffusersFormat
+from meshwright.integrations.peft.format import PeftFormat as _PeftFormat
+from meshwright.integrations.transformers.format import TransformersFormat as _TransformersFormat
+from meshwright.integrations.weights.export import export
+from meshwright.integrations.weights.files import HuggingFaceWeights as _HuggingFaceWeights
+from meshwright.integrations.weights.format import register_format as _register_format
 from meshwright.old_pickles import install_import_hook as _install_import_hook
 from meshwright.parallel.contexts import defer_reduction, uneven_calls
 from meshwright.parallel.data import batch_share, join_shares
@@ -98,6 +102,8 @@ __all__ = [
     "zeros",
 ]
 
+for _format in (_TransformersFormat, _DiffusersFormat, _PeftFormat):
+    _register_format(_format)
 _register_weights_reader(_HuggingFaceWeights)
 _install_import_hook()
 

@@ -18,7 +18,7 @@ from meshwright.checkpoint.optimizer_state import saved_fields
 from meshwright.checkpoint.progress import show_progress
 from meshwright.checkpoint.storage import StorageReader
 from meshwright.checkpoint.stored_tensor import StoredTensor, full_region
-from meshwright.integrations.transformers.weight_files import HuggingFaceWeights
+from meshwright.integrations.weights.files import HuggingFaceWeights
 from meshwright.placement.region import volume
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 import meshwright as mw
-from meshwright.integrations.transformers import export_commit
+from meshwright.integrations.weights import commit
 from tests.checkpoint.runs import Net, assert_identical
 from tests.parallel.training import tiny_llama
 
@@ -23,7 +23,7 @@ def states_during(folder, model, size):
 
     def trace(frame, event, _):
         nonlocal seen
-        if frame.f_code.co_filename != export_commit.__file__:
+        if frame.f_code.co_filename != commit.__file__:
             return None
         state = {(path, path.stat().st_ino) for path in folder.rglob("*") if path.suffix != ".partial"}
         if state != seen:
@@ -102,7 +102,7 @@ def test_the_export_after_a_killed_one_may_be_killed_too(folder, make):
 
 @pytest.mark.parametrize("name", ["../x", "x/../../y"])
 def test_an_index_cannot_leave_the_folder_through_a_staging_folder(folder, name):
-    path = f"{export_commit.new_staging(folder).name}/{name}"
+    path = f"{commit.new_staging(folder).name}/{name}"
     (folder / "model.safetensors.index.json").write_text(f'{{"weight_map": {{"weight": "{path}"}}}}')
     with pytest.raises(mw.CheckpointError, match="not a file in its own folder"):
         mw.load(folder, torch.nn.Linear(1, 1))

@@ -1,10 +1,9 @@
 """Implements `export`. The first rank gathers one file's worth of tensors at a time, and writes them."""
 
-import copy
 import json
 import shutil
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,8 @@ from meshwright.checkpoint.model_state import uncompiled
 from meshwright.checkpoint.progress import show_progress
 from meshwright.checkpoint.storage import DTYPES, write_tensors
 from meshwright.checkpoint.values import check_source
-from meshwright.integrations.transformers import compat, export_commit, weight_names
-from meshwright.integrations.transformers.weight_files import WEIGHTS, WEIGHTS_INDEX
+from meshwright.integrations.weights import commit
+from meshwright.integrations.weights.format import ModelFormat, format_of
 
 
 def export(
@@ -31,7 +30,8 @@ def export(
 ) -> None:
     """Write a model to a folder that `from_pretrained` opens. All ranks of the model's mesh call it.
 
-    A model that is not from transformers gets its state dict as safetensors, and no config.
+    It writes what the model's own `save_pretrained` would, for transformers, diffusers and peft. So of a model with
+    adapters, only those are gathered and stored. Any other model gets its state dict as safetensors, and no config.
 
     Args:
         path: The folder. An export that is there already stays whole until the new one has replaced it. Other files
@@ -39,7 +39,7 @@ def export(
         model: The model, sharded or plain.
         dtype: The dtype in which to store float parameters. By default they keep their own.
         max_file_size: The bytes in one file, and so the most that the first rank gathers at a time. A larger tensor has
-            a file to itself.
+            a file to itself. An adapter is always one file, since peft reads no others.
         progress: With False, a long export prints nothing.
 
     >>> from safetensors.torch import load_file
@@ -52,38 +52,43 @@ def export(
     (torch.Size([6, 4]), torch.bfloat16)
     """
     group = CheckpointGroup.of("mw.export", model := uncompiled(model))
+    model_format = format_of(model)
+    tensors = model_format.exported(group)
     with group.stage("collecting the weights"):
         if dtype is not None and not (dtype in DTYPES.values() and dtype.is_floating_point):
             raise CheckpointError(f"dtype must be a float dtype, as torch.bfloat16, not {dtype!r}.")
         if not isinstance(max_file_size, int | float) or not max_file_size > 0:
             raise CheckpointError(f"max_file_size must be a positive number of bytes, not {max_file_size!r}.")
-        root, tensors = as_path(path), _weights(model)
+        root = as_path(path)
+        for name, value in tensors.items():
+            if not isinstance(value, Tensor):
+                raise CheckpointError(f'"{name}" is a {type(value).__name__}, and safetensors hold only tensors.')
+            check_source(value, name)
         dtypes = {
             name: dtype if dtype and isinstance(x, nn.Parameter) and x.is_floating_point() else x.dtype
             for name, x in tensors.items()
         }
         sizes = {name: x.numel() * dtypes[name].itemsize for name, x in tensors.items()}
-        batches = _batches(weight_names.stored_together(model, tensors), sizes, max_file_size)
+        files = _files(model_format, sizes, max_file_size)
         description = {
-            name: f"{dtypes[name]} {tuple(tensors[name].shape)} in {tensors[name].layout!r}, for file {number}"
-            for number, names in enumerate(batches, 1)
+            name: f"{dtypes[name]} {tuple(tensors[name].shape)} in {tensors[name].layout!r}, for {file}"
+            for file, names in files.items()
             for name in names
         }
     group.require_same(description, "what to export")
-    staging, moving = export_commit.new_staging(root), False
+    staging, moving = commit.new_staging(root), False
     weight_map: dict[str, str] = {}
     try:
         with group.stage("writing the config"):
             if group.is_coordinator:
-                export_commit.begin(staging)
-                _write_configs(staging, model, dtype)
+                commit.begin(staging)
+                model_format.write_configs(staging, root, dtype)
         with show_progress(f"Exporting {root}", sum(sizes.values()), progress and group.is_coordinator) as advance:
-            for number, names in enumerate(batches, 1):
-                file = WEIGHTS if len(batches) == 1 else f"model-{number:05}-of-{len(batches):05}.safetensors"
+            for file, names in files.items():
                 wholes = {name: gathered(tensors[name], dtypes[name], group, group.ranks[:1]) for name in names}
                 with group.stage(f"writing {file}"):
                     if group.is_coordinator:
-                        wholes = weight_names.as_stored(model, wholes)
+                        wholes = model_format.as_stored(wholes)
                         _write(staging / file, wholes)
                         weight_map |= dict.fromkeys(wholes, file)
                 wholes.clear()
@@ -91,11 +96,11 @@ def export(
         with group.stage("moving the files into place"):
             if group.is_coordinator:
                 index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-                if len(batches) > 1:
-                    (staging / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+                if model_format.reads_index and len(files) > 1:
+                    (staging / model_format.index_file()).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
                 moving = True  # Readers may be pointed at the staged files, so those must outlast any failure.
                 try:
-                    export_commit.commit(staging, index)
+                    commit.commit(staging, model_format, index)
                 except OSError as error:
                     raise CheckpointError(
                         f"Cannot move the export into {root}: {error}. The files that were not moved are in {staging}."
@@ -118,19 +123,17 @@ def _write(file: Path, tensors: dict[str, Tensor]) -> None:
         ) from error
 
 
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """Return the state dict without what `from_pretrained` ties again, and what the model asks to leave out."""
-    state = model.state_dict(keep_vars=True)
-    if weight_names.is_pretrained(model):
-        ties: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
-        omitted = {name for name, source in ties.items() if source in state and state.get(name) is state[source]}
-        omitted |= compat.unsaved_keys(model)
-        state = {name: value for name, value in state.items() if name not in omitted}
-    for name, value in state.items():
-        if not isinstance(value, Tensor):
-            raise CheckpointError(f'"{name}" is a {type(value).__name__}, and safetensors hold only tensors.')
-        check_source(value, name)
-    return state
+def _files(model_format: ModelFormat, sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
+    """Return the names of the tensors in each file."""
+    if not model_format.reads_index:
+        files = defaultdict(list)
+        for name in sizes:
+            files[str(PurePosixPath(name).with_name(model_format.weights_file()))].append(name)
+        return files
+    batches = _batches(model_format.stored_together(sizes), sizes, limit)
+    if len(batches) == 1:
+        return {model_format.weights_file(): batches[0]}
+    return {f"{model_format.stem}-{i:05}-of-{len(batches):05}.safetensors": x for i, x in enumerate(batches, 1)}
 
 
 def _batches(groups: list[list[str]], sizes: dict[str, int], limit: float) -> list[list[str]]:
@@ -144,21 +147,3 @@ def _batches(groups: list[list[str]], sizes: dict[str, int], limit: float) -> li
         batches[-1] += group
         filled += size
     return batches
-
-
-def _write_configs(folder: Path, model: Any, dtype: torch.dtype | None) -> None:
-    if not weight_names.is_pretrained(model):
-        return
-    copies: dict[int, Any] = {}
-    config = copy.deepcopy(model.config, copies)
-    for part in filter(weight_names.is_pretrained, model.modules()):
-        if (own := copies.get(id(part.config))) is not None:
-            own.dtype = dtype or part.dtype
-    config.architectures = [type(model).__name__]
-    if model.is_remote_code():
-        from transformers.dynamic_module_utils import custom_object_save
-
-        custom_object_save(model, folder, config=config)
-    config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.save_pretrained(folder)

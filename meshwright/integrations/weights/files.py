@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,17 +16,18 @@ from meshwright.checkpoint.load_plan import TensorSource
 from meshwright.checkpoint.storage import StorageReader
 from meshwright.checkpoint.stored_tensor import StoredTensor
 from meshwright.comm.fingerprint import digest
-from meshwright.integrations.transformers import weight_names
+from meshwright.integrations.weights.format import FORMATS, ModelFormat, format_of
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-
-NUMBERED = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 CONFIG, WEIGHTS_KEY = "config.json", "transformers_weights"
 """Under this key, a config may name its weights' file or index."""
 
 STAGING = re.compile(r"\.meshwright-export-[0-9a-f]{16}")
 """An export is written in such a subfolder. If it is killed, the config and the index may point into that."""
+
+CURRENT = ".meshwright-export"
+"""While some exports are replaced, their files are symbolic links through this link to a staging folder."""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -36,8 +37,11 @@ _SAMPLED_TENSORS = 1024
 class HuggingFaceWeights:
     """Implements `WeightsReader` for a Hugging Face folder, a safetensors file or a hub name."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.storage, self.tensors = _open_files(path)
+    def __init__(self, path: PathLike, model: nn.Module | None = None) -> None:
+        self._format = ModelFormat(None) if model is None else format_of(model)
+        found = _local_path(path, self._format)
+        self._format = self._format.reader_of(found)
+        self.storage, self.tensors = _open_files(found, self._format)
 
     def fingerprints(self) -> dict[str, str]:
         """Describe each tensor by its dtype, its shape and a digest of a few of its values.
@@ -54,31 +58,39 @@ class HuggingFaceWeights:
                 found[key] += f" with the fingerprint {digest([self.storage.sample(stored.chunks[0])])}"
         return found
 
-    def sources_for(self, model: nn.Module) -> dict[str, TensorSource]:
-        return weight_names.as_in_model(model, self.tensors, self.storage)
+    def sources(self) -> dict[str, TensorSource]:
+        return self._format.sources(self.tensors, self.storage, self._format.model.state_dict(keep_vars=True))
 
-    def reported_keys(
-        self, model: nn.Module, missing: list[str], unexpected: list[str]
-    ) -> tuple[Collection[str], Collection[str]]:
-        return weight_names.reported_keys(model, missing, unexpected)
+    def reported_keys(self, missing: list[str], unexpected: list[str]) -> tuple[Collection[str], Collection[str]]:
+        return self._format.reported_keys(missing, unexpected)
+
+    def before_filling(self) -> Callable[[], None]:
+        return self._format.before_filling()
 
 
-def _open_files(given: PathLike) -> tuple[StorageReader, dict[str, StoredTensor]]:
+def _local_path(given: PathLike, model_format: ModelFormat) -> Path:
+    if (path := as_path(given)).exists():
+        return path
+    if not isinstance(given, str) or not _HUB_NAME.fullmatch(given):
+        raise CheckpointError(f"{path} does not exist.")
+    return _download(given, [model_format, model_format.reader_of(path)])
+
+
+def _open_files(path: Path, model_format: ModelFormat) -> tuple[StorageReader, dict[str, StoredTensor]]:
     """Return a reader, and every tensor by its stored name. Only the files' headers are read."""
-    path = as_path(given)
-    if not path.exists():
-        if not isinstance(given, str) or not _HUB_NAME.fullmatch(given):
-            raise CheckpointError(f"{path} does not exist.")
-        path = _download(given)
     folder = path if path.is_dir() else path.parent
+    reader = StorageReader(folder)
+    if files := model_format.files_in(path):
+        return reader, {prefix + key: x for file, prefix in files.items() for key, x in reader.contents(file).items()}
     if path.is_dir():
-        found = _staged_index(path) or [path / name for name in (WEIGHTS, WEIGHTS_INDEX) if (path / name).exists()]
-        if not found:
-            raise CheckpointError(f"{path} has no {MANIFEST}, {WEIGHTS} or {WEIGHTS_INDEX}. Pickles are not read.")
+        # Earlier releases have exported every model under the plain names, so the other formats' names count too.
+        formats = [model_format, *(format_class(None) for format_class in reversed(FORMATS))]
+        names = [name for x in formats for name in (x.weights_file(), x.index_file())]
+        if not (found := _staged_index(path) or [path / name for name in names if (path / name).exists()]):
+            raise CheckpointError(f"{path} has no {MANIFEST}, {names[0]} or {names[1]}. Pickles are not read.")
         path = found[0]
     if path.name == MANIFEST:
         raise CheckpointError(f"Pass the checkpoint's folder, {path.parent}, and not its {MANIFEST}.")
-    reader = StorageReader(folder)
     if path.suffix != ".json":
         return reader, reader.contents(path.name)
     tensors: dict[str, StoredTensor] = {}
@@ -102,8 +114,10 @@ def _keys_by_file(index: Path) -> dict[str, list[str]]:
 
 
 def staging_in_use(folder: Path) -> set[Path]:
-    """Return the staging folders into which a folder's config or index points."""
+    """Return the staging folders into which a folder's config, index or links point."""
     found = {index.parent for index in _staged_index(folder)}
+    if (folder / CURRENT).is_symlink() and (name := _staging_of(str((folder / CURRENT).readlink()))):
+        found.add(folder / name)
     with suppress(CheckpointError):
         found |= {folder / name for name in map(_staging_of, _keys_by_file(folder / WEIGHTS_INDEX)) if name}
     return found
@@ -123,17 +137,20 @@ def _staging_of(name: object) -> str | None:
     return first if STAGING.fullmatch(first) else None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, formats: list[ModelFormat]) -> Path:
     """Download weights to the hub's cache, and return their file or index. Its locks let a host's ranks share that."""
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
         raise CheckpointError(f"{name} does not exist. If it is a hub name, install huggingface_hub.") from error
     try:
-        try:
-            return Path(hf_hub_download(name, WEIGHTS))
-        except errors.EntryNotFoundError:
-            index = Path(hf_hub_download(name, WEIGHTS_INDEX))
+        for model_format in dict.fromkeys(formats):
+            with suppress(errors.EntryNotFoundError):
+                weights = Path(hf_hub_download(name, model_format.weights_file()))
+                if not model_format.reads_index:
+                    hf_hub_download(name, model_format.config_file, revision=weights.parent.name)
+                return weights
+        index = Path(hf_hub_download(name, formats[-1].index_file()))
         for file in _keys_by_file(index):
             hf_hub_download(name, file, revision=index.parent.name)  # The cache names a folder after its commit.
         return index

@@ -1,0 +1,1 @@
+"""Support for models that have adapters from peft, such as LoRA."""
