@@ -31,6 +31,7 @@ class WrappedMethod:
 
     def __init__(self, method: Method, wrapper: Wrapper) -> None:
         functools.update_wrapper(self, method, updated=())
+        self.__wrapped__ = unwrapped(method)  # Some libraries look only one level deep for a method's arguments.
         self.method, self.wrapper = method, wrapper
         self.class_method: str | None = None
         """If the method is that of its module's class, this is its name."""

@@ -8,7 +8,7 @@ kinds apart before they run. If one of the first kind is missed, it gathers a sh
 import dis
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import CodeType, FunctionType, MethodType
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from meshwright.parallel.forward_wrapper import unwrapped
 
 _LOADS = frozenset(["LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"])
 _METADATA = frozenset(["device", "dim", "dtype", "ndim", "numel", "requires_grad", "shape", "size"])
+_BACKWARD = frozenset(["backward", "manual_backward"])
 _FOR_SHARDS = frozenset(["DistTensor", "Parameter", "copy_", "full", "init", "reshard", "to_local"])
 """Code that has one of these names was written for the shards, or sets the parameters."""
 
@@ -36,6 +37,24 @@ class Usage(NamedTuple):
 
 def own_methods(module: nn.Module) -> Iterator[tuple[str, Usage]]:
     """Yield the methods that a module has beyond torch's, by name."""
+    methods = dict(_usages(module))
+    may_train = any(usage.names & _BACKWARD for usage in methods.values())
+    for name, usage in methods.items():
+        # After an optimizer's step, a parameter that was gathered for the whole call would be out of date.
+        yield name, usage._replace(writes=usage.names) if may_train and _trains(name, methods) else usage
+
+
+def _trains(name: str, methods: Mapping[str, Usage]) -> bool:
+    """Return whether a method runs a backward pass and an optimizer's step, itself or through the others."""
+    names, pending = {name}, [name]
+    while pending:
+        new = methods[pending.pop()].names - names
+        names |= new
+        pending += new & methods.keys()
+    return "step" in names and not names.isdisjoint(_BACKWARD)
+
+
+def _usages(module: nn.Module) -> Iterator[tuple[str, Usage]]:
     for name, function in _class_methods(type(module)):  # type: ignore[arg-type]
         if name not in vars(module) or getattr(unwrapped(vars(module)[name]), "__func__", None) is function:
             yield name, _usage(function)

@@ -504,3 +504,28 @@ def test_seeds_that_differ_before_fully_shard_get_a_warning(recwarn):
     assert not recwarn
     mw.simulate(program, 2, lambda rank: 42 + rank)
     assert "after fully_shard" in str(recwarn[0].message) and recwarn[0].filename == __file__
+
+
+class TrainsItself(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(4))
+
+    def two_steps(self, x, optimizer):
+        for _ in range(2):
+            self.update((x * self.scale).square().mean(), optimizer)
+
+    def update(self, loss, optimizer):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def test_a_method_that_steps_the_optimizer_goes_on_with_the_new_values():
+    def train(model, x):
+        model.two_steps(x, torch.optim.SGD(model.parameters(), 0.5))
+        return model.scale
+
+    x = torch.randn(6, 4)
+    found = mw.simulate(lambda: train(mw.parallelize(TrainsItself(), mw.Mesh({"fsdp": 2})), x).full(), 2)
+    torch.testing.assert_close(found, [train(TrainsItself(), x)] * 2)
