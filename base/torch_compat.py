@@ -348,6 +348,15 @@ def is_unused(storage: torch.UntypedStorage) -> bool:
 CALL_WITH_HOOKS = "_call_impl"
 """This method of a module runs its forward hooks around its forward. `__call__` cannot be replaced on one object."""
 
+APPLY_TO_TENSORS = "_apply"
+"""`to`, `cuda` and their kin call this method on a module and on each one below it. No hook tells of that."""
+
+REPLICATE = "_replicate_for_data_parallel"
+"""With this method DataParallel copies each module for another device. No hook tells of that either."""
+
+# The DistributedDataParallel whose forward is running, or None. A module cannot otherwise tell that it is inside one.
+running_ddp: Callable[[], Any] = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module
+
 
 def has_pre_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks)

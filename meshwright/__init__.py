@@ -19,6 +19,7 @@ from meshwright.comm.simulate import simulate
 from meshwright.comm.world import counters, rank, set_topology, world_size
 from meshwright.integrations.diffusers.format import DiffusersFormat as _DiffusersFormat
 from meshwright.integrations.peft.format import PeftFormat as _PeftFormat
+from meshwright.integrations.stock_trainers import refuse_stock_trainers as _refuse_stock_trainers
 from meshwright.integrations.transformers.format import TransformersFormat as _TransformersFormat
 from meshwright.integrations.weights.export import export
 from meshwright.integrations.weights.files import HuggingFaceWeights as _HuggingFaceWeights
@@ -27,6 +28,7 @@ from meshwright.old_pickles import install_import_hook as _install_import_hook
 from meshwright.parallel.contexts import defer_reduction, uneven_calls
 from meshwright.parallel.data import batch_share, join_shares
 from meshwright.parallel.expert_parallel.routing import dispatch_tokens
+from meshwright.parallel.guards import caller_checks as _caller_checks
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.placements import Partial, Replicate, Sections, Shard, Striped, Zigzag
@@ -105,6 +107,7 @@ __all__ = [
 for _format in (_TransformersFormat, _DiffusersFormat, _PeftFormat):
     _register_format(_format)
 _register_weights_reader(_HuggingFaceWeights)
+_caller_checks.append(_refuse_stock_trainers)
 _install_import_hook()
 
 for _name in __all__:

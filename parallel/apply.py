@@ -6,6 +6,7 @@ from meshwright.base import torch_compat
 from meshwright.parallel.first_rank import take_first_ranks_seed, warn_of_own_seeds
 from meshwright.parallel.forward_wrapper import wrap_method
 from meshwright.parallel.fsdp.unsharded_parameters import watch_optimizers
+from meshwright.parallel.guards import check_caller, check_parts, guard
 from meshwright.parallel.meta_init import Device, device_for_meta_tensors
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.strategy import Strategy
@@ -20,6 +21,8 @@ def apply(model: nn.Module, strategy: Strategy, adapter: ModelAdapter, device: D
     so a call of the model meets them in the reverse of their order here.
     """
     device, modules = device_for_meta_tensors(model, device), list(model.modules())
+    check_parts(model)
+    check_caller(model, strategy.mesh)
     adapter.check(model, strategy)
     require_same_model(model, strategy, modules, "All must build the same model.")
     if strategy.own_batches:
@@ -32,3 +35,4 @@ def apply(model: nn.Module, strategy: Strategy, adapter: ModelAdapter, device: D
     wrapped.shard_and_wrap(device, modules)
     adapter.prepare(model, strategy)
     wrap_method(model, torch_compat.CALL_WITH_HOOKS, wrapped)
+    guard(model, strategy.mesh)

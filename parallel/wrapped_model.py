@@ -23,6 +23,7 @@ from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.shard import shard_parameters
 from meshwright.parallel.fsdp.shard_use import InsideModel
 from meshwright.parallel.fsdp.unit import Unit
+from meshwright.parallel.guards import check_caller
 from meshwright.parallel.infer import infer_changed
 from meshwright.parallel.meta_init import RequireValues, device_for_meta_tensors, materialize, uninitialized_names
 from meshwright.parallel.model_adapter import ModelAdapter
@@ -63,6 +64,7 @@ class WrappedModel:
     def enter(self, unit: Unit) -> None:
         """Look for changes, unless this unit is just the next of several that are being called one after another."""
         if unit.is_root or unit in self._entered or not self._entered or self._snapshot.has_seen_assignments():
+            check_caller(self.model, self.strategy.mesh)
             self.adopt_changes()
         self._entered.add(unit)
 
