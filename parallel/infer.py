@@ -19,6 +19,7 @@ from meshwright.parallel.expert_parallel.experts import expert_layout
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.precision import Dtypes, compute_dtypes, input_dtypes
 from meshwright.parallel.strategy import ParallelStyle, ParamStrategy, Strategy, UnitStrategy
+from meshwright.parallel.tensor_parallel.adapters import adapter_layouts, adapter_styles
 from meshwright.parallel.tensor_parallel.plan import biases, default_plan, parallel_styles, users_plan
 from meshwright.parallel.tensor_parallel.projections import projections
 from meshwright.placement.layout import Layout
@@ -67,12 +68,13 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
     unsharded = default_plan(model, layers, mesh) if "tp" in mesh.axes and mesh.count(["tp"]) > 1 else {}
     unsharded |= {x: expert_layout(expert_mesh) for module in experts for x in module.parameters()}
     meshes: dict[Tensor, Mesh] = {x: unsharded[x].mesh if x in unsharded else mesh for x in model.parameters()}
-    chosen = {} if options.plan is None else users_plan(model, options.plan, meshes)
+    chosen = {} if options.plan is None else users_plan(model, options.plan, meshes, adapter)
     unsharded |= dict(biases(layers, unsharded | chosen)) | chosen
+    adapted = adapter.adapted_layers(model)
+    unsharded |= adapter_layouts(adapted, unsharded) | chosen
 
-    styles: list[tuple[nn.Module, ParallelStyle]] = list(parallel_styles(model, layers, unsharded))
-    styles += [(module, "experts") for module in experts]
-    names = {module: name for name, module in model.named_modules()}
+    styles = dict(parallel_styles(model, layers, unsharded))
+    styles |= dict.fromkeys(experts, "experts")
     model_recomputes = bool(options.recompute) and adapter.can_recompute(model)
     strategy = Strategy(
         mesh=mesh,
@@ -80,7 +82,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         input_layout=input_layout(mesh),
         compute_dtype=options.compute_dtype,
         cast_inputs=options.cast_inputs,
-        styles=tuple((names[module], style) for module, style in styles),
+        styles=_by_name(model, styles | adapter_styles(adapted, styles)),
         sequence_parallel=bool(options.sequence_parallel),
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
         model_recomputes=model_recomputes,
@@ -109,7 +111,8 @@ def infer_changed(
     """Return the strategy for a model whose modules or parameters have changed since `earlier` was applied.
 
     `names` says what each module and parameter was called then. One that is new is treated like the one whose name it
-    has taken. Any other new parameter is whole while its unit runs. Those in `nested` are another `fully_shard`'s.
+    has taken, and an adapter follows its base layer. Any other new parameter is whole while its unit runs.
+    Those in `nested` are another `fully_shard`'s.
     """
     _check_modules(model)
     modules = dict(model.named_modules())
@@ -127,6 +130,8 @@ def infer_changed(
             with suppress(LayoutError):
                 old.unsharded.bind(tuple(x.shape))
                 unsharded[x] = old.unsharded
+    adapted = adapter.adapted_layers(model)
+    unsharded |= {x: layout for x, layout in adapter_layouts(adapted, unsharded).items() if x not in names}
 
     old_units = {unit.name: unit for unit in earlier.units}
     units = {m: unit for name, m in modules.items() if (unit := old_units.get(names.get(m, name))) and is_callable(m)}
@@ -135,12 +140,17 @@ def infer_changed(
             sibling = next(units[child] for child in module.children() if child in known)
             units |= {child: sibling for child in module.children() if child not in known and is_callable(child)}
     old_styles = {name: style for name, style in earlier.styles if style != "experts"}
-    styles: list[tuple[str, ParallelStyle]] = [(name, "experts") for name in experts]
+    styles: dict[nn.Module, ParallelStyle] = dict.fromkeys(experts.values(), "experts")
     for name, module in modules.items():
         if (style := old_styles.get(names.get(module, name))) and unsharded.keys() & module.parameters(recurse=False):
-            styles.append((name, style))
+            styles[module] = style
+    styles |= adapter_styles(adapted, styles)
     units[model] = earlier.units[0]
-    return _with_parameters(replace(earlier, styles=tuple(styles)), model, units, unsharded, dtypes, nested)
+    return _with_parameters(replace(earlier, styles=_by_name(model, styles)), model, units, unsharded, dtypes, nested)
+
+
+def _by_name(model: nn.Module, styles: Mapping[nn.Module, ParallelStyle]) -> tuple[tuple[str, ParallelStyle], ...]:
+    return tuple((name, styles[module]) for name, module in model.named_modules() if module in styles)
 
 
 def _empty_units(model: nn.Module, options: WrapperOptions, *, recompute: bool) -> dict[nn.Module, UnitStrategy]:

@@ -1,6 +1,6 @@
 """Gives values to a model that was built on `meta`. No rank ever makes more of a parameter than its shard."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +56,7 @@ def materialize(
             else:
                 torch_compat.set_tensor(module, name, torch.empty(x.shape, dtype=x.dtype, device="meta"))
         with torch.no_grad():
-            _initialize(model, None, adapter)
+            _initialize(model, None, adapter, set(adapter.base_modules(model).values()))
             for x, (module, name) in first_slots.items():
                 if (value := getattr(module, name)) is not made[x] and value is not None and not value.is_meta:
                     made[x].copy_(value)
@@ -117,11 +117,19 @@ def _allocate(x: Tensor, layout: Layout | None, device: torch.device) -> Tensor:
     return sharded
 
 
-def _initialize(module: nn.Module, init: Callable[[nn.Module], Any] | None, adapter: ModelAdapter) -> None:
-    """Initialize children before their parent, as constructors do. `init` is the nearest ancestor's init function."""
-    init = adapter.init_function(module) or init
+def _initialize(
+    module: nn.Module, init: Callable[[nn.Module], Any] | None, adapter: ModelAdapter, base: Collection[nn.Module]
+) -> None:
+    """Initialize children before their parent, as constructors do. `init` is the nearest ancestor's init function.
+
+    Modules outside `base` belong to adapters for fine-tuning, whose first values the model's methods do not know.
+    """
+    if module in base:
+        init = adapter.init_function(module) or init
     for child in module.children():
-        _initialize(child, init, adapter)
+        _initialize(child, init, adapter, base)
+    if module not in base:
+        return
     if init:
         init(module)
     reset = torch_compat.reset_method(module)

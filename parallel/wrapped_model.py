@@ -72,7 +72,9 @@ class WrappedModel:
         """Carry out the strategy. Of the modules, only those that are `new` have not been through this before."""
         model, strategy = self.model, self.strategy
         take_first_ranks_buffers(new, strategy.mesh)
+        from_meta = [name for name, x in (*named_parameters(model).items(), *model.named_buffers()) if x.is_meta]
         self.parameters = shard_parameters(model, strategy, materialize(model, strategy, self.adapter, device))
+        self.adapter.prepare_added(model, new, from_meta)
         compiled = compile_units(model, strategy, self.adapter)
         _wrap_parallel_layers(model, strategy)
         self._attach_units()
@@ -173,7 +175,9 @@ def wrapped_models(model: nn.Module) -> Iterator[WrappedModel]:
 
 def adopt_changes(model: nn.Module) -> None:
     """Shard what has been added to a model since it was wrapped, without waiting for its next call."""
-    for wrapped in list(wrapped_models(model)):
+    # The model may be a part of the one that was wrapped, as is what peft's `merge_and_unload` returns.
+    owners = [x.owner for x in wrappers_of(model, "forward") if isinstance(x, Unit) and x.owner]
+    for wrapped in dict.fromkeys([*owners, *wrapped_models(model)]):
         wrapped.adopt_changes()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from meshwright.base import torch_compat
 from meshwright.parallel.blocks import named_parameters
 from meshwright.parallel.first_rank import from_first_rank
-from meshwright.parallel.fsdp.master_weights import keep_in_float32_once_trained
+from meshwright.parallel.fsdp.master_weights import keep_in_float32_once_trained, narrow_frozen
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.meta_init import is_uninitialized
 from meshwright.parallel.strategy import ParamStrategy, Strategy
@@ -42,6 +42,7 @@ def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Te
         unsharded = planned.unsharded.bind(shard.shape)
         found.append(ShardedParam(planned.name, shard, own_slots, unsharded, planned.compute_dtype))
         found[-1].install(shard)
+    narrow_frozen((x.shard for x in found), strategy.mesh.ranks)
     return found
 
 

@@ -40,8 +40,11 @@ def shared_input(x: DistTensor) -> Tensor:
     if layout == x._spec.layout and not tracked:
         return x
     state, (seen, shared) = (write_count(x), x._spec, tracked), vars(x).get(_CACHE, (None, x))
+    if seen == state and shared is None:
+        return x  # A layer with adapters passes its input on to its base layer.
     if seen != state:
         shared = _ReduceGradient.apply(x) if layout == x._spec.layout else reshard(x, layout, _INPUT)
+        vars(shared)[_CACHE] = (write_count(shared), shared._spec, tracked), None
         # A leaf outlives the step, and so would its cached copy.
         if not (x.is_leaf and x.requires_grad):
             vars(x)[_CACHE] = state, shared

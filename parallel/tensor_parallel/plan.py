@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from meshwright.base.errors import LayoutError
 from meshwright.parallel.blocks import repeated_blocks
+from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.patterns import matching
 from meshwright.parallel.strategy import ParallelStyle
 from meshwright.parallel.tensor_parallel.projections import ColumnRowPair, Projection, pairs_in
@@ -28,7 +29,7 @@ def default_plan(model: nn.Module, layers: Sequence[Projection], mesh: Mesh) -> 
     heads = [x for x in outside if table is not None and x.out_features == len(table)][-1:]
     splits = [(head, head.out_dim, _EVENLY) for head in heads]
     for scope in scopes or [[layer for layer in outside if layer not in heads]]:
-        splits += [split for pair in pairs_in(model, scope) for split in _split(pair, mesh)]
+        splits += [split for pair in pairs_in(scope) for split in _split(pair, mesh)]
     plan = {layer.weight: Layout.of(mesh).with_partition(dim, partition) for layer, dim, partition in splits}
     return plan | ({} if table is None else {table: Layout.of(mesh, [_EVENLY])})
 
@@ -40,11 +41,16 @@ def biases(layers: Sequence[Projection], plan: Mapping[Tensor, Layout]) -> Itera
             yield layer.bias, Layout.of(layout.mesh, [layout.partitions(2)[layer.out_dim]])
 
 
-def users_plan(model: nn.Module, plan: Mapping[str, str], meshes: Mapping[Tensor, Mesh]) -> dict[Tensor, Layout]:
+def users_plan(
+    model: nn.Module, plan: Mapping[str, str], meshes: Mapping[Tensor, Mesh], adapter: ModelAdapter
+) -> dict[Tensor, Layout]:
     """Return the unsharded layouts that the `plan` argument of `parallelize` asks for."""
     if not isinstance(plan, Mapping):
         raise LayoutError(f'plan maps parameter names to layouts, as in {{"*.up.weight": "tp, _"}}, not {plan!r}.')
+    # A pattern that was written for the model still fits once adapters have changed its names.
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, module in adapter.base_modules(model).items():
+        parameters |= dict(nn.Module.named_parameters(module, prefix, recurse=False))
     found: dict[Tensor, Layout] = {}
     for pattern, notation in plan.items():
         for name in matching("plan", pattern, parameters, "parameter"):
@@ -75,8 +81,7 @@ def parallel_styles(
             yield layer.module, "colwise"
         elif splits(layer.weight, 1 - layer.out_dim):
             # MultiheadAttention uses the weights of its output layer, and never calls it.
-            parent = model.get_submodule(layer.parent)
-            yield parent if isinstance(parent, nn.MultiheadAttention) else layer.module, "rowwise"
+            yield layer.parent if isinstance(layer.parent, nn.MultiheadAttention) else layer.module, "rowwise"
     for module in model.modules():
         if isinstance(module, nn.Embedding) and any(splits(x, 0) for x in module.parameters(recurse=False)):
             yield module, "rowwise"

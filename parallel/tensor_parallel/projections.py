@@ -20,7 +20,9 @@ class Projection:
     """One linear layer."""
 
     name: str
+    """Its name before any adapters were added for fine-tuning."""
     module: nn.Module
+    parent: nn.Module
     weight: Tensor
     bias: Tensor | None
     out_dim: int
@@ -36,10 +38,6 @@ class Projection:
     def in_features(self) -> int:
         return self.weight.shape[1 - self.out_dim]
 
-    @property
-    def parent(self) -> str:
-        return self.name.rpartition(".")[0]
-
 
 @dataclass(eq=False)
 class ColumnRowPair:
@@ -53,27 +51,28 @@ class ColumnRowPair:
 
 def projections(model: nn.Module, adapter: ModelAdapter) -> list[Projection]:
     """Return the model's linear layers, in the order in which they were defined."""
-    hints = adapter.tensor_parallel_hints(model)
+    hints, modules = adapter.tensor_parallel_hints(model), adapter.base_modules(model)
     found = []
-    for name, module in model.named_modules():
+    for name, module in modules.items():
         own = dict(module.named_parameters(recurse=False))
         prefix = "in_proj_" if isinstance(module, nn.MultiheadAttention) else ""
         transposed = adapter.is_transposed_linear(module)
         weight = own.get(f"{prefix}weight")
         if weight is not None and (prefix or transposed or isinstance(module, nn.Linear)):
             hint = next((str(style) for pattern, style in hints.items() if fnmatchcase(name, pattern)), "")
-            found.append(Projection(name, module, weight, own.get(f"{prefix}bias"), int(transposed), hint))
+            parent = modules[name.rpartition(".")[0]]
+            found.append(Projection(name, module, parent, weight, own.get(f"{prefix}bias"), int(transposed), hint))
     return found
 
 
-def pairs_in(model: nn.Module, scope: Sequence[Projection]) -> list[ColumnRowPair]:
+def pairs_in(scope: Sequence[Projection]) -> list[ColumnRowPair]:
     """Return the pairs among one block's layers, by its hints if it has any, or else by their order and shapes."""
     hinted = [layer for layer in scope if "colwise" in layer.hint or "rowwise" in layer.hint]
     pairs = list(_hinted(hinted)) if hinted else _guessed(scope)
     claimed: set[nn.Module] = set()
     for pair in pairs:
         if pair.row and pair.columns and sum(column.out_features for column in pair.columns) > pair.row.in_features:
-            pair.head_dim = _head_dim(model, pair.columns[0], pair.row, claimed)
+            pair.head_dim = _head_dim(pair.columns[0], pair.row, claimed)
     return pairs
 
 
@@ -124,9 +123,9 @@ def _is_twin(columns: Sequence[Projection], layer: Projection) -> bool:
     return len(columns) == 1 and (columns[0].parent, columns[0].weight.shape) == (layer.parent, layer.weight.shape)
 
 
-def _head_dim(model: nn.Module, column: Projection, row: Projection, claimed: set[nn.Module]) -> int | None:
+def _head_dim(column: Projection, row: Projection, claimed: set[nn.Module]) -> int | None:
     """Read the size of a head from the module that holds the layers. Only its first pair is its attention."""
-    owner = column.module if isinstance(column.module, nn.MultiheadAttention) else model.get_submodule(column.parent)
+    owner = column.module if isinstance(column.module, nn.MultiheadAttention) else column.parent
     if owner in claimed:
         return None
     claimed.add(owner)

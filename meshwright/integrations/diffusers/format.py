@@ -26,6 +26,9 @@ class DiffusersFormat(ModelFormat):
         modeling = sys.modules.get("diffusers.models.modeling_utils")
         return modeling is not None and isinstance(model, modeling.ModelMixin)
 
+    def entry_files(self) -> list[str]:
+        return [self.index_file(), self.weights_file()]
+
     def write_configs(self, folder: Path, target: Path, dtype: torch.dtype | None) -> None:
         self.model.to_json_file(folder / self.config_file)
 

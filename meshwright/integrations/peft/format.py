@@ -4,6 +4,7 @@ import copy
 import shutil
 import warnings
 from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,12 @@ from meshwright.checkpoint.load_plan import TensorSource
 from meshwright.checkpoint.storage import StorageReader
 from meshwright.checkpoint.stored_tensor import StoredTensor
 from meshwright.comm.agreement import distinct_values
+from meshwright.integrations.extras import require_extra
 from meshwright.integrations.peft import layers
 from meshwright.integrations.peft.base_weights import BaseWeightsFormat
 from meshwright.integrations.weights.format import FORMATS, ModelFormat, format_of
 
-_DEFAULT, _MODEL_CARD = "default", "README.md"
+_DEFAULT, _MODEL_CARD, _PROMPT = "default", "README.md", "prompt_embeddings"
 
 _SCALING_OPTIONS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
 """These change what an adapter computes, but not the names or the shapes of its tensors."""
@@ -45,12 +47,16 @@ class PeftFormat(ModelFormat):
         return layers.has_adapters(model)
 
     def exported(self, group: CheckpointGroup) -> dict[str, Any]:
-        state, tensors = self.model.state_dict(keep_vars=True), dict[str, Any]()
-        for adapter in self.model.peft_config:
+        if layers.is_unloaded(self.model):
+            raise CheckpointError("The adapters have been unloaded. Export the model that merge_and_unload returned.")
+        state, tensors = super().exported(group), dict[str, Any]()
+        for adapter, config in self.model.peft_config.items():
             found, with_embeddings = self._stored(adapter, state, False), self._stored(adapter, state, True)
-            # To learn whether the embeddings were resized, peft may ask the hub. So only one rank lets it.
-            with group.stage("asking peft whether to store the embeddings"):
-                grows = group.is_coordinator and len(self._stored(adapter, state, "auto")) > len(found)
+            # To learn whether the embeddings were resized, peft may ask the hub. So only one rank lets it, unless peft
+            # also runs a prompt's encoder, which takes all ranks.
+            with nullcontext() if config.is_prompt_learning else group.stage("asking peft what to store"):
+                asks = group.is_coordinator or config.is_prompt_learning
+                grows = asks and len(self._stored(adapter, state, "auto")) > len(found)
             if any(value for value, _ in distinct_values(grows, group.ranks, group.tag("storing the embeddings"))):
                 found = with_embeddings
             tensors |= {_prefix(adapter) + key: x for key, x in found.items()}
@@ -76,7 +82,7 @@ class PeftFormat(ModelFormat):
         base = format_of(layers.base_model(self.model), (x for x in FORMATS if x is not PeftFormat))
         if path.name != self.weights_file() and not self._paths(path):
             return BaseWeightsFormat(self.model, base)
-        if any((path / name).exists() for name in (base.weights_file(), base.index_file())):
+        if any((path / name).exists() for name in base.entry_files()):
             warnings.warn(
                 f"{path} has a whole model beside the adapter, and only the adapter is loaded. For the model, pass "
                 "the path of its safetensors file or index.",
@@ -96,7 +102,7 @@ class PeftFormat(ModelFormat):
     ) -> dict[str, TensorSource]:
         names = {id(x): name for name, x in reversed(state.items())}
         found: dict[str, TensorSource] = {}
-        targets = {_prefix(x) + key: t for x in self._read for key, t in self._stored(x, state, True).items()}
+        targets = {_prefix(x) + key: t for x in self._read for key, t in self._targets(x, state, True).items()}
         for key, stored in tensors.items():
             name = names.get(id(targets.get(key)), key)
             # Each adapter's file has its own copy of resized embeddings.
@@ -105,17 +111,31 @@ class PeftFormat(ModelFormat):
 
     def reported_keys(self, missing: list[str], unexpected: list[str]) -> tuple[Collection[str], Collection[str]]:
         state = self.model.state_dict(keep_vars=True)
-        needed = {id(x) for name in self._read for x in self._stored(name, state, False).values()}
+        needed = {id(x) for name in self._read for x in self._targets(name, state, False).values()}
         return [name for name in missing if id(state[name]) in needed], unexpected
 
     def _stored(self, adapter: str, state: dict[str, Any], embeddings: bool | str) -> dict[str, Any]:
         """Return those of the model's tensors that belong in an adapter's file, under their names there."""
+        require_extra("peft", "peft")
         from peft import get_peft_model_state_dict
 
         embeddings = embeddings if hasattr(self.model, "get_input_embeddings") else False
         found = get_peft_model_state_dict(self.model, state, adapter, save_embedding_layers=embeddings)  # type: ignore[arg-type]
         prefix = "" if layers.is_peft_model(self.model) else "base_model.model."
         return {prefix + key: x for key, x in found.items()}
+
+    def _targets(self, adapter: str, state: dict[str, Any], embeddings: bool) -> dict[str, Any]:
+        """Return the tensors that an adapter's file is read into. Of a prompt, peft stores its encoder's output."""
+        found = self._stored(adapter, state, embeddings)
+        if _PROMPT in found:
+            encoder = dict(self.model.prompt_encoder[adapter].named_parameters())
+            if list(encoder) != ["embedding.weight"]:
+                raise CheckpointError(
+                    f'peft stores only the output of the prompt encoder of "{adapter}", from which its weights cannot '
+                    "be loaded. Use PeftModel.from_pretrained for inference, or mw.save to resume."
+                )
+            found[_PROMPT] = encoder["embedding.weight"]
+        return found
 
     def _top_adapter(self) -> str:
         """Return the adapter that takes the files at the top of a folder."""

@@ -1,14 +1,20 @@
-"""The `ModelAdapter` for the conventions of transformers.
+"""The `ModelAdapter` for the conventions of transformers, and of the adapters that peft adds to any model.
 
-It recognises them by attributes and never imports the library. So it also serves the many models that are written in
+It recognises them by attributes and never imports either library. So it also serves the many models that are written in
 the same style, and finds nothing in a plain torch model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import nn
 
+from meshwright.integrations.peft.initial_values import initialize_adapters
+from meshwright.integrations.peft.layers import base_modules
+from meshwright.integrations.peft.new_layers import watch_new_layers
+from meshwright.integrations.peft.splits import adapted_layers
+from meshwright.integrations.peft.target_parameters import adapt_gathered_parameters
+from meshwright.integrations.peft.trainable_tokens import keep_vocabulary_split
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
 from meshwright.integrations.transformers.compile import call_compiled
@@ -16,11 +22,19 @@ from meshwright.integrations.transformers.recompute import enable_recompute
 from meshwright.integrations.transformers.resize import resize_whole_embeddings
 from meshwright.integrations.transformers.save_pretrained import guard_save_pretrained
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
+from meshwright.parallel.model_adapter import AdaptedLayer
 from meshwright.parallel.strategy import Strategy
 
 
 class TransformersAdapter:
     """`ModelAdapter` describes each method."""
+
+    def base_modules(self, model: nn.Module) -> dict[str, nn.Module]:
+        first_names = {module: name for name, _, module in reversed(list(base_modules(model)))}
+        return {first_names[module]: module for module in model.modules() if module in first_names}
+
+    def adapted_layers(self, model: nn.Module) -> list[AdaptedLayer]:
+        return list(adapted_layers(model))
 
     def main_input_names(self, model: nn.Module) -> list[str]:
         # The signatures list attention_mask before inputs_embeds.
@@ -29,7 +43,7 @@ class TransformersAdapter:
     def tensor_parallel_hints(self, model: nn.Module) -> dict[str, str]:
         return {
             f"{prefix}.{pattern}".lstrip("."): str(style)
-            for prefix, module in model.named_modules()
+            for prefix, module in self.base_modules(model).items()
             if isinstance(plan := getattr(module, "tp_plan", None), dict)
             for pattern, style in plan.items()
         }
@@ -61,10 +75,18 @@ class TransformersAdapter:
         if not strategy.own_batches:
             check_attention(model)
 
+    def prepare_added(self, model: nn.Module, modules: Sequence[nn.Module], from_meta: Collection[str]) -> None:
+        adapt_gathered_parameters(modules)
+        keep_vocabulary_split(modules)
+        if from_meta:
+            initialize_adapters(model, from_meta)
+
     def prepare(self, model: Any, strategy: Strategy) -> None:
         guard_save_pretrained(model)
         resize_whole_embeddings(model)
         if strategy.model_recomputes:
             enable_recompute(model)
-        if not strategy.own_batches:
+        if strategy.own_batches:
+            watch_new_layers()
+        else:
             use_distributed_attention(model)

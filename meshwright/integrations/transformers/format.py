@@ -4,6 +4,7 @@ import copy
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,8 @@ class TransformersFormat(ModelFormat):
         for part in filter(self.fits, model.modules()):
             if (own := copies.get(id(part.config))) is not None:
                 own.dtype = dtype or part.dtype
+        if _is_untied(model):
+            config.tie_word_embeddings = False
         config.architectures = [type(model).__name__]
         if model.is_remote_code():
             from transformers.dynamic_module_utils import custom_object_save
@@ -98,6 +101,15 @@ class TransformersFormat(ModelFormat):
 
     def reported_keys(self, missing: list[str], unexpected: list[str]) -> tuple[Collection[str], Collection[str]]:
         return compat.reported_keys(self.model, missing, unexpected)
+
+
+def _is_untied(model: Any) -> bool:
+    """Return whether embeddings that the config ties are apart. peft's merging cannot tell that of DistTensors."""
+    if not getattr(model.config, "tie_word_embeddings", False) or (head := model.get_output_embeddings()) is None:
+        return False
+    with suppress(NotImplementedError, AttributeError):
+        return head.weight is not model.get_input_embeddings().weight
+    return False
 
 
 def _transforms(model: Any) -> tuple[list[Any], list[Any]]:

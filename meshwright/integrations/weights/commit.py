@@ -21,6 +21,7 @@ from meshwright.checkpoint.storage import flush
 from meshwright.integrations.weights.files import (
     CONFIG,
     CURRENT,
+    INCOMPLETE,
     STAGING,
     WEIGHTS,
     WEIGHTS_INDEX,
@@ -59,7 +60,9 @@ def commit(staging: Path, model_format: ModelFormat, index: dict[str, Any]) -> N
         _replace_by_links(staging, names, _stale(root, names, model_format), model_format.config_file)
     for name in _stale(root, names, model_format):
         (root / name).unlink()
-    for folder in earlier if model_format.follows_paths else ():
+    for folder in (staging, *earlier):
+        (folder / INCOMPLETE).unlink(missing_ok=True)
+    for folder in earlier - staging_in_use(root):
         _remove(folder)
     flush(root)
 
@@ -79,6 +82,8 @@ def _replace_by_links(staging: Path, names: list[str], stale: list[str], config_
             _switch(old, staging, [*changed, *stale])
             return
         # A folder without a config does not open, which is better than one that mixes two exports.
+        (staging / INCOMPLETE).touch()
+        flush(staging)
         changed += [name for name in names if Path(name).name == config_file and name not in changed]
         for name in changed:
             if Path(name).name == config_file:

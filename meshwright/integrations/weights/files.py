@@ -29,6 +29,9 @@ STAGING = re.compile(r"\.meshwright-export-[0-9a-f]{16}")
 CURRENT = ".meshwright-export"
 """While some exports are replaced, their files are symbolic links through this link to a staging folder."""
 
+INCOMPLETE = "incomplete"
+"""A staging folder has a file of this name while the export beside it may be a mix of old and new files."""
+
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 _SAMPLED_TENSORS = 1024
@@ -79,13 +82,15 @@ def _local_path(given: PathLike, model_format: ModelFormat) -> Path:
 def _open_files(path: Path, model_format: ModelFormat) -> tuple[StorageReader, dict[str, StoredTensor]]:
     """Return a reader, and every tensor by its stored name. Only the files' headers are read."""
     folder = path if path.is_dir() else path.parent
+    if _incomplete(folder):
+        raise CheckpointError(f"An export was stopped while it moved its files into {folder}. Export again.")
     reader = StorageReader(folder)
     if files := model_format.files_in(path):
         return reader, {prefix + key: x for file, prefix in files.items() for key, x in reader.contents(file).items()}
     if path.is_dir():
-        # Earlier releases have exported every model under the plain names, so the other formats' names count too.
+        # A folder may have been written for another class, as by an earlier release, so all formats' names count.
         formats = [model_format, *(format_class(None) for format_class in reversed(FORMATS))]
-        names = [name for x in formats for name in (x.weights_file(), x.index_file())]
+        names = [name for x in formats for name in x.entry_files()]
         if not (found := _staged_index(path) or [path / name for name in names if (path / name).exists()]):
             raise CheckpointError(f"{path} has no {MANIFEST}, {names[0]} or {names[1]}. Pickles are not read.")
         path = found[0]
@@ -114,13 +119,18 @@ def _keys_by_file(index: Path) -> dict[str, list[str]]:
 
 
 def staging_in_use(folder: Path) -> set[Path]:
-    """Return the staging folders into which a folder's config, index or links point."""
+    """Return the staging folders into which a folder's config, index or links point, or that mark it incomplete."""
     found = {index.parent for index in _staged_index(folder)}
     if (folder / CURRENT).is_symlink() and (name := _staging_of(str((folder / CURRENT).readlink()))):
         found.add(folder / name)
+    found |= _incomplete(folder)
     with suppress(CheckpointError):
         found |= {folder / name for name in map(_staging_of, _keys_by_file(folder / WEIGHTS_INDEX)) if name}
     return found
+
+
+def _incomplete(folder: Path) -> set[Path]:
+    return {file.parent for file in folder.glob(f".*/{INCOMPLETE}") if STAGING.fullmatch(file.parent.name)}
 
 
 def _staged_index(folder: Path) -> list[Path]:

@@ -42,13 +42,18 @@ class ModelFormat:
     def index_file(self) -> str:
         return f"{self.stem}.safetensors.index.json"
 
+    def entry_files(self) -> list[str]:
+        """Return the files that a reader starts from. Of those that a folder has, the library takes the first."""
+        return [self.weights_file(), self.index_file()]
+
     def is_weights_file(self, name: str) -> bool:
         """Return whether a file is the one that has all weights, one of the numbered files, or their index."""
         return bool(re.fullmatch(rf"{self.stem}(-\d{{5}}-of-\d{{5}}\.safetensors|\.safetensors(\.index\.json)?)", name))
 
     def exported(self, group: CheckpointGroup) -> dict[str, Any]:
         """Return what an export stores, still sharded. All ranks of the group call it."""
-        return self.model.state_dict(keep_vars=True)
+        with group.stage("reading the state dict"):
+            return self.model.state_dict(keep_vars=True)
 
     def stored_together(self, names: Iterable[str]) -> list[list[str]]:
         """Divide the names of `exported` into the groups that `as_stored` needs to see at once."""

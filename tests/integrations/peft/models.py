@@ -1,11 +1,14 @@
-"""Small models with adapters, and the comparisons that the tests of this folder share."""
+"""Small models with adapters, which the tests of this folder share."""
 
 import copy
+import zlib
 
 import peft
 import torch
 
 from tests.parallel.training import tiny_llama
+
+EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
 def with_lora(model, trained=True, name="default", **options):
@@ -17,7 +20,7 @@ def with_lora(model, trained=True, name="default", **options):
         model = peft.get_peft_model(model, config, name)
     for key, x in model.named_parameters():
         if trained and name in key.split("."):
-            values = torch.randn(x.shape, generator=torch.Generator().manual_seed(len(key) + len(name)))
+            values = torch.randn(x.shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
             x.detach().copy_(0.1 * values + ("magnitude" in key))
     return model
 
