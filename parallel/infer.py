@@ -19,7 +19,7 @@ from meshwright.parallel.expert_parallel.experts import expert_layout
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.precision import Dtypes, compute_dtypes, input_dtypes
 from meshwright.parallel.strategy import ParallelStyle, ParamStrategy, Strategy, UnitStrategy
-from meshwright.parallel.tensor_parallel.adapters import adapter_layouts, adapter_styles
+from meshwright.parallel.tensor_parallel.adapters import STYLES, StyledModule, adapter_layouts, with_adapter_styles
 from meshwright.parallel.tensor_parallel.plan import biases, default_plan, parallel_styles, users_plan
 from meshwright.parallel.tensor_parallel.projections import projections
 from meshwright.placement.layout import Layout
@@ -73,8 +73,8 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
     adapted = adapter.adapted_layers(model)
     unsharded |= adapter_layouts(adapted, unsharded) | chosen
 
-    styles = dict(parallel_styles(model, layers, unsharded))
-    styles |= dict.fromkeys(experts, "experts")
+    styles = list(parallel_styles(model, layers, unsharded))
+    styles += [(module, "experts") for module in experts]
     model_recomputes = bool(options.recompute) and adapter.can_recompute(model)
     strategy = Strategy(
         mesh=mesh,
@@ -82,7 +82,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         input_layout=input_layout(mesh),
         compute_dtype=options.compute_dtype,
         cast_inputs=options.cast_inputs,
-        styles=_by_name(model, styles | adapter_styles(adapted, styles)),
+        styles=_by_name(model, with_adapter_styles(adapted, styles)),
         sequence_parallel=bool(options.sequence_parallel),
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
         model_recomputes=model_recomputes,
@@ -139,18 +139,18 @@ def infer_changed(
         if isinstance(module, nn.ModuleList | nn.Sequential) and (known := units.keys() & module.children()):
             sibling = next(units[child] for child in module.children() if child in known)
             units |= {child: sibling for child in module.children() if child not in known and is_callable(child)}
-    old_styles = {name: style for name, style in earlier.styles if style != "experts"}
-    styles: dict[nn.Module, ParallelStyle] = dict.fromkeys(experts.values(), "experts")
+    old_styles = {pair for pair in earlier.styles if pair[1] != "experts"}
+    styles: list[StyledModule] = [(module, "experts") for module in experts.values()]
     for name, module in modules.items():
-        if (style := old_styles.get(names.get(module, name))) and unsharded.keys() & module.parameters(recurse=False):
-            styles[module] = style
-    styles |= adapter_styles(adapted, styles)
+        if unsharded.keys() & module.parameters(recurse=False):
+            styles += [(module, style) for style in STYLES if (names.get(module, name), style) in old_styles]
+    changed = replace(earlier, styles=_by_name(model, with_adapter_styles(adapted, styles)))
     units[model] = earlier.units[0]
-    return _with_parameters(replace(earlier, styles=_by_name(model, styles)), model, units, unsharded, dtypes, nested)
+    return _with_parameters(changed, model, units, unsharded, dtypes, nested)
 
 
-def _by_name(model: nn.Module, styles: Mapping[nn.Module, ParallelStyle]) -> tuple[tuple[str, ParallelStyle], ...]:
-    return tuple((name, styles[module]) for name, module in model.named_modules() if module in styles)
+def _by_name(model: nn.Module, styles: Collection[StyledModule]) -> tuple[tuple[str, ParallelStyle], ...]:
+    return tuple((name, x) for name, module in model.named_modules() for x in STYLES if (module, x) in styles)
 
 
 def _empty_units(model: nn.Module, options: WrapperOptions, *, recompute: bool) -> dict[nn.Module, UnitStrategy]:

@@ -5,7 +5,8 @@ gradient is reduced once. In a row-parallel layer, the first matrix is split as 
 is reduced. The other matrix is whole. So an adapter adds no collective of the size of the activations.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import get_args
 
 from torch import Tensor, nn
 
@@ -14,6 +15,11 @@ from meshwright.parallel.strategy import ParallelStyle
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE
 from meshwright.placement.views import reshaped
+
+StyledModule = tuple[nn.Module, ParallelStyle]
+"""A module may have two styles, as `nn.MultiheadAttention` has."""
+
+STYLES: tuple[ParallelStyle, ...] = get_args(ParallelStyle)
 
 
 def adapter_layouts(layers: Sequence[AdaptedLayer], plan: Mapping[Tensor, Layout]) -> dict[Tensor, Layout]:
@@ -30,20 +36,17 @@ def adapter_layouts(layers: Sequence[AdaptedLayer], plan: Mapping[Tensor, Layout
     return found
 
 
-def adapter_styles(
-    layers: Sequence[AdaptedLayer], styles: Mapping[nn.Module, ParallelStyle]
-) -> dict[nn.Module, ParallelStyle]:
-    """Return how the adapters' modules communicate, from the `styles` of the base layers."""
-    found: dict[nn.Module, ParallelStyle] = {}
+def with_adapter_styles(layers: Sequence[AdaptedLayer], styles: Iterable[StyledModule]) -> set[StyledModule]:
+    """Add how the adapters' modules communicate to the `styles` of the base layers."""
+    found = set(styles)
     for layer in layers:
-        if styles.get(layer.base) == "colwise":
-            found[layer.module] = "colwise"
-        elif styles.get(layer.base) == "rowwise":
-            found |= dict.fromkeys(layer.row_parallel, "rowwise")
+        if (layer.base, "colwise") in found:
+            found.add((layer.module, "colwise"))
+        if (layer.base, "rowwise") in found:
+            found.update((module, "rowwise") for module in layer.row_parallel)
         originals = dict(layer.base.named_modules())
         for name, module in (pair for copy in layer.copies for pair in copy.named_modules()):
-            if name in originals and originals[name] in styles:
-                found[module] = styles[originals[name]]
+            found.update([(module, style) for style in STYLES if (originals.get(name), style) in found])
     return found
 
 

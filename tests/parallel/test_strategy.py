@@ -97,3 +97,9 @@ def test_apply_follows_a_strategy_that_treats_units_differently(keeps):
     assert facts == [[(12, 6), (24, 3)], [2, 1], not keeps]
     model(x).square().sum().backward()
     torch.testing.assert_close(found, gradients(model))
+
+
+def test_multihead_attention_is_both_column_and_row_parallel():
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 12))
+    styles = infer(model, mw.Mesh({"tp": 2}), WrapperOptions(), ADAPTER).styles
+    assert [style for name, style in styles if name == "0.self_attn"] == ["colwise", "rowwise"]

@@ -29,6 +29,11 @@ def is_parameter_wrapper(module: object) -> bool:
     return _is(module, "tuners.lora.layer", "ParamWrapper")
 
 
+def is_attention_layer(module: object) -> bool:
+    """Return whether a module adds LoRA to an `nn.MultiheadAttention`."""
+    return _is(module, "tuners.lora.layer", "MultiheadAttention")
+
+
 def is_token_layer(module: object) -> bool:
     """Return whether a module trains some rows of an embedding."""
     return _is(module, "tuners.trainable_tokens.layer", "TrainableTokensLayer")

@@ -25,7 +25,8 @@ def adapted_layers(model: nn.Module) -> Iterator[AdaptedLayer]:
 def _lora(layer: Any) -> AdaptedLayer:
     """An embedding's adapter stays whole. Split, it would need a reduction of its own, as large as the output."""
     base, on_parameter = layer.get_base_layer(), layers.is_parameter_wrapper(layer)
-    weight = layer.get_param() if on_parameter else getattr(base, "weight", None)
+    name = "in_proj_weight" if layers.is_attention_layer(layer) else "weight"
+    weight = getattr(base, layer.parameter_name if on_parameter else name, None)
     down, up = ([x for x in side.values() if isinstance(x, nn.Linear)] for side in (layer.lora_A, layer.lora_B))
     if not (down and isinstance(weight, Tensor)):
         return AdaptedLayer(layer, base)
@@ -34,7 +35,7 @@ def _lora(layer: Any) -> AdaptedLayer:
         dims = [SharedDim(x.weight, 0, weight, 0) for x in down]
         dims += [SharedDim(x.weight, 1, weight, 0, outer=x.in_features // len(weight)) for x in up]
         return AdaptedLayer(layer, base, dims)
-    out_dim = int(layer.fan_in_fan_out)
+    out_dim = int(getattr(layer, "fan_in_fan_out", False))
     per_output = [x for module in (*up, *layer.lora_magnitude_vector.values()) for x in module.parameters()]
     dims = [SharedDim(x.weight, 1, weight, 1 - out_dim) for x in down]
     dims += [SharedDim(x, 0, weight, out_dim) for x in per_output]

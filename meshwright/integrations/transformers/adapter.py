@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import nn
 
+from meshwright.integrations.peft.adapted_weights import adapt_gathered_parameters
 from meshwright.integrations.peft.initial_values import initialize_adapters
 from meshwright.integrations.peft.layers import base_modules
 from meshwright.integrations.peft.new_layers import watch_new_layers
 from meshwright.integrations.peft.splits import adapted_layers
-from meshwright.integrations.peft.target_parameters import adapt_gathered_parameters
 from meshwright.integrations.peft.trainable_tokens import keep_vocabulary_split
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
 from meshwright.integrations.transformers.compile import call_compiled
 from meshwright.integrations.transformers.recompute import enable_recompute
 from meshwright.integrations.transformers.resize import resize_whole_embeddings
-from meshwright.integrations.transformers.save_pretrained import guard_save_pretrained
+from meshwright.integrations.weights.save_pretrained import guard_save_pretrained
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.parallel.model_adapter import AdaptedLayer
 from meshwright.parallel.strategy import Strategy
@@ -86,7 +86,6 @@ class TransformersAdapter:
         resize_whole_embeddings(model)
         if strategy.model_recomputes:
             enable_recompute(model)
-        if strategy.own_batches:
-            watch_new_layers()
-        else:
+        watch_new_layers()
+        if not strategy.own_batches:
             use_distributed_attention(model)

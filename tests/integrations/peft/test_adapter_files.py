@@ -198,3 +198,13 @@ def test_a_hub_name_gives_base_weights_or_an_adapter(tmp_path, monkeypatch):
     mw.load("someone/base", model := small(trained=False))
     mw.load("someone/adapter", model)
     assert_identical(model.state_dict(), trained.state_dict())
+
+
+def test_save_pretrained_names_export_also_if_peft_came_after_wrapping(tmp_path):
+    def program():
+        model = with_lora(mw.parallelize(nn.Sequential(nn.Linear(4, 6)), mw.Mesh({"fsdp": 2})), target_modules=["0"])
+        with pytest.raises(mw.UnsupportedError, match=r"Call mw.export\(path, model\)"):
+            model.save_pretrained(tmp_path)
+
+    mw.simulate(program, 2)
+    assert not list(tmp_path.iterdir())

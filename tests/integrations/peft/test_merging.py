@@ -11,6 +11,7 @@ import meshwright as mw
 from tests.integrations.peft.models import EXPERTS, with_lora
 from tests.integrations.peft.test_training import wrapped
 from tests.parallel.families import assert_same_step, batch_for, build, step
+from tests.parallel.training import gradients, whole
 
 long = pytest.mark.long
 
@@ -25,8 +26,7 @@ def fully_shard(model):
 
 def logits(model, batch):
     with torch.no_grad():
-        found = model(batch["input_ids"]).logits
-    return found.full() if isinstance(found, mw.DistTensor) else found
+        return whole(model(batch["input_ids"]).logits)
 
 
 @pytest.mark.parametrize(
@@ -80,3 +80,27 @@ def test_base_weights_are_not_loaded_under_a_merged_adapter(tmp_path):
     (model := with_lora(base)).merge_adapter()
     with pytest.raises(mw.CheckpointError, match="unmerge_adapter"):
         mw.load(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("order", "wrap"),
+    [
+        ("after", parallelize),
+        pytest.param("before", fully_shard, marks=long),
+        pytest.param("before", parallelize, marks=long),
+    ],
+)
+def test_multihead_attention_trains_and_merges(order, wrap):
+    base = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(8, 2, 12, dropout=0.0, batch_first=True)).double()
+    x, weights = torch.randn(2, 3, 5, 8).double()
+
+    def program(wrap):
+        model = wrapped(base, order, {"target_modules": ["self_attn"]}, wrap)
+        (model(x) * weights).sum().backward()
+        found = [gradients(model)]
+        for change in (model.merge_adapter, model.unmerge_adapter):
+            change()
+            found.append(whole(model(x)))
+        return found, whole(model.merge_and_unload()(x))
+
+    assert_same_step(mw.simulate(program, 4, wrap)[0], program(lambda model: model))
