@@ -91,16 +91,27 @@ def test_base_weights_are_not_loaded_under_a_merged_adapter(tmp_path):
     ],
 )
 def test_multihead_attention_trains_and_merges(order, wrap):
+    """The oracle is plain torch. peft's own gradient is off, since it changes a weight that backward needs."""
     base = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(8, 2, 12, dropout=0.0, batch_first=True)).double()
     x, weights = torch.randn(2, 3, 5, 8).double()
 
-    def program(wrap):
-        model = wrapped(base, order, {"target_modules": ["self_attn"]}, wrap)
+    lora = {"target_modules": ["self_attn"]}
+
+    def program():
+        model = wrapped(base, order, lora, wrap)
         (model(x) * weights).sum().backward()
-        found = [gradients(model)]
+        grads, outputs = gradients(model), []
         for change in (model.merge_adapter, model.unmerge_adapter):
             change()
-            found.append(whole(model(x)))
-        return found, whole(model.merge_and_unload()(x))
+            outputs.append(whole(model(x)))
+        return [grad for name, grad in grads.items() if "lora_" in name], [*outputs, whole(model.merge_and_unload()(x))]
 
-    assert_same_step(mw.simulate(program, 4, wrap)[0], program(lambda model: model))
+    factors = [p for name, p in with_lora(copy.deepcopy(base), **lora).named_parameters() if "lora_" in name]
+    (out_a, out_b, in_a, in_b), attention = factors, base[0].self_attn
+    adapted = {
+        "0.self_attn.in_proj_weight": attention.in_proj_weight + 3 * in_b @ in_a,
+        "0.self_attn.out_proj.weight": attention.out_proj.weight + 3 * out_b @ out_a,
+    }
+    out = torch.func.functional_call(base, adapted, x)
+    expected = list(torch.autograd.grad((out * weights).sum(), factors)), [out] * 3
+    assert_same_step(mw.simulate(program, 4)[0], expected)
