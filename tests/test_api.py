@@ -15,7 +15,7 @@ from meshwright.attention.backends import registry
 from tests.pages import ROOT
 
 MODULES = ["meshwright", "meshwright.attention", "meshwright.attention.testing", "meshwright.strategies"]
-MODULES += ["meshwright.integrations.lightning"]
+MODULES += ["meshwright.integrations.lightning", "meshwright.integrations.transformers"]
 
 
 def rows(heading):

@@ -1,13 +1,10 @@
 """Joins the ranks' shares of a batch into what the `collate_fn` would have made of all their examples."""
 
-import io
-import pickle
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,12 +12,11 @@ from meshwright.comm.agreement import all_values, raise_if_different
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.world import communicator
 from meshwright.integrations.loading.collation import Arrangement, Concatenated, Constant, Listed, arrangements
+from meshwright.integrations.loading.exchange import exchange, first_ranks_of_shares
 from meshwright.integrations.loading.split import Share, ShareCollator
 from meshwright.parallel.containers import Path, replaced, tensors_and_rest, with_parts
-from meshwright.parallel.data import data_axes, join_shares
-from meshwright.placement.layout import Layout
+from meshwright.parallel.data import join_shares
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor.convert import from_local
 
 
 class JoinedLoader:
@@ -34,9 +30,7 @@ class JoinedLoader:
 
     def __init__(self, loader: Any, mesh: Mesh, device: torch.device) -> None:
         self.loader, self.mesh, self.device = loader, mesh, device
-        axes = data_axes(mesh)
-        self._senders = sorted({mesh.index(axes, rank): rank for rank in reversed(mesh.ranks)}.items())
-        """Each share's index comes with the first of the ranks that load it."""
+        self._senders = first_ranks_of_shares(mesh)
         self._arrangements: dict[Path, Arrangement | None] = {}
         self._batches = 0
 
@@ -51,7 +45,11 @@ class JoinedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self.loader:
-            yield self._join(batch) if isinstance(batch, Share) else self._on_device(batch)
+            yield self.finish(self._join(batch) if isinstance(batch, Share) else self._on_device(batch))
+
+    def finish(self, batch: Any) -> Any:
+        """A subclass may change each whole batch here."""
+        return batch
 
     def _join(self, share: Share) -> Any:
         parts = tensors_and_rest(share.batch)
@@ -63,7 +61,7 @@ class JoinedLoader:
             "which examples form the next batch",
             "Give every rank the one-process loader: the same data and seed, and no DistributedSampler.",
         )
-        seed, shares = found[self.mesh.ranks[0]][1], [found[rank][2] for _, rank in self._senders]
+        seed, shares = found[self.mesh.ranks[0]][1], [found[rank][2] for rank in self._senders]
         if all(any(isinstance(fact, list) for fact in facts.values()) for facts in shares):  # All have tensors.
             self._batches += 1
             # Two shares can fit an arrangement by chance, so the trial is repeated, ever more rarely.
@@ -71,12 +69,12 @@ class JoinedLoader:
                 self._find_arrangements(share)
             if self._can_join(shares):
                 return self._join_collated(share, parts, shares)
-        examples = self._exchange(share.examples, range(len(shares)))
+        examples = exchange(share.examples, self.mesh)
         return self._on_device(self.loader.collate_fn.collate(list(chain(*examples)), seed))
 
     def _find_arrangements(self, share: Share) -> None:
         had_failed = None in self._arrangements.values()
-        examples = self._exchange(share.examples, range(2))
+        examples = exchange(share.examples, self.mesh, {0, 1})
         self._arrangements = arrangements(self.loader.collate_fn.collate, examples[0], examples[-1])
         failed = ["batch" + "".join(f"[{key!r}]" for key in path) for path, x in self._arrangements.items() if not x]
         if failed and not had_failed and communicator().rank == self.mesh.ranks[0]:
@@ -113,7 +111,7 @@ class JoinedLoader:
         widest = [max(sizes) for sizes in zip(*widths, strict=True)]
         if any(sizes != widest for sizes in widths):
             # Only the collate function knows how to pad. It does so when it also gets the longest examples.
-            longest = list(chain(*self._exchange(share.examples, _covering(widths, widest))))
+            longest = list(chain(*exchange(share.examples, self.mesh, _covering(widths, widest))))
             collator = self.loader.collate_fn
             if widths[collator.index] != widest:
                 padded = tensors_and_rest(collator.collate(share.examples + longest, share.seed + 1 + collator.index))
@@ -122,20 +120,9 @@ class JoinedLoader:
         whole = {path: self._on_device(x) for path, x in parts.items() if path not in rows}
         whole |= {path: x.from_rows(joined[str(path)]) for path, x in concatenated.items()}
         if lists := [path for path, x in self._arrangements.items() if isinstance(x, Listed)]:
-            entries = self._exchange([parts[path] for path in lists], range(len(shares)))
+            entries = exchange([parts[path] for path in lists], self.mesh)
             whole |= {path: type(parts[path])(chain(*(x[i] for x in entries))) for i, path in enumerate(lists)}
         return with_parts(share.batch, whole)
-
-    def _exchange(self, value: Any, shares: Collection[int]) -> list[Any]:
-        """Return on all ranks the values of these shares, in their order."""
-        senders, file = [(i, rank) for i, rank in self._senders if i in shares], io.BytesIO()
-        if communicator().rank in dict(senders).values():
-            _Pickler(file).dump((self.loader.collate_fn.index, value))
-        own = torch.from_numpy(np.frombuffer(file.getbuffer(), np.uint8))
-        layout = Layout(Mesh({"ranks": self.mesh.size}, self.mesh.ranks), "ranks")
-        received = io.BytesIO(from_local(own, layout).full().numpy().data)
-        values = dict(pickle.load(received) for _ in senders)
-        return [values[i] for i, _ in senders]
 
     def _on_device(self, value: Any) -> Any:
         return replaced(value, lambda x: x.to(self.device, non_blocking=True))
@@ -155,9 +142,3 @@ def _covering(widths: list[list[int]], widest: list[int]) -> set[int]:
         if all(widths[share][place] < size for share in chosen):
             chosen.add(next(share for share, sizes in enumerate(widths) if sizes[place] == size))
     return chosen
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """An example may be a view of the whole dataset, all of which pickle would store."""
-        return value.detach().clone().__reduce_ex__(4) if type(value) is Tensor else NotImplemented

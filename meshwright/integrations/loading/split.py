@@ -84,7 +84,7 @@ class ShareCollator:
         own = list(whole[len(whole) * self.index // self.count : len(whole) * (self.index + 1) // self.count])
         if not own:
             return Share([], None, checksum, seed)
-        with _seeded(seed + 1 + self.index):
+        with seeded(seed + 1 + self.index):
             if not is_stream:
                 fetch = getattr(self.dataset, "__getitems__", None)
                 own = fetch(own) if fetch else [self.dataset[i] for i in own]
@@ -92,7 +92,7 @@ class ShareCollator:
 
     def collate(self, examples: Sequence[Any], seed: int) -> Any:
         """Run the user's `collate_fn`, with random numbers that follow from `seed`."""
-        with _seeded(seed):
+        with seeded(seed):
             return self._collate(examples)
 
     def _collate(self, examples: Sequence[Any]) -> Any:
@@ -101,7 +101,7 @@ class ShareCollator:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Seed the host's generators for a while. Shares draw different amounts, and all ranks must keep one state."""
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()
     torch.default_generator.manual_seed(seed % 2**32)

@@ -103,8 +103,8 @@ def _extend_lookups() -> None:
         own = find_mask(self, key)
         return partial(_mask, own, key == "eager") if _running.configs and key in _NAMES else own
 
-    AttentionInterface.get_interface = get_interface  # type: ignore[method-assign]
-    AttentionMaskInterface.__getitem__ = get_mask  # type: ignore[method-assign]
+    AttentionInterface.get_interface = get_interface
+    AttentionMaskInterface.__getitem__ = get_mask
 
 
 def _mask(own: Callable[..., Any], eager: bool, *args: Any, **given: Any) -> Any:

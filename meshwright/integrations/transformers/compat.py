@@ -77,3 +77,51 @@ def reported_keys(model: Any, missing: list[str], extra: list[str]) -> tuple[set
 def unsaved_keys(model: Any) -> set[str]:
     """Return the keys that `save_pretrained` leaves out. Nothing public lists them."""
     return set(model._keys_to_ignore_on_save or ())
+
+
+def set_up_devices_again(arguments: Any) -> None:
+    """Make `TrainingArguments` choose its device and join the other processes anew. It caches that choice."""
+    del arguments._setup_devices
+    _ = arguments._setup_devices
+
+
+class TrainerOverrides:
+    """A base class before `Trainer`, which has no public way to place, store or restore a model in another manner."""
+
+    _mesh_checkpoints: Any
+    """This is the trainer's `TrainerCheckpoints`."""
+    accelerator: Any
+    args: Any
+
+    def __init_subclass__(cls) -> None:
+        trainer = sys.modules["transformers.trainer"].Trainer
+        own = (name for name, x in vars(TrainerOverrides).items() if inspect.isfunction(x))
+        if missing := [name for name in own if not hasattr(trainer, name)]:
+            raise ImportError(f"on_mesh does not support this release of transformers: Trainer has no {missing[0]}.")
+
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
+        self.accelerator.shard(model)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if state_dict is None:
+            self._mesh_checkpoints.save_model(output_dir or self.args.output_dir)
+        else:
+            super()._save(output_dir, state_dict)  # type: ignore[misc]
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._mesh_checkpoints.save_optimizer(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self.args.should_save:  # All ranks have one state, and would write it to one file.
+            super()._save_rng_state(output_dir)  # type: ignore[misc]
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
+        self._mesh_checkpoints.load_model(resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        self._mesh_checkpoints.load_best_model()
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            load_unsharded = super()._load_optimizer_and_scheduler  # type: ignore[misc]
+            self._mesh_checkpoints.load_optimizer(checkpoint, load_unsharded)

@@ -1,0 +1,123 @@
+"""The two classes between which `on_mesh` puts a trainer's own: (BeforeSubclasses, ..., AfterSubclasses, Trainer).
+
+So what a subclass overrides, such as `_save` or `get_train_dataloader`, still runs.
+"""
+
+import copy
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from accelerate import skip_first_batches
+from torch import nn
+from transformers import Trainer, TrainingArguments
+
+from meshwright.base.errors import UnsupportedError
+from meshwright.comm.agreement import all_values
+from meshwright.integrations.loading import JoinedLoader
+from meshwright.integrations.trainer.accelerator import MeshAccelerator, as_one_process, plain
+from meshwright.integrations.trainer.arguments import join_processes, make_one_process
+from meshwright.integrations.trainer.checkpoints import TrainerCheckpoints
+from meshwright.integrations.transformers.compat import TrainerOverrides
+from meshwright.parallel.contexts import defer_reduction
+from meshwright.parallel.data import data_axes
+from meshwright.parallel.wrapped_model import wrapped_models
+from meshwright.placement.mesh import Mesh
+from meshwright.wrappers import parallelize
+
+
+class BeforeSubclasses:
+    """Encloses the methods that subclasses may replace whole."""
+
+    _mesh: Mesh
+    accelerator: Any
+    model: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def own(value: Any) -> Any:
+            if isinstance(value, TrainingArguments):
+                value = copy.copy(value)
+                join_processes(value, self._mesh)  # TRL asks for the rank before it calls Trainer's.
+            return value
+
+        self._deferred = ExitStack()
+        """This holds `defer_reduction` open from one micro-batch to the next."""
+        super().__init__(*map(own, args), **{name: own(value) for name, value in kwargs.items()})
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            output = super().train(*args, **kwargs)  # type: ignore[misc]
+        except BaseException as error:
+            self._deferred.__exit__(type(error), error, error.__traceback__)
+            raise
+        self._deferred.close()
+        _barrier(self._mesh)  # Only now has the first rank written or removed its last files.
+        return output
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        mesh = self._mesh
+        with self._deferred as stack, as_one_process():
+            # Where no rank has only a part of a gradient, summing them first costs no more than one copy.
+            if not self.accelerator.sync_gradients and data_axes(mesh) == ["dp"] and "cp" not in mesh.axes:
+                stack.enter_context(defer_reduction(self.model))
+            loss = plain(super().training_step(*args, **kwargs))  # type: ignore[misc]
+            if not self.accelerator.sync_gradients:
+                self._deferred = stack.pop_all()
+        return loss
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with as_one_process():
+            return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
+
+
+class AfterSubclasses(TrainerOverrides, Trainer):  # type: ignore[misc]
+    """Replaces what `Trainer` itself does to place, load and store things."""
+
+    _mesh: Mesh
+    _mesh_options: dict[str, Any]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._mesh_checkpoints = TrainerCheckpoints(self)
+        super().__init__(*args, **kwargs)
+        self.accelerator.shard(self.model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        make_one_process(self.args, self._mesh)
+        super().create_accelerator_and_postprocess()
+        MeshAccelerator.convert(self.accelerator, self._mesh, self._shard)
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+
+    def _shard(self, model: nn.Module) -> bool:
+        """Parallelize a model unless its user has, and move its shards to this rank's device."""
+        mesh, device = self._mesh, self.accelerator.device
+        wrapped = [x.strategy for x in wrapped_models(model)]
+        if other := next((x for x in wrapped if x.own_batches or x.mesh != mesh), None):
+            raise UnsupportedError(
+                f"on_mesh needs a plain model, or one that mw.parallelize has wrapped on {mesh}. This one is "
+                f"{'under fully_shard' if other.own_batches else f'on {other.mesh}'}."
+            )
+        if getattr(model, "is_quantized", False):
+            raise UnsupportedError("on_mesh cannot shard a quantized model. Load it without quantization_config.")
+        if not wrapped:
+            options = {"compile": self.accelerator.compile_options} | self._mesh_options
+            parallelize(model, mesh, device=device, **options)
+        model.to(device)
+        return True
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if not isinstance(dataloader, JoinedLoader):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        resumed = copy.copy(dataloader)
+        resumed.loader = skip_first_batches(dataloader.loader, num_batches)
+        return resumed
+
+    def store_flos(self) -> None:
+        # A stock trainer waits for all ranks here. Others list the checkpoints next, while the first may remove some.
+        _barrier(self._mesh)
+        super().store_flos()
+
+
+def _barrier(mesh: Mesh) -> None:
+    all_values(None, mesh.ranks, "waiting for the first rank's files")

@@ -1,0 +1,1 @@
+"""What TRL's trainers need on a mesh, beyond what `Trainer` does."""

@@ -1,0 +1,81 @@
+"""The classes that `on_mesh` adds to those of TRL's trainers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import datasets
+import torch
+from accelerate import PartialState
+from torch import nn
+from trl import DPOTrainer, GRPOTrainer
+
+from meshwright.comm.fingerprint import digest
+from meshwright.integrations.loading.exchange import exchange
+from meshwright.integrations.loading.split import seeded
+from meshwright.integrations.trainer.accelerator import as_one_process, plain
+from meshwright.integrations.trainer.mixins import AfterSubclasses
+from meshwright.integrations.trainer.trl import compat
+from meshwright.integrations.trainer.trl.fused_head import use_local_tokens
+from meshwright.parallel.data import batch_share
+from meshwright.placement.mesh import Mesh
+
+
+def mixins_for(trainer_class: type) -> list[type]:
+    particular = {DPOTrainer: OwnCacheFiles, GRPOTrainer: RewardsByShare}
+    return [*(mixin for base, mixin in particular.items() if issubclass(trainer_class, base)), WithFusedHead]
+
+
+class WithFusedHead(AfterSubclasses):
+    def _shard(self, model: nn.Module) -> bool:
+        # A reward model gets only this rank's completions, as a reward function does.
+        if any(model is function for function in getattr(self, "reward_funcs", ())):
+            return False
+        super()._shard(model)
+        use_local_tokens(model)
+        return True
+
+
+class OwnCacheFiles(compat.DPOOverrides):
+    def _mesh_precompute(self, precompute: Callable[[], Any], dataset: Any) -> Any:
+        """A dataset without files is cached in a folder that each process has to itself, so each must write."""
+        if datasets.is_caching_enabled() and getattr(dataset, "cache_files", None):
+            return precompute()
+        state = PartialState()
+        rank, state.process_index = state.process_index, 0
+        try:
+            return precompute()
+        finally:
+            state.process_index = rank
+
+
+class RewardsByShare(compat.GRPOOverrides):
+    """All ranks have all prompts and completions, as in stock GRPO's logs. Each scores only those of its share."""
+
+    _mesh: Mesh
+    environments: list[Any] | None
+
+    def _mesh_generate(self, generate_and_score: Callable[[], Any]) -> Any:
+        with as_one_process():
+            return plain(generate_and_score())  # Its rows are about to be shuffled.
+
+    def _mesh_score(self, score: Callable[..., torch.Tensor], columns: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        mesh, logs = self._mesh, compat.reward_logs(self)
+        (index, count), rows = batch_share(mesh), len([*columns, *named.values()][0])
+        own = slice(rows * index // count, rows * (index + 1) // count)
+        earlier, environments = [dict(log) for log in logs], self.environments
+        for log in logs:
+            log.clear()
+        self.environments = environments and environments[own]
+        try:
+            with as_one_process(), seeded(int(digest([torch.get_rng_state()]), 16) + index):
+                columns, named = tuple(x[own] for x in columns), {name: x[own] for name, x in named.items()}
+                rewards = [score(*columns, **named).cpu()] if own.start < own.stop else []
+        finally:
+            self.environments = environments
+        found = exchange((rewards, [dict(log) for log in logs]), mesh)
+        for place, log in enumerate(logs):
+            log.clear()
+            for part in (earlier[place], *(share_logs[place] for _, share_logs in found)):
+                for name, values in part.items():
+                    log[name] += values
+        return torch.cat([x for share_rewards, _ in found for x in share_rewards]).to(self.accelerator.device)

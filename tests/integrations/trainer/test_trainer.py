@@ -1,0 +1,167 @@
+"""`on_mesh(Trainer)` on four real processes gives what the stock trainer gives in one."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer
+
+import meshwright as mw
+from meshwright.integrations.transformers import on_mesh
+from tests.integrations.trainer import runs
+from tests.integrations.trainer.runs import Run, compare, language_trainer, trained
+
+slow, long = pytest.mark.slow, pytest.mark.long
+
+
+def accuracy(prediction):
+    known = prediction.label_ids != -100
+    return {"accuracy": (prediction.predictions == prediction.label_ids)[known].mean(), "rows": len(known)}
+
+
+def language_model(run, args):
+    given = {"compute_metrics": accuracy, "preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
+    args = {"gradient_accumulation_steps": 2, "max_grad_norm": 1.0, "eval_strategy": "epoch"} | args
+    model = runs.mixture(output_router_logits=True) if args.pop("experts", False) else None
+    trainer = language_trainer(run, model, given=None if model else given, include_num_input_tokens_seen="all", **args)
+    result = trained(trainer) | {"own reads": list(trainer.train_dataset.read)}
+    if model is None:
+        trainer.preprocess_logits_for_metrics = trainer.compute_metrics = None
+        output = trainer.predict(runs.Recorded(9, seed=2))
+        result |= {"logits": output.predictions, "labels": output.label_ids, "loss": output.metrics["test_loss"]}
+    return result
+
+
+@slow
+@pytest.mark.parametrize(
+    "axes, args",
+    [
+        ({"dp": 4}, {"num_train_epochs": 2, "use_cpu": False, "dataloader_pin_memory": False}),
+        ({"fsdp": 2, "tp": 2}, {"activation_checkpointing": True, "train_sampling_strategy": "group_by_length"}),
+        ({"ep": 2, "cp": 2}, {"experts": True}),
+        pytest.param({"fsdp": 4}, {"label_smoothing_factor": 0.1}, marks=long),
+        pytest.param({"tp": 2, "cp": 2}, {"max_steps": 3}, marks=long),
+        pytest.param({"dp": 2, "fsdp": 2}, {"torch_compile_backend": "aot_eager"}, marks=long),
+        pytest.param({"fsdp": 2, "cp": 2}, {"average_tokens_across_devices": False}, marks=long),
+    ],
+    ids=str,
+)
+def test_training_evaluation_and_prediction(four_processes, tmp_path, axes, args):
+    own = compare(four_processes, tmp_path, axes, language_model, args)
+    if not args.keys() & {"train_sampling_strategy", "max_steps"}:
+        readers = 4 // runs.shares_of(axes) * args.get("num_train_epochs", 1)
+        assert sorted(i for rank in own for i in rank["own reads"]) == sorted([*range(19)] * readers)
+
+
+def in_bfloat16(run):
+    trainer, seen = language_trainer(run, count=8, bf16=True), set()
+    trainer.model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: seen.add(output.dtype))
+    result = trained(trainer)
+    assert seen == {torch.bfloat16}
+    return result
+
+
+@slow
+def test_bf16_differs_by_no_more_than_its_rounding(four_processes, tmp_path):
+    compare(four_processes, tmp_path, {"fsdp": 2, "tp": 2}, in_bfloat16, tolerance=3e-2)
+
+
+class Contrastive(Trainer):
+    """Its loss compares all rows of a batch, and it stores a file of its own."""
+
+    def __init__(self, *args, temperature, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.temperature = temperature
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        features = model(inputs["x"])
+        scores = features @ inputs["labels"].T / self.temperature
+        loss = nn.functional.cross_entropy(scores, torch.arange(len(scores)))
+        self.log({"spread": self.accelerator.gather(features.detach()).std().item()})
+        return (loss, {"features": features}) if return_outputs else loss
+
+
+class Pairs(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        rows = torch.randn(21, 2, 5, generator=torch.Generator().manual_seed(0))
+        return ({"x": x, "labels": y} for x, y in rows)
+
+
+def own_subclass(run, workers):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 12), nn.BatchNorm1d(12), nn.GELU(), nn.Linear(12, 5))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    args = run.args(max_steps=4, remove_unused_columns=False, dataloader_num_workers=workers)
+    trainer = run.trainer(Contrastive)(model, args, train_dataset=Pairs(), optimizers=(optimizer, None), temperature=2)
+    assert type(trainer).__name__ == "Contrastive" and args.per_device_train_batch_size == (2 if run.axes else 8)
+    return trained(trainer) | {"mean": runs.whole(model[1].running_mean)}
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=long)])
+def test_a_subclass_whose_loss_mixes_rows_on_a_stream_with_its_own_optimizer(four_processes, tmp_path, workers):
+    compare(four_processes, tmp_path, {"dp": 2, "fsdp": 2}, own_subclass, workers)
+
+
+def translation(run):
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 18, "num_layers": 1, "num_heads": 4, "vocab_size": len(runs.WORDS)}
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    )
+    data = [{"input_ids": x, "labels": y} for x, y in zip(runs.token_lists(11), runs.token_lists(11, 1), strict=True)]
+    trainer = run.trainer(Seq2SeqTrainer)(
+        model=model,
+        args=run.args(Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=5),
+        train_dataset=data,
+        processing_class=runs.tokenizer(),
+        data_collator=transformers.DataCollatorForSeq2Seq(runs.tokenizer(), model),
+    )
+    result, output = trained(trainer), trainer.predict(data[:7])
+    return result | {"tokens": output.predictions, "labels": output.label_ids, "loss": output.metrics["test_loss"]}
+
+
+@slow
+def test_seq2seq_with_generation(four_processes, tmp_path):
+    compare(four_processes, tmp_path, {"fsdp": 2, "tp": 2}, translation)
+
+
+ONE = mw.Mesh({"fsdp": 1})
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [("fsdp", True), ("deepspeed", "zero.json"), ("auto_find_batch_size", True), ("use_liger_kernel", True)],
+)
+def test_an_argument_that_conflicts_is_named(tmp_path, name, value):
+    args = Run(tmp_path, None, 1).args()
+    setattr(args, name, value)  # Without DeepSpeed, the constructor would refuse first.
+    with pytest.raises(mw.UnsupportedError, match=f"{name} conflicts with on_mesh"):
+        on_mesh(Trainer, ONE)(model=runs.llama(), args=args)
+
+
+def test_wrong_classes_meshes_models_and_options(tmp_path):
+    args = Run(tmp_path, None, 1).args()
+    with pytest.raises(TypeError, match="class Trainer or a subclass"):
+        on_mesh(Trainer(runs.llama(), args), ONE)
+    with pytest.raises(TypeError, match="on a mesh already"):
+        on_mesh(on_mesh(Trainer, ONE), ONE)
+    with pytest.raises(TypeError, match=r"no option 'recompte'. It takes .*recompute"):
+        on_mesh(Trainer, ONE, recompte=True)
+    with pytest.raises(mw.LayoutError, match=r"has 2 ranks, and the trainer finds 1. Start it with torchrun"):
+        on_mesh(Trainer, mw.Mesh({"fsdp": 2}))(runs.llama(), args)
+    with pytest.raises(mw.UnsupportedError, match="under fully_shard"):
+        on_mesh(Trainer, ONE)(mw.fully_shard(runs.llama(), ONE), args)
+
+
+@slow
+def test_without_accelerate_the_error_names_the_extra():
+    program = (
+        "import sys; sys.modules['accelerate'] = None\n"
+        "from meshwright.integrations.transformers import on_mesh\n"
+        "on_mesh(object, None)"
+    )
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    assert 'pip install "meshwright[trainer]"' in ended.stderr
