@@ -44,6 +44,9 @@ shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias
 # `model.to()` asks this of a parameter and its converted copy; it reads no values.
 has_compatible_type = torch._has_compatible_shallow_copy_type
 
+# A compiled graph calls this in place of `F.pad`, so an override of that must catch both.
+native_pad = torch._C._nn.pad
+
 
 @dataclass(frozen=True, slots=True)
 class Argument:

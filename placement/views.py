@@ -1,7 +1,7 @@
 """Finds the layout of a view, such that every rank keeps exactly the elements that it has."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from math import prod
@@ -10,6 +10,7 @@ from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Factor, Partition, Split, partition_with, partition_with_runs
 from meshwright.placement.region import shift, union
+from meshwright.placement.runs import Numbers, Runs
 
 _Sized = tuple[int, tuple[Split, ...]]
 """This is a factor whose size is known, with its splits."""
@@ -91,6 +92,31 @@ def concatenated(parts: Sequence[tuple[Partition, int]], mesh: Mesh) -> Partitio
         for (partition, size), start in zip(parts, starts, strict=False)
     ]
     return partition_with(list(map(union, zip(*moved, strict=True))), parts[0][0].axes, mesh)
+
+
+def resized(
+    partition: Partition, size: int, new_size: int, move: Callable[[Numbers], Numbers], mesh: Mesh
+) -> Partition:
+    """Return the partition of another length in which the ranks follow each other as they do here.
+
+    `move` says where the edges between their runs go. It must keep their order.
+    """
+    if not (partition and size):
+        return Partition.chunks(partition.axes)
+    runs = partition.runs(size, mesh)
+    starts = move(runs.edges[:-1]).clip(0, new_size)
+    starts[0] = 0
+    if new_size == size and (starts == runs.edges[:-1]).all():
+        return partition
+    return partition_with_runs(Runs.of(starts, runs.shards, new_size, runs.count), partition.axes, mesh)
+
+
+def flipped(partition: Partition, size: int, mesh: Mesh) -> Partition:
+    """Return the partition of a reversed dim in which each element stays on its rank."""
+    if not partition:
+        return partition
+    runs = partition.runs(size, mesh)
+    return partition_with_runs(Runs(size - runs.edges[::-1], runs.shards[::-1], runs.count), partition.axes, mesh)
 
 
 def coarsened(partition: Partition, size: int, block: int, mesh: Mesh) -> Partition | None:

@@ -14,7 +14,7 @@ from meshwright.placement.partition import WHOLE, Partition
 from meshwright.reshard.planner.search import plan_for
 from meshwright.reshard.reduce_ops import pad
 from meshwright.tensor.dispatch.call import Kernel, OpCall, Operand, OpStrategy, tensors_in
-from meshwright.tensor.dispatch.signature import Labels, Signature
+from meshwright.tensor.dispatch.signature import Derived, Labels, Signature
 from meshwright.tensor.spec import spec_for
 
 _Splits = dict[str | int, Partition]
@@ -29,7 +29,7 @@ def propagate(call: OpCall, signature: Signature) -> OpStrategy:
     candidates = list(_candidates(call, signature))
     best = next((c for c in candidates if c.inputs == current), None) or min(candidates, key=lambda c: _cost(call, c))
     kernel = signature.kernel(call, best) if signature.kernel else None
-    return replace(best, kernel=_unless_idle(call, best, kernel, signature.reduction))
+    return replace(best, kernel=kernel if signature.has_halo else _unless_idle(call, best, kernel, signature.reduction))
 
 
 def sized(position: int) -> Callable[[OpCall, OpStrategy], Kernel]:
@@ -119,7 +119,8 @@ def _merge_splits(order: Sequence[tuple[Operand, Labels]]) -> _Splits:
     splits: _Splits = {}
     taken: set[str] = set()
     for operand, labels in order:
-        for label, partition in zip(labels, operand.partitions, strict=True):
+        for given, own in zip(labels, operand.partitions, strict=True):
+            label, partition = (given.source, given.to_source(own)) if isinstance(given, Derived) else (given, own)
             if label is not None and partition and label not in splits and taken.isdisjoint(partition.axes):
                 splits[label] = partition
                 taken.update(partition.axes)
@@ -149,12 +150,17 @@ def _keeps_partials(source: torch.dtype, target: torch.dtype) -> bool:
 def _strategy(
     call: OpCall, signature: Signature, splits: _Splits, slots: set[int], partials: dict[str, str]
 ) -> OpStrategy:
+    def partition(label: str | int | Derived | None) -> Partition:
+        if isinstance(label, Derived):
+            return label.from_source(partition(label.source))
+        return WHOLE if label is None else splits.get(label, WHOLE)
+
     def layout(labels: Labels, reductions: dict[str, str]) -> Layout:
-        partitions = (WHOLE if label is None else splits.get(label, WHOLE) for label in labels)
-        return Layout.of(call.mesh, partitions, reductions.items())
+        return Layout.of(call.mesh, map(partition, labels), reductions.items())
 
     def reduced(labels: Labels) -> dict[str, str]:
-        return {axis: signature.reduction for label in splits if label not in labels for axis in splits[label].axes}
+        kept = [label.source if isinstance(label, Derived) else label for label in labels]
+        return {axis: signature.reduction for label in splits if label not in kept for axis in splits[label].axes}
 
     inputs = zip(call.operands, signature.inputs, strict=True)
     return OpStrategy(

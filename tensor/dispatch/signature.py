@@ -10,9 +10,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from meshwright.base.errors import LayoutError
+from meshwright.placement.partition import WHOLE, Partition
 from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy
 
-Labels = Sequence[str | int | None]
+
+@dataclass(frozen=True, slots=True)
+class Derived:
+    """Labels a dim that is split as the dims labelled `source` are, but has another length.
+
+    The channels of a grouped convolution follow its groups in this way, and its result's rows follow its input's.
+    """
+
+    source: str | int
+    from_source: Callable[[Partition], Partition]
+    to_source: Callable[[Partition], Partition] = lambda _: WHOLE
+    """By default, how an operand splits this dim has no say in how the source is split."""
+
+
+Labels = Sequence[str | int | Derived | None]
 """There is one label for each dim. It is None if the dim must be whole."""
 
 LinearIn = Sequence[int | tuple[int, ...]]
@@ -32,6 +47,8 @@ class Signature:
     reduction: str = "sum"
     kernel: Callable[[OpCall, OpStrategy], Kernel | None] | None = None
     """It makes the kernel for the chosen layouts, for an operator whose arguments hold global sizes or indices."""
+    has_halo: bool = False
+    """Whether the kernel may exchange a halo. It then runs on ranks with empty shards too."""
 
 
 def parse_signature(notation: str) -> tuple[list[list[str]], list[list[str]]]:

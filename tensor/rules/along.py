@@ -12,7 +12,7 @@ from meshwright.tensor.dispatch.signature import Signature, aligned, whole_in
 
 aten = torch.ops.aten
 
-_LINEAR = (aten.cumsum.default, aten.flip.default, aten.roll.default)
+_LINEAR = (aten.cumsum.default, aten.roll.default)
 
 
 @rule_for(
@@ -54,15 +54,12 @@ def _repeat(call: OpCall) -> Signature:
 for _triangle in (aten.tril, aten.tril_, aten.triu, aten.triu_):
     rule(_triangle.default, "... _ _ -> ... _ _", linear_in=(0,))
 
-_ON_IMAGES = re.compile(
-    r"aten::_?((adaptive_)?(avg|max)_pool|(reflection|replication)_pad|upsample_[a-z_]+)(?P<dims>[123])d"
-    r"(_aa)?(_with_indices)?(_backward)?"
-)
+_ON_IMAGES = re.compile(r"aten::_?(adaptive_(avg|max)_pool|upsample_[a-z_]+)(?P<dims>[123])d(_aa)?(_backward)?")
 
 
 @rule_for(lambda op: bool(_ON_IMAGES.fullmatch(op.name())) and not is_composite(op))
 def _on_images(call: OpCall) -> Signature:
-    """Pooling, padding and resizing work on the last dims, for each image and channel alone."""
+    """Adaptive pooling and resizing work on the last dims, for each image and channel alone."""
     match = _ON_IMAGES.fullmatch(call.op.name())
     assert match
     labels = whole_in(range(-int(match["dims"]), 0), len(call.shape))

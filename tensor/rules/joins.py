@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from meshwright.base.torch_compat import Operator
 from meshwright.placement.partition import Partition
 from meshwright.placement.views import concatenated, padded
-from meshwright.tensor.dispatch.call import OpCall, OpStrategy
-from meshwright.tensor.dispatch.registry import rule_for
+from meshwright.tensor.dispatch.call import OpCall, OpStrategy, splits
+from meshwright.tensor.dispatch.registry import decomposition_for, rule_for
 from meshwright.tensor.dispatch.signature import Signature
 from meshwright.tensor.rules.views import with_dim
 
@@ -39,12 +40,29 @@ def _cat(call: OpCall) -> Signature | OpStrategy:
     return OpStrategy(inputs, [base.with_partition(dim, result)])
 
 
+def padded_dims(amounts: Sequence[int], ndim: int) -> list[tuple[int, int, int]]:
+    """Return each dim that torch's list of paddings names, last dim first, with the amounts before and after it."""
+    return [(ndim - 1 - i, amounts[2 * i], amounts[2 * i + 1]) for i in range(len(amounts) // 2)]
+
+
+@decomposition_for(aten.constant_pad_nd.default)
+def _crop_by_slices(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Negative padding crops, and so does the gradient of positive padding. A slice does that without a message."""
+    x, amounts, *value = args
+    dims = padded_dims(amounts, x.ndim)
+    if not any(splits(x, dim) and min(ends) < 0 for dim, *ends in dims):
+        return NotImplemented
+    op(torch.empty(x.shape, device="meta"), amounts)  # A wrong call fails as it would on one device.
+    for dim, before, after in dims:
+        x = aten.slice.Tensor(x, dim, max(-before, 0), x.shape[dim] + min(after, 0))
+    return op(x, [max(amount, 0) for amount in amounts], *value, **kwargs)
+
+
 @rule_for(aten.constant_pad_nd.default)
 def _pad(call: OpCall) -> OpStrategy:
-    """The ranks that hold a dim's two ends add its padding. Cropping needs the dim whole."""
+    """The ranks that hold a dim's two ends add its padding."""
     [x], op, mesh, shape = call.operands, call.op, call.mesh, call.shape
-    amounts: Sequence[int] = call["pad"]
-    dims = [(x.ndim - 1 - i, *amounts[2 * i : 2 * i + 2]) for i in range(len(amounts) // 2)]
+    dims = padded_dims(call["pad"], x.ndim)
     source = target = x.layout.with_partials()
     for dim, before, after in dims:
         if min(before, after) < 0 or not x.shape[dim]:

@@ -1,4 +1,4 @@
-"""Rules for matrix products and convolutions. `einsum`, `matmul` and `linear` arrive as these."""
+"""Rules for matrix products. `einsum`, `matmul` and `linear` arrive as these."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from meshwright.base.torch_compat import Operator
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dispatch.call import OpCall, OpStrategy, splits
 from meshwright.tensor.dispatch.registry import decomposition_for, find_rule, rule, rule_for
-from meshwright.tensor.dispatch.signature import Signature, read_signature
+from meshwright.tensor.dispatch.signature import Signature
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_for
 
@@ -62,43 +62,3 @@ def _add_bias_once(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     bias = bias.expand(product.shape)
     product = product if alpha == 1 else product * alpha
     return aten.add.Tensor(product, bias, alpha=beta) if beta else product
-
-
-def _channels(call: OpCall) -> tuple[str, str, str]:
-    """Return the notation for a convolution's input, weight and result. With groups, the channels must be whole."""
-    c, o = ("c", "o") if call["groups"] == 1 else ("_", "_")
-    c, image = c if call["bias"] is None else "_", " _" * (call["input"].ndim - 2)
-    return f"n {c}{image}", (f"{c} {o}" if call["transposed"] else f"{o} {c}") + image, f"n {o}{image}"
-
-
-@rule_for(aten.convolution.default)
-def _convolution(call: OpCall) -> Signature:
-    x, weight, out = _channels(call)
-    return read_signature(f"{x}, {weight}, {out.split()[1]} -> {out}", call, (0, 1) if call["bias"] is None else ())
-
-
-@rule_for(aten.convolution_backward.default)
-def _convolution_backward(call: OpCall) -> Signature:
-    x, weight, out = _channels(call)
-    return read_signature(f"{out}, {x}, {weight} -> {x}, {weight}, _", call)
-
-
-@decomposition_for(aten.convolution.default)
-def _convolve_then_add_bias(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    x, weight, bias, *options = args
-    if bias is None or not splits(weight, 0 if options[3] else 1):
-        return NotImplemented
-    return op(x, weight, None, *options) + bias.view(-1, *[1] * (x.ndim - 2))
-
-
-@decomposition_for(aten.convolution_backward.default)
-def _bias_gradient_apart(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Compute the bias's gradient separately.
-
-    It is equal on the ranks that shard the input's channels, which a signature cannot say.
-    """
-    grad, x, weight, _, *options, wanted = args
-    if not wanted[2]:
-        return NotImplemented
-    found = op(grad, x, weight, None, *options, [*wanted[:2], False]) if any(wanted[:2]) else (None, None)
-    return found[0], found[1], grad.sum([0, *range(2, grad.ndim)])

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from meshwright.base.torch_compat import Operator
+from meshwright.placement.dim_cut import dim_cut
 from meshwright.placement.layout import Layout
+from meshwright.placement.mesh import Mesh
+from meshwright.placement.partition import Partition
 from meshwright.placement.views import held_before, padded, reshaped, sliced
 from meshwright.tensor.dispatch.call import OpCall, OpStrategy, argument, splits
 from meshwright.tensor.dispatch.propagate import sized
@@ -87,9 +90,10 @@ def _slice(call: OpCall) -> OpStrategy:
     """A run of a split dim stays where it is, and so does its gradient. A strided slice needs the dim whole."""
     [x], op, mesh, shape = call.operands, call.op, call.mesh, call.shape
     dim, step, forward = call.dim(), call["step"], call.op is aten.slice.Tensor
-    source = x.layout if step == 1 else x.layout.with_partition(dim)
     size = (x.shape if forward else shape)[dim]
     window = range(size)[call["start"] : call["end"]]
+    stays = step == 1 and (forward or not _is_edge(x.partitions[dim], len(window), size, mesh))
+    source = x.layout if stays else x.layout.with_partition(dim)
     given = source.partitions(x.ndim)[dim]
     derived = (sliced if forward else padded)(given, size, window, mesh)
     target = source.with_partition(dim, derived)
@@ -101,6 +105,17 @@ def _slice(call: OpCall) -> OpStrategy:
         return *([] if forward else [spec.local_shape(rank)]), dim, *bounds, step
 
     return OpStrategy([source], [target], lambda args, _, rank: op(args[0], *local_arguments(rank)))
+
+
+def _is_edge(partition: Partition, length: int, size: int, mesh: Mesh) -> bool:
+    """Return whether a slice is so short that only some ranks hold it, as the part that a shift wraps around is.
+
+    Its gradient does not show how the rest was split. If those ranks took all the zeros around it, adding another
+    gradient would move the whole dim. So it is gathered, and each rank later keeps the zeros that it needs.
+    """
+    return (
+        bool(partition) and length * mesh.count(partition.axes) <= size and dim_cut(partition, length, mesh).has_empty
+    )
 
 
 def with_dim(ndim: int, dim: int) -> tuple[Labels, Labels]:

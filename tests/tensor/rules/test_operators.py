@@ -82,6 +82,12 @@ WITH_RULES = {
     "conv_transposed": (F.conv_transpose2d, (2, 3, 4, 3), (3, 2, 2, 2), (2,)),
     "conv_groups": (lambda a, w: F.conv1d(a, w, groups=2), (3, 4, 5), (6, 2, 2)),
     "images": (lambda a: F.interpolate(F.avg_pool2d(F.max_pool2d(a, 2), 2), scale_factor=2.0), (3, 2, 4, 4)),
+    "halos": (
+        lambda a, w: F.max_pool2d(F.conv2d(F.pad(F.pad(a, (1, 1), "circular"), (0, 0, 2, 1), "reflect"), w), 2, 1),
+        (2, 7, 5),
+        (2, 2, 3, 2),
+    ),
+    "scans": (lambda a: a.cumsum(0) + a.cummax(0).values + a.cummin(1).values.logcumsumexp(1), (7, 5)),
     "group_norm": (lambda a, w, b: F.group_norm(a, 2, w, b), (3, 4, 3), (4,), (4,)),
     "mean_losses": (lambda a, b: F.mse_loss(a, b) + F.smooth_l1_loss(a, b * 2, reduction="sum"), (5, 3), (5, 3)),
     "write_through_views": (write_through_views, (5, 3), (5, 3)),
