@@ -54,12 +54,12 @@ def _repeat(call: OpCall) -> Signature:
 for _triangle in (aten.tril, aten.tril_, aten.triu, aten.triu_):
     rule(_triangle.default, "... _ _ -> ... _ _", linear_in=(0,))
 
-_ON_IMAGES = re.compile(r"aten::_?(adaptive_(avg|max)_pool|upsample_[a-z_]+)(?P<dims>[123])d(_aa)?(_backward)?")
+_ON_IMAGES = re.compile(r"aten::_?(adaptive_(avg|max)_pool|max_unpool|upsample_[a-z_]+)(?P<dims>[123])d(_aa)?(_backward)?")
 
 
 @rule_for(lambda op: bool(_ON_IMAGES.fullmatch(op.name())) and not is_composite(op))
 def _on_images(call: OpCall) -> Signature:
-    """Adaptive pooling and resizing work on the last dims, for each image and channel alone."""
+    """Adaptive pooling, unpooling and resizing work on the last dims, for each image and channel alone."""
     match = _ON_IMAGES.fullmatch(call.op.name())
     assert match
     labels = whole_in(range(-int(match["dims"]), 0), len(call.shape))

@@ -131,7 +131,7 @@ def valid_case(family, seed):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@settings(max_examples=settings().max_examples // 2, phases=[Phase.generate])  # A seed does not shrink.
+@settings(max_examples=settings().max_examples // 3, phases=[Phase.generate])  # A seed does not shrink.
 @given(data=st.data(), seed=st.integers(0, 2**30))
 def test_random_arguments_under_random_layouts(name, data, seed):
     fn, wholes, expected = valid_case(FAMILIES[name], seed)

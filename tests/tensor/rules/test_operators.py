@@ -82,6 +82,7 @@ WITH_RULES = {
     "conv_transposed": (F.conv_transpose2d, (2, 3, 4, 3), (3, 2, 2, 2), (2,)),
     "conv_groups": (lambda a, w: F.conv1d(a, w, groups=2), (3, 4, 5), (6, 2, 2)),
     "images": (lambda a: F.interpolate(F.avg_pool2d(F.max_pool2d(a, 2), 2), scale_factor=2.0), (3, 2, 4, 4)),
+    "unpool": (lambda a: F.max_unpool2d(*F.max_pool2d(a, 2, return_indices=True), 2), (3, 2, 4, 4)),
     "halos": (
         lambda a, w: F.max_pool2d(F.conv2d(F.pad(F.pad(a, (1, 1), "circular"), (0, 0, 2, 1), "reflect"), w), 2, 1),
         (2, 7, 5),
