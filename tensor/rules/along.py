@@ -54,7 +54,9 @@ def _repeat(call: OpCall) -> Signature:
 for _triangle in (aten.tril, aten.tril_, aten.triu, aten.triu_):
     rule(_triangle.default, "... _ _ -> ... _ _", linear_in=(0,))
 
-_ON_IMAGES = re.compile(r"aten::_?(adaptive_(avg|max)_pool|max_unpool|upsample_[a-z_]+)(?P<dims>[123])d(_aa)?(_backward)?")
+_ON_IMAGES = re.compile(
+    r"aten::_?(adaptive_(avg|max)_pool|max_unpool|upsample_[a-z_]+)(?P<dims>[123])d(_aa)?(_backward)?"
+)
 
 
 @rule_for(lambda op: bool(_ON_IMAGES.fullmatch(op.name())) and not is_composite(op))

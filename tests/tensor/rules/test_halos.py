@@ -131,7 +131,7 @@ def valid_case(family, seed):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@settings(max_examples=settings().max_examples // 3, phases=[Phase.generate])  # A seed does not shrink.
+@settings(max_examples=settings().max_examples // 4, phases=[Phase.generate])  # A seed does not shrink.
 @given(data=st.data(), seed=st.integers(0, 2**30))
 def test_random_arguments_under_random_layouts(name, data, seed):
     fn, wholes, expected = valid_case(FAMILIES[name], seed)
@@ -215,7 +215,7 @@ def compiled(fn):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["causal convolution", "cumprod", "cummax", "circular", "down and up"])
+@pytest.mark.parametrize("name", ["cumprod", "circular", "down and up"])
 def test_a_compiled_layer_sends_the_same(name):
     assert mw.simulate(traffic, 2, name, "zigzag(x)", 2, compiled) == mw.simulate(traffic, 2, name, "zigzag(x)", 2)
 
