@@ -34,7 +34,7 @@ def logits(model, batch):
     [
         ("before", parallelize, "Llama", {"use_dora": True, "modules_to_save": ["lm_head"]}),
         ("after", parallelize, "Qwen3-MoE", EXPERTS | {"trainable_token_indices": [4, 30]}),
-        pytest.param("after", fully_shard, "GPT-2", {}, marks=pytest.mark.slow),
+        pytest.param("after", fully_shard, "GPT-2", {}, marks=long),
         pytest.param("after", parallelize, "Llama", {"use_dora": True, "modules_to_save": ["lm_head"]}, marks=long),
         pytest.param("before", parallelize, "Qwen3", {"target_modules": ["embed_tokens", "lm_head"]}, marks=long),
         pytest.param("before", fully_shard, "GptOss", EXPERTS, marks=long),
@@ -63,7 +63,7 @@ def test_merging_unmerging_and_exporting(tmp_path, order, wrap, family, lora):
     assert (tmp_path / "ours" / "config.json").read_text() == (tmp_path / "alone" / "config.json").read_text()
 
 
-@pytest.mark.parametrize("wrap", [pytest.param(parallelize, marks=pytest.mark.slow), fully_shard])
+@pytest.mark.parametrize("wrap", [pytest.param(parallelize, marks=long), fully_shard])
 def test_a_stored_adapter_is_opened_on_a_wrapped_model_merged_and_followed_by_another(tmp_path, wrap):
     base, batch = build("Llama", num_hidden_layers=1), batch_for("Llama")
     with_lora(copy.deepcopy(base), modules_to_save=["norm"], use_dora=True).save_pretrained(tmp_path)

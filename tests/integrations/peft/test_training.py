@@ -67,7 +67,7 @@ CASES = [
 @pytest.mark.parametrize(
     ("order", "family", "lora", "sizes", "options"),
     [
-        pytest.param(order, *case, id=f"{order}-{i}-{case[0]}", marks=() if i < 7 and i % 2 == j else long)
+        pytest.param(order, *case, id=f"{order}-{i}-{case[0]}", marks=() if i < 6 and i % 2 == j else long)
         for i, case in enumerate(CASES)
         for j, order in enumerate(["before", "after"])
     ],
@@ -76,7 +76,7 @@ def test_a_step_is_that_of_one_process(order, family, lora, sizes, options):
     check_step(simulated(sizes), family, order, lora, sizes, options)
 
 
-@slow
+@long
 def test_so_it_is_on_real_processes(four_processes):
     check_step(four_processes, "Qwen3-MoE", "after", EXPERTS | {"target_modules": "all-linear"}, {"tp": 2, "ep": 2}, {})
 
