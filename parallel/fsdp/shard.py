@@ -1,7 +1,9 @@
 """Turns a model's parameters into DistTensors in their sharded layouts."""
 
+import gc
 from collections import defaultdict
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -31,11 +33,11 @@ def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Te
         torch_compat.release_parameters(module)
         for attribute, x in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False):
             slots[x].append((module, attribute))
-    parameters, found = named_parameters(model), []
+    parameters, found, collect_once = named_parameters(model), [], cache(gc.collect)
     for planned in strategy.parameters():
         parameter = parameters.pop(planned.name)
         own_slots = slots.pop(parameter)
-        shard = _sharded(parameter, planned, materialized.pop(parameter, None), strategy.own_batches)
+        shard = _sharded(parameter, planned, materialized.pop(parameter, None), strategy.own_batches, collect_once)
         if planned.compute_dtype:
             keep_in_float32_once_trained(shard)
         _keep_gradient_layout(shard)
@@ -46,7 +48,13 @@ def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Te
     return found
 
 
-def _sharded(parameter: Tensor, planned: ParamStrategy, materialized: Tensor | None, own_batches: bool) -> DistTensor:
+def _sharded(
+    parameter: Tensor,
+    planned: ParamStrategy,
+    materialized: Tensor | None,
+    own_batches: bool,
+    collect: Callable[[], int],
+) -> DistTensor:
     spec = spec_for(tuple(parameter.shape), None, planned.sharded, own_batches)
     if not isinstance(parameter, DistTensor):
         local = from_first_rank(parameter, spec.layout) if materialized is None else local_of(materialized)
@@ -56,10 +64,10 @@ def _sharded(parameter: Tensor, planned: ParamStrategy, materialized: Tensor | N
         return parameter
     shard = wrap(local, spec)
     shard._aliases.uninitialized = materialized is not None and is_uninitialized(materialized)
-    return _swapped(parameter, shard)
+    return _swapped(parameter, shard, collect)
 
 
-def _swapped(parameter: Tensor, shard: DistTensor) -> DistTensor:
+def _swapped(parameter: Tensor, shard: DistTensor, collect: Callable[[], int]) -> DistTensor:
     """Make `parameter` itself the shard if possible, so that an optimizer that already holds it goes on working."""
     grad, attach_hooks = None if parameter.is_meta else parameter.grad, torch_compat.take_gradient_hooks(parameter)
     new: Any = nn.Parameter(shard, parameter.requires_grad)
@@ -69,10 +77,12 @@ def _swapped(parameter: Tensor, shard: DistTensor) -> DistTensor:
     inherited = {name: getattr(parameter, name) for base in classes for name in vars(base) if not hasattr(Tensor, name)}
     attributes = {name: x for name, x in inherited.items() if name[:2] != "__"} | parameter.__dict__
     new.__dict__.update({name: value for name, value in attributes.items() if name not in new.__dict__})
-    try:
-        torch.utils.swap_tensors(parameter, new)
+    # A dead graph, as of an adapter's initialization, may still hold the parameter from within a reference cycle.
+    if not (swapped := _swap(parameter, new)):
+        collect()
+    if swapped or _swap(parameter, new):
         new = parameter
-    except RuntimeError:
+    else:
         warn_at_caller(
             "A parameter is still referred to, as by the graph of an earlier forward, so a new one takes its place. "
             "Create the optimizer after wrapping the model, or after the first call of a model that has changed since."
@@ -80,6 +90,14 @@ def _swapped(parameter: Tensor, shard: DistTensor) -> DistTensor:
     new.grad = None if grad is None else reshard(grad.detach(), shard.layout)
     attach_hooks(new)
     return new
+
+
+def _swap(first: Tensor, second: Tensor) -> bool:
+    try:
+        torch.utils.swap_tensors(first, second)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _keep_gradient_layout(shard: DistTensor) -> None:

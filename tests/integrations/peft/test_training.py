@@ -95,8 +95,10 @@ def test_under_fully_shard_the_gradients_are_those_of_all_batches(order, family,
 
     def program():
         model = wrapped(base, order, lora, lambda model: mw.fully_shard(model, mw.Mesh({"fsdp": 2})))
+        held = list(model.parameters())  # As by an optimizer that is made before the first call.
         for _ in range(2):
             model(own := ids[mw.rank(), None], labels=own).loss.div(2).backward()
+        assert list(map(id, model.parameters())) == list(map(id, held))
         return gradients(model)
 
     found, model = mw.simulate(program, 2)[1], with_lora(base, **lora)
