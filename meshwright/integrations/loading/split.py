@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -156,7 +156,7 @@ class _MergedBatches:
     count: int
 
     def __iter__(self) -> Iterator[list[Any]]:
-        batches: Iterator[Iterable[Any]] = iter(self.batch_sampler)
+        batches = (batch for batch in self.batch_sampler)  # A sampler may start anew whenever `iter` is called on it.
         while merged := list(chain.from_iterable(islice(batches, self.count))):
             yield merged
 

@@ -24,6 +24,7 @@ def on_mesh(trainer_class: type[AnyTrainer], mesh: Mesh, **options: Any) -> type
 
     Example:
         >>> from transformers import Trainer
+        >>> from meshwright.integrations.transformers import on_mesh
         >>> MeshTrainer = on_mesh(Trainer, mw.Mesh({"fsdp": 4, "tp": 2}), recompute=True)
         >>> issubclass(MeshTrainer, Trainer)  # Under torchrun: MeshTrainer(model=model, args=args, ...).train()
         True

@@ -102,7 +102,9 @@ class AfterSubclasses(TrainerOverrides, Trainer):  # type: ignore[misc]
             raise UnsupportedError("on_mesh cannot shard a quantized model. Load it without quantization_config.")
         if not wrapped:
             options = {"compile": self.accelerator.compile_options} | self._mesh_options
-            parallelize(model, mesh, device=device, **options)
+            # Real weights are sharded where they are, so that the device never holds them whole.
+            is_empty = all(x.is_meta for x in (*model.parameters(), *model.buffers()))
+            parallelize(model, mesh, device=device if is_empty else None, **options)
         model.to(device)
         return True
 

@@ -1,5 +1,6 @@
 """The classes that `on_mesh` adds to those of TRL's trainers."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,12 @@ from meshwright.integrations.trainer.trl import compat
 from meshwright.integrations.trainer.trl.fused_head import use_local_tokens
 from meshwright.parallel.data import batch_share
 from meshwright.placement.mesh import Mesh
+from meshwright.tensor.debug import FallbackWarning
 
 
 def mixins_for(trainer_class: type) -> list[type]:
+    # Their own code gathers only a number or two for each token, as for metrics, and users cannot change it.
+    warnings.filterwarnings("ignore", category=FallbackWarning, module=r".*/trl/trainer/\w+_trainer")
     particular = {DPOTrainer: OwnCacheFiles, GRPOTrainer: RewardsByShare}
     return [*(mixin for base, mixin in particular.items() if issubclass(trainer_class, base)), WithFusedHead]
 
