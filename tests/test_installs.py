@@ -133,7 +133,9 @@ def test_a_clone_without_symlinks_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "kind", ["wheel", pytest.param("sdist", marks=pytest.mark.long), pytest.param("git", marks=pytest.mark.long)]
+)
 def test_the_demo_runs_beside_files_that_are_named_like_the_layers(kind, dependencies, tmp_path):
     programs = installed(git_url(tmp_path) if kind == "git" else built(kind, tmp_path), dependencies, tmp_path)
     shutil.rmtree(tmp_path / "source")

@@ -14,7 +14,7 @@ import pytest
 import meshwright as mw
 from tests.comm import faults
 
-slow = pytest.mark.slow
+slow, long = pytest.mark.slow, pytest.mark.long
 STALLED = r"Rank 2 has stalled.*load_batch\n +time.sleep"
 
 
@@ -29,8 +29,8 @@ STALLED = r"Rank 2 has stalled.*load_batch\n +time.sleep"
         pytest.param("freeze", 10, mw.CommunicationError, "Rank 2 does not answer", marks=slow),
         pytest.param("unawaited stall", 10, mw.CommunicationError, "^Rank 2 stalled.*in load_batch", marks=slow),
         pytest.param("barrier stall", 10, mw.CommunicationError, "^Rank 2 stalled.*in load_batch", marks=slow),
-        pytest.param("barrier die", 600, mw.CommunicationError, "^Rank 2 was ended by SIGKILL", marks=slow),
-        pytest.param("barrier raise", 600, ValueError, "^rank 2: bad batch", marks=slow),
+        pytest.param("barrier die", 600, mw.CommunicationError, "^Rank 2 was ended by SIGKILL", marks=long),
+        pytest.param("barrier raise", 600, ValueError, "^rank 2: bad batch", marks=long),
     ],
 )
 def test_under_launch(how, timeout, kind, message):
@@ -58,9 +58,9 @@ def torchrun(how, *options):
     ("how", "message"),
     [
         ("raise", r"load_batch.*ValueError: bad batch"),
-        ("die", r"rank +: 2.*SIGKILL"),
+        pytest.param("die", r"rank +: 2.*SIGKILL", marks=long),
         ("stall", STALLED.replace(r"\n +", r"\s+")),
-        ("return", "Rank 2 has ended without making that call"),
+        pytest.param("return", "Rank 2 has ended without making that call", marks=long),
         ("slow", "Rank 2 came long after the others"),
         ("early raise", r"load_batch.*ValueError: bad batch"),
         ("late stall", "rank 2 did not get to a first call of Meshwright within 8 s"),

@@ -51,7 +51,9 @@ def test_two_nodes_give_one_processs_losses(network, example, tiny_model_folder)
     assert_as_in_one_process(losses, tiny_model_folder)
 
 
-@pytest.mark.parametrize("lost", [0, 1], ids=["the node with torchrun's store", "the other node"])
+@pytest.mark.parametrize(
+    "lost", [0, pytest.param(1, marks=pytest.mark.long)], ids=["the node with torchrun's store", "the other node"]
+)
 def test_a_killed_node_ends_the_job_and_the_survivor_resumes_it(lost, network, example, tiny_model_folder, tmp_path):
     nodes, survivor = start_an_endless_run(network, example, tmp_path / "run"), 1 - lost
     network.kill(lost)

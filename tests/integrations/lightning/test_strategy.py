@@ -255,6 +255,7 @@ def test_conflicting_options_are_refused(four_processes):
         mw.simulate(lambda: Run({"fsdp": 2}).trainer(), 2)
 
 
+@pytest.mark.long
 def test_a_script_under_torchrun_logs_and_saves_once(tmp_path):
     """Lightning's own launcher runs the example in docs/lightning.md."""
     torchrun(2, "-m", script.__name__, tmp_path / "mesh")

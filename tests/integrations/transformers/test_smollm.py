@@ -36,7 +36,11 @@ def on_the_mesh(sizes, steps, ids):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sizes", "steps", "length"), [({"tp": 2}, 1, 9), ({"fsdp": 2, "cp": 2}, 3, 61)], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "steps", "length"),
+    [({"tp": 2}, 1, 9), pytest.param({"fsdp": 2, "cp": 2}, 3, 61, marks=pytest.mark.long)],
+    ids=str,
+)
 def test_losses_and_gradients_equal_one_process(four_processes, sizes, steps, length):
     ids = torch.tensor(AutoTokenizer.from_pretrained(SMOLLM)(read_text(None))["input_ids"][: 2 * length]).view(2, -1)
     first, *others = four_processes(on_the_mesh, sizes, steps, ids)[: mw.Mesh(sizes).size]

@@ -164,7 +164,7 @@ def test_buffers_are_reused_within_a_pass_and_gone_after_it():
     assert calls == 16 and all(None not in found and len(found) <= 2 for found in live)
 
 
-@pytest.mark.parametrize("wrap", [mw.fully_shard, pytest.param(mw.parallelize, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("wrap", [pytest.param(mw.fully_shard, marks=pytest.mark.long), mw.parallelize])
 @pytest.mark.slow
 def test_memory_is_flat_over_200_steps(wrap):
     def program(model):
