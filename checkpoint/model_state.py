@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -78,3 +78,20 @@ def prepare(
             module.load_state_dict(others, strict=False)
 
     return install
+
+
+class WithState(nn.Module):
+    """Shows `mw.save` and `mw.load` a module's parameters with another state dict. What is loaded goes into that."""
+
+    def __init__(self, module: nn.Module, state: dict[str, Any]) -> None:
+        super().__init__()
+        self.module, self.state = module, state
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.module.named_parameters(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return dict(self.state)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        self.state.update(state_dict)

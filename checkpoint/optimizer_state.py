@@ -18,6 +18,7 @@ from meshwright.checkpoint.model_state import stored_parameters
 from meshwright.checkpoint.stored_tensor import StoredTensor
 from meshwright.checkpoint.values import decode
 from meshwright.placement.layout import Layout
+from meshwright.tensor.convert import distribute
 from meshwright.tensor.dist_tensor import DistTensor
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -46,6 +47,14 @@ def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     state = {name: packed["state"][number] for number, name in names.items() if number in packed["state"]}
     other = {key: value for key, value in packed["state"].items() if key not in names}
     return {"class": type(optimizer).__name__, "groups": groups, "state": state, "other": other}
+
+
+def shard_plain_state(optimizer: Optimizer) -> None:
+    """Give each whole tensor of a one-process optimizer's state, once that is loaded, its parameter's layout."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, DistTensor) and parameter.ndim:
+            whole = {key: x for key, x in state.items() if type(x) is Tensor and x.shape == parameter.shape}
+            state.update({key: distribute(x, parameter.layout) for key, x in whole.items()})
 
 
 def saved_fields(encoded: Any) -> dict[str, Any]:

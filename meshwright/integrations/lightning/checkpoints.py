@@ -7,7 +7,7 @@ that all of it is replaced at once.
 import copy
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from meshwright.checkpoint.errors import CheckpointError
 from meshwright.checkpoint.full_state import gathered
 from meshwright.checkpoint.group import CheckpointGroup
 from meshwright.checkpoint.load import load
+from meshwright.checkpoint.model_state import WithState
 from meshwright.checkpoint.save import save
 from meshwright.comm.agreement import broadcast_value
 from meshwright.comm.world import communicator
@@ -27,7 +28,7 @@ from meshwright.parallel.containers import replaced, tensor_paths
 from meshwright.parallel.first_rank import first_rank_layout
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor.convert import distribute, from_local
+from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
 
 Checkpoint = dict[str, Any]
@@ -69,7 +70,7 @@ def save_folder(path: Path | str, checkpoint: Checkpoint, module: nn.Module, opt
     size = broadcast_value(len(first), sorted(group.ranks), group.tag("sharing the state of the trainer"))
     pickled = from_local(first, first_rank_layout([0]), [size]).reshard(everyone).to_local()
     optimizers = optimizers if "optimizer_states" in checkpoint else []
-    save(path, _WithState(module, state), optimizers, extra={_REST: pickled})
+    save(path, WithState(module, state), optimizers, extra={_REST: pickled})
 
 
 def load_folder(path: Path | str, module: nn.Module, weights_only: bool | None) -> Checkpoint:
@@ -79,7 +80,7 @@ def load_folder(path: Path | str, module: nn.Module, weights_only: bool | None) 
         raise CheckpointError(f"{path} was not saved by Lightning. To take its weights, call mw.load(path, module).")
     checkpoint: Checkpoint = compat.unpickle(io.BytesIO(extra[_REST].numpy().data), "cpu", weights_only=weights_only)
     own = module.state_dict()
-    reader = _WithState(module, {name: own.get(name) for name in checkpoint["state_dict"]})
+    reader = WithState(module, {name: own.get(name) for name in checkpoint["state_dict"]})
     load(path, reader)
     checkpoint["state_dict"].update(reader.state)
     return checkpoint
@@ -89,38 +90,8 @@ def load_optimizers(path: Path | str, module: nn.Module, optimizers: Sequence[Op
     _load_without_weights(path, module, optimizers)
 
 
-def shard_optimizer_state(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-    """Return a one-process optimizer's state dict with each per-element tensor in its parameter's layout."""
-    state = dict(packed["state"])
-    for group, saved in zip(optimizer.param_groups, packed["param_groups"], strict=False):
-        for x, number in zip(group["params"], saved["params"], strict=False):
-            if number in state and isinstance(x, DistTensor):
-                state[number] = {
-                    key: distribute(value, x.layout) if x.ndim and getattr(value, "shape", None) == x.shape else value
-                    for key, value in state[number].items()
-                }
-    return packed | {"state": state}
-
-
 def _load_without_weights(path: Path | str, module: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
     """As in one process, resuming leaves the random state alone."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*which the model lacks")
-        return load(path, _WithState(module, {}), optimizers, strict=False, random_state=False)
-
-
-class _WithState(nn.Module):
-    """Shows `mw.save` and `mw.load` a module's parameters with another state dict. What is loaded goes into that."""
-
-    def __init__(self, module: nn.Module, state: dict[str, Any]) -> None:
-        super().__init__()
-        self.module, self.state = module, state
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return self.module.named_parameters(*args, **kwargs)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return dict(self.state)
-
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        self.state.update(state_dict)
+        return load(path, WithState(module, {}), optimizers, strict=False, random_state=False)

@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import nn
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from meshwright.checkpoint.errors import CheckpointError
 from meshwright.checkpoint.group import CheckpointGroup
 from meshwright.checkpoint.load import load
+from meshwright.checkpoint.model_state import WithState
+from meshwright.checkpoint.optimizer_state import shard_plain_state
 from meshwright.checkpoint.save import save
 from meshwright.integrations.weights.export import export
-from meshwright.tensor.convert import distribute
-from meshwright.tensor.dist_tensor import DistTensor
 
 OPTIMIZER_FOLDER = "optimizer"
 
@@ -56,19 +55,12 @@ class TrainerCheckpoints:
             self._transfer(load, folder, random_state=False)  # The trainer restores that at the right batch.
             return
         load_unsharded(folder)
-        for parameter, state in self._optimizer().state.items():
-            for name, x in state.items():
-                if (
-                    isinstance(parameter, DistTensor)
-                    and type(x) is torch.Tensor
-                    and x.ndim
-                    and x.shape == parameter.shape
-                ):
-                    state[name] = distribute(x, parameter.layout)
+        shard_plain_state(self._optimizer())
 
     def _transfer(self, function: Callable[..., object], folder: str, **options: Any) -> None:
         trainer = self.trainer
-        model, extra = _WithoutWeights(trainer.model), {"scheduler": trainer.lr_scheduler}
+        # The weights are in the export beside it.
+        model, extra = WithState(trainer.model, {}), {"scheduler": trainer.lr_scheduler}
         path, progress = Path(folder, OPTIMIZER_FOLDER), not trainer.args.disable_tqdm
         function(path, model, self._optimizer(), extra=extra, progress=progress, **options)
 
@@ -77,14 +69,3 @@ class TrainerCheckpoints:
         while isinstance(optimizer, AcceleratedOptimizer):  # Each call of `train` wraps it once more.
             optimizer = optimizer.optimizer
         return optimizer
-
-
-class _WithoutWeights(nn.Module):
-    """Names a model's parameters for its optimizer's state. Their values are in the export beside it."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
-        return {}
