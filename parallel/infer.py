@@ -75,7 +75,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
 
     styles = list(parallel_styles(model, layers, unsharded))
     styles += [(module, "experts") for module in experts]
-    model_recomputes = bool(options.recompute) and adapter.can_recompute(model)
+    recomputing = adapter.recomputing_models(model) if options.recompute else ()
     strategy = Strategy(
         mesh=mesh,
         units=(),
@@ -85,10 +85,10 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         styles=_by_name(model, with_adapter_styles(adapted, styles)),
         sequence_parallel=bool(options.sequence_parallel),
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
-        model_recomputes=model_recomputes,
+        model_recomputes=bool(recomputing),
         compile=CompileOptions.of(options.compile),
     )
-    units = _empty_units(model, options, recompute=bool(options.recompute) and not model_recomputes)
+    units = _empty_units(model, options, recomputing)
     return _with_parameters(strategy, model, units, unsharded, compute_dtypes(model, options.compute_dtype, adapter))
 
 
@@ -102,7 +102,7 @@ def infer_fully_sharded(model: nn.Module, mesh: Mesh, options: WrapperOptions, a
     )
     dtypes = compute_dtypes(model, options.compute_dtype, adapter)
     nested = {x for x in model.parameters() if isinstance(x, DistTensor)}
-    return _with_parameters(strategy, model, _empty_units(model, options, recompute=False), {}, dtypes, nested)
+    return _with_parameters(strategy, model, _empty_units(model, options), {}, dtypes, nested)
 
 
 def infer_changed(
@@ -153,10 +153,19 @@ def _by_name(model: nn.Module, styles: Collection[StyledModule]) -> tuple[tuple[
     return tuple((name, x) for name, module in model.named_modules() for x in STYLES if (module, x) in styles)
 
 
-def _empty_units(model: nn.Module, options: WrapperOptions, *, recompute: bool) -> dict[nn.Module, UnitStrategy]:
-    """Make the model and each of its blocks a unit, as yet without a name or parameters."""
-    block = UnitStrategy("", (), recompute, options.reshard_after_forward)
-    return dict.fromkeys(chosen_blocks(model, options.units), block) | {model: replace(block, recompute=False)}
+def _empty_units(
+    model: nn.Module, options: WrapperOptions, recomputing: Sequence[nn.Module] = ()
+) -> dict[nn.Module, UnitStrategy]:
+    """Make the model and each of its blocks a unit, as yet without a name or parameters.
+
+    A block in or around one of the `recomputing` models leaves the recomputation to that model.
+    """
+    covered = {module for part in recomputing for module in part.modules()}
+    unit = UnitStrategy("", (), False, options.reshard_after_forward)
+    return {
+        block: replace(unit, recompute=bool(options.recompute) and covered.isdisjoint(block.modules()))
+        for block in chosen_blocks(model, options.units)
+    } | {model: unit}
 
 
 def _with_parameters(

@@ -63,8 +63,8 @@ class ModelAdapter(Protocol):
     def float32_patterns(self, module: nn.Module) -> Sequence[str]:
         """Return the parts of names that mark which parameters below a module must not be computed in 16 bits."""
 
-    def can_recompute(self, model: nn.Module) -> bool:
-        """Return whether the model has activation checkpointing of its own, which `prepare` can switch on."""
+    def recomputing_models(self, model: nn.Module) -> Sequence[nn.Module]:
+        """Return the outermost modules that have activation checkpointing of their own, which `prepare` switches on."""
 
     def call_compiled(self, unit: nn.Module, compiled: Method, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         """Call a unit's forward, as `compiled(forward, args, kwargs)` unless a part must stay outside the graph.

@@ -68,7 +68,7 @@ class Strategy:
     expert_mesh: Mesh | None = None
     """The mesh that the experts are on, if it is not `mesh`."""
     model_recomputes: bool = False
-    """Whether the model's own activation checkpointing is switched on, in place of the units'."""
+    """Whether the model or parts of it use their own activation checkpointing, in place of their units'."""
     compile: CompileOptions | None = field(default=None, repr=False)
     """How the innermost units are compiled. Ranks may differ in it, so it is left out of the text that they compare."""
 

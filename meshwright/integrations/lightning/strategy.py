@@ -31,9 +31,8 @@ from meshwright.comm.settings import timeout_of
 from meshwright.integrations.lightning import checkpoints, compat
 from meshwright.integrations.lightning.results import log_whole_values, metrics_of_whole_batches, plain
 from meshwright.integrations.loading import JoinedLoader, split_loader
-from meshwright.integrations.transformers.adapter import TransformersAdapter
-from meshwright.integrations.transformers.recompute import enable_recompute
 from meshwright.parallel.data import batch_share
+from meshwright.parallel.first_rank import take_first_ranks_seed
 from meshwright.parallel.wrapped_model import adopt_changes, wrapped_models
 from meshwright.placement.mesh import Mesh
 from meshwright.wrappers import parallelize
@@ -144,6 +143,8 @@ class MeshStrategy(compat.LaunchingStrategy):
             os.environ.setdefault("GROUP_WORLD_SIZE", str(self.num_nodes))
             index = self.local_rank if self.root_device.index is None else self.root_device.index
             initialise(self.global_rank, self.world_size, index, timeout_of(None))
+        # Wrapping does this too, but only after `setup`, where an unseeded `random_split` would differ by rank.
+        take_first_ranks_seed(self.mesh, [self.root_device])
         self._during_run.enter_context(metrics_of_whole_batches())
 
     def teardown(self) -> None:
@@ -215,12 +216,7 @@ class MeshStrategy(compat.LaunchingStrategy):
         self.precision_plugin.convert_module(module)
         compat.convert_tensors(module, lambda x: x if x.is_meta else x.to(device))
         if (wrapped := next(wrapped_models(module), None)) is None:
-            # A recomputation from outside would write to a transformers model's KV cache again.
-            parts = list(_parts_that_recompute(module)) if self.wrapper_options.get("recompute") else []
-            options: dict[str, Any] = self.wrapper_options | ({"recompute": False} if parts else {})
-            parallelize(module, self.mesh, device=device, **options)
-            for part in parts:
-                enable_recompute(part)
+            parallelize(module, self.mesh, device=device, **self.wrapper_options)
             _options_of[module] = self.wrapper_options
         elif wrapped.model is not module or wrapped.strategy.own_batches or wrapped.strategy.mesh != self.mesh:
             raise LayoutError(
@@ -327,9 +323,3 @@ class MeshStrategy(compat.LaunchingStrategy):
         for optimizer, packed in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(packed)
             shard_plain_state(optimizer)
-
-
-def _parts_that_recompute(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost modules below this one that have activation checkpointing of their own."""
-    for child in module.children():
-        yield from [child] if TransformersAdapter().can_recompute(child) else _parts_that_recompute(child)

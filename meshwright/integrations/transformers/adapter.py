@@ -18,7 +18,7 @@ from meshwright.integrations.peft.trainable_tokens import keep_vocabulary_split
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
 from meshwright.integrations.transformers.compile import call_compiled
-from meshwright.integrations.transformers.recompute import enable_recompute
+from meshwright.integrations.transformers.recompute import can_recompute, enable_recompute
 from meshwright.integrations.transformers.resize import resize_whole_embeddings
 from meshwright.integrations.weights.save_pretrained import guard_save_pretrained
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
@@ -61,9 +61,11 @@ class TransformersAdapter:
     def float32_patterns(self, module: nn.Module) -> list[str]:
         return compat.float32_patterns(module)
 
-    def can_recompute(self, model: nn.Module) -> bool:
-        # The model must do it itself, since a recomputation from outside would write to its KV cache again.
-        return bool(getattr(model, "supports_gradient_checkpointing", False))
+    def recomputing_models(self, model: nn.Module) -> list[nn.Module]:
+        # They must do it themselves, since a recomputation from outside would write to their KV caches again.
+        if can_recompute(model):
+            return [model]
+        return list(dict.fromkeys(part for child in model.children() for part in self.recomputing_models(child)))
 
     def call_compiled(self, unit: nn.Module, compiled: Method, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         return call_compiled(unit, compiled, forward, args, kwargs)
@@ -84,8 +86,8 @@ class TransformersAdapter:
     def prepare(self, model: Any, strategy: Strategy) -> None:
         guard_save_pretrained(model)
         resize_whole_embeddings(model)
-        if strategy.model_recomputes:
-            enable_recompute(model)
+        for part in self.recomputing_models(model) if strategy.model_recomputes else ():
+            enable_recompute(part)
         watch_new_layers()
         if not strategy.own_batches:
             use_distributed_attention(model)

@@ -23,11 +23,14 @@ class _Calling(threading.local):
 _calling = _Calling()
 
 
+def can_recompute(model: Any) -> bool:
+    return bool(getattr(model, "supports_gradient_checkpointing", False) and _switch(model))
+
+
 def enable_recompute(model: Any) -> None:
     """Make the model's layers recompute their activations in backward, in each call that allows it."""
     chosen_by_user, hooks = bool(_checkpointing(model)), compat.input_grad_hooks(model)
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+    _switch(model)({"use_reentrant": False})
     if compat.input_grad_hooks(model) is not hooks:
         # Only reentrant checkpointing needs them. With frozen embeddings they would prolong backward.
         model.disable_input_require_grads()
@@ -59,6 +62,12 @@ class _UnlessCacheIsNeeded:
             _calling.inside = False
             for module in paused:
                 module.gradient_checkpointing = True
+
+
+def _switch(model: Any) -> Any:
+    """Return the method that switches checkpointing on, under its new name or its old one, or None."""
+    old = getattr(model, "gradient_checkpointing_enable", None)
+    return getattr(model, "activation_checkpointing_enable", old)
 
 
 def _checkpointing(model: Any) -> list[Any]:

@@ -193,6 +193,22 @@ def test_streams_and_combined_loaders_are_split_and_ready_batches_are_not(four_p
     compare(four_processes, loaders, {"fsdp": 4})
 
 
+def split_in_setup(run):
+    class Data(lightning.LightningDataModule):
+        def setup(self, stage):
+            self.held_out = torch.utils.data.random_split(examples(20), [12, 8])[1]
+
+        def val_dataloader(self):
+            return run.loader(self.held_out)
+
+    torch.manual_seed(mw.rank())
+    return run.trainer().validate(Classifier(), Data(), verbose=False)
+
+
+def test_ranks_that_nobody_has_seeded_split_their_data_alike(four_processes):
+    compare(four_processes, split_in_setup, {"fsdp": 4})
+
+
 class BuiltLate(LanguageModel):
     def __init__(self, folder, device):
         lightning.LightningModule.__init__(self)

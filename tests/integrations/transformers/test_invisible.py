@@ -211,6 +211,32 @@ def test_recompute_gives_way_to_a_call_whose_result_depends_on_the_cache(batch):
     assert_same_step(found[0], step(model, batch(model)))
 
 
+class WithHead(torch.nn.Module):
+    def __init__(self, as_block):
+        super().__init__()
+        self.body = torch.nn.Sequential(build("Llama")) if as_block else build("Llama")
+        width = next(x for x in self.modules() if hasattr(x, "config")).config.vocab_size
+        self.head = torch.nn.Sequential(torch.nn.Linear(width, 5), torch.nn.Linear(5, 3)).double()
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.body(input_ids).logits)
+        return {"loss": logits.square().mean(), "logits": logits}
+
+
+@pytest.mark.parametrize("as_block", [False, True])
+def test_recompute_of_a_module_that_holds_a_transformers_model_and_other_blocks(as_block):
+    def program(model):
+        calls, last = [], model.head[1]
+        last.forward = lambda x: calls.append("head") or torch.nn.Linear.forward(last, x)
+        norm = next(x for name, x in model.named_modules() if name.endswith("layers.0.input_layernorm"))
+        norm.register_forward_hook(lambda *_: calls.append("layer"))
+        return step(mw.parallelize(model, mw.Mesh({"fsdp": 2}), recompute=True), batch_for("Llama")), calls
+
+    found, calls = mw.simulate(program, 2, model := WithHead(as_block).train())[0]
+    assert calls == ["layer", "head", "head", "layer"]
+    assert_same_step(found, step(model, batch_for("Llama")))
+
+
 def read(mask):
     mask.sum()
 
