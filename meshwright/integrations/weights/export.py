@@ -30,8 +30,9 @@ def export(
 ) -> None:
     """Write a model to a folder that `from_pretrained` opens. All ranks of the model's mesh call it.
 
-    It writes what the model's own `save_pretrained` would, for transformers, diffusers and peft. So of a model with
-    adapters, only those are gathered and stored. Any other model gets its state dict as safetensors, and no config.
+    It writes what the model's own `save_pretrained` would, for transformers, diffusers and peft. Of a model with
+    adapters, only those are gathered and stored, in peft's format. Any other model gets its state dict as safetensors,
+    and no config.
 
     Args:
         path: The folder. An export that is there already stays whole until the new one has replaced it. Other files

@@ -1,4 +1,8 @@
-"""Refuses `save_pretrained` on a sharded model, where it would fail only after deleting the folder's old weights."""
+"""Refuses the libraries' own ways to save a sharded model.
+
+`save_pretrained` would fail only after deleting the folder's old weights. diffusers' `save_lora_adapter` would blame
+sparse tensors, or pickle one rank's shards.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -14,9 +18,9 @@ from meshwright.tensor.dist_tensor import DistTensor
 
 def guard_save_pretrained(model: nn.Module) -> None:
     for module in model.modules():
-        wrappers = wrappers_of(module, "save_pretrained")
-        if hasattr(type(module), "save_pretrained") and not any(isinstance(x, partial) for x in wrappers):
-            wrap_method(module, "save_pretrained", partial(_save_if_unsharded, module))
+        for name, guard in (("save_pretrained", _save_if_unsharded), ("save_lora_adapter", _save_lora_if_unsharded)):
+            if hasattr(type(module), name) and not any(isinstance(x, partial) for x in wrappers_of(module, name)):
+                wrap_method(module, name, partial(guard, module))
 
 
 def _save_if_unsharded(module: nn.Module, save_pretrained: Method, args: Args, kwargs: Kwargs) -> Any:
@@ -29,3 +33,12 @@ def _save_if_unsharded(module: nn.Module, save_pretrained: Method, args: Args, k
             "pass state_dict=mw.full_state_dict(model), which all ranks must call too."
         )
     return save_pretrained(*args, **kwargs)
+
+
+def _save_lora_if_unsharded(module: nn.Module, save_lora_adapter: Method, args: Args, kwargs: Kwargs) -> Any:
+    if any(isinstance(x, DistTensor) for name, x in module.named_parameters() if "lora_" in name):
+        raise UnsupportedError(
+            "save_lora_adapter cannot store sharded parameters. Call mw.export(path, model) on all ranks instead. "
+            "After PeftModel.from_pretrained(base, path) in one process, base.save_lora_adapter writes diffusers' file."
+        )
+    return save_lora_adapter(*args, **kwargs)

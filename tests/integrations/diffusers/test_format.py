@@ -87,3 +87,24 @@ def test_a_model_with_lora_loads_its_base_and_exports_its_adapter(tmp_path):
     found = mw.simulate(program, 2)[0]
     assert not torch.allclose(found, base(x))
     torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(x), found)
+
+
+class Tunable(Denoiser, diffusers.loaders.PeftAdapterMixin):
+    pass
+
+
+def test_save_lora_adapter_names_a_way_to_the_file_that_diffusers_opens(tmp_path):
+    base, x = Tunable(), torch.randn(3, 4)
+    model, opened = copy.deepcopy(base), copy.deepcopy(base)
+    model.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["layers.0"], init_lora_weights=False))
+
+    def program(model):
+        with pytest.raises(mw.UnsupportedError, match=r"save_lora_adapter cannot.*mw\.export"):
+            mw.parallelize(model, MESH).save_lora_adapter(tmp_path / "shards", safe_serialization=False)
+        mw.export(tmp_path / "peft", model)
+
+    mw.simulate(program, 2, model)
+    peft.PeftModel.from_pretrained(base, tmp_path / "peft")
+    base.save_lora_adapter(tmp_path / "lora")
+    opened.load_lora_adapter(tmp_path / "lora", weight_name="pytorch_lora_weights.safetensors", prefix=None)
+    torch.testing.assert_close(opened(x), model(x))
