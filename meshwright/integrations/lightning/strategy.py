@@ -51,22 +51,21 @@ _options_of: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 class MeshStrategy(compat.LaunchingStrategy):
     """Run a `lightning.Trainer` on a mesh, with the results of one process whose batch is all data shares together.
 
-        The strategy wraps the LightningModule with `mw.parallelize`. A loader's batch size counts the rows of one share
-        (`mw.batch_share`), and a step gets the whole batch, as DistTensors of which each rank has loaded only its share.
+    The strategy wraps the LightningModule with `mw.parallelize`. A loader's batch size counts the rows of one share
+    (`mw.batch_share`), and a step gets the whole batch, as DistTensors of which each rank has loaded only its share.
 
-        Args:
-            mesh: A mesh of all the job's ranks, with the axes that `mw.parallelize` knows.
-            state_dict_type: With "sharded", a checkpoint is a folder of `mw.save`, to which each rank writes its shards.
-                With "full", rank 0 gathers Lightning's usual file, which `load_from_checkpoint` opens. Both resume.
-            **wrapper_options: The options of `mw.parallelize`.
+    Args:
+        mesh: A mesh of all the job's ranks, with the axes that `mw.parallelize` knows.
+        state_dict_type: With "sharded", a checkpoint is a folder of `mw.save`, to which each rank writes its shards.
+            With "full", rank 0 gathers Lightning's usual file, which `load_from_checkpoint` opens. Both resume.
+        **wrapper_options: The options of `mw.parallelize`.
 
-        Example:
-            >>> import lightning
-            >>> from meshwright.checkpoint.optimizer_state import shard_plain_state
-    from meshwright.integrations.lightning import MeshStrategy
-            >>> strategy = MeshStrategy(mw.Mesh({"fsdp": 2, "tp": 2}), recompute=True)
-            >>> lightning.Trainer(strategy=strategy, accelerator="cpu").world_size
-            4
+    Example:
+        >>> import lightning
+        >>> from meshwright.integrations.lightning import MeshStrategy
+        >>> strategy = MeshStrategy(mw.Mesh({"fsdp": 2, "tp": 2}), recompute=True)
+        >>> lightning.Trainer(strategy=strategy, accelerator="cpu").world_size
+        4
     """
 
     strategy_name = "meshwright"
