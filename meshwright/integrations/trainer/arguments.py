@@ -38,6 +38,8 @@ def make_one_process(arguments: Any, mesh: Mesh) -> None:
     arguments._mesh_shares = shares
     if steps := getattr(arguments, "steps_per_generation", None):
         _set_generation_batch_size(arguments, arguments.per_device_train_batch_size * steps)
+    if hasattr(arguments, "model_init_kwargs"):  # In one process, TRL would spread a reference model over all GPUs.
+        arguments.model_init_kwargs = {**(arguments.model_init_kwargs or {}), "device_map": None}
     arguments.distributed_state = state = copy.copy(arguments.distributed_state)
     state.num_processes, state.distributed_type = 1, DistributedType.NO
 

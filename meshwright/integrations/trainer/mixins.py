@@ -100,6 +100,8 @@ class AfterSubclasses(TrainerOverrides, Trainer):  # type: ignore[misc]
             )
         if getattr(model, "is_quantized", False):
             raise UnsupportedError("on_mesh cannot shard a quantized model. Load it without quantization_config.")
+        if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+            raise UnsupportedError("on_mesh cannot shard a model that lies on several devices. Leave out device_map.")
         if not wrapped:
             options = {"compile": self.accelerator.compile_options} | self._mesh_options
             # Real weights are sharded where they are, so that the device never holds them whole.

@@ -152,6 +152,9 @@ def test_wrong_classes_meshes_models_and_options(tmp_path):
         on_mesh(Trainer, ONE, recompte=True)
     with pytest.raises(mw.LayoutError, match=r"has 2 ranks, and the trainer finds 1. Start it with torchrun"):
         on_mesh(Trainer, mw.Mesh({"fsdp": 2}))(runs.llama(), args)
+    (spread := runs.llama()).hf_device_map = {"model": "cpu", "lm_head": "disk"}
+    with pytest.raises(mw.UnsupportedError, match="Leave out device_map"):
+        on_mesh(Trainer, ONE)(spread, args)
     with pytest.raises(mw.UnsupportedError, match="under fully_shard"):
         on_mesh(Trainer, ONE)(mw.fully_shard(runs.llama(), ONE), args)
 

@@ -129,6 +129,7 @@ def reinforced(run, options):
         train_dataset=Dataset.from_dict({"prompt": texts(8, longest=5), "target": list("12341234")}),
         processing_class=runs.tokenizer(padding_side="left"),
     )
+    assert not run.axes or trainer.args.model_init_kwargs == {"device_map": None}  # For the reference model.
     return trained(trainer) | {"own completions": seen}
 
 
