@@ -1,10 +1,13 @@
 """The rule for operators that work element by element."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from meshwright.base.torch_compat import Operator, is_composite, returns_only_tensors
 from meshwright.tensor.dispatch.call import OpCall
-from meshwright.tensor.dispatch.registry import rule_for
+from meshwright.tensor.dispatch.registry import decomposition_for, rule_for
 from meshwright.tensor.dispatch.signature import LinearIn, Signature, aligned
 
 aten = torch.ops.aten
@@ -44,3 +47,18 @@ def _pointwise(call: OpCall) -> Signature | None:
         return None
     inputs = [aligned(operand.ndim) for operand in call.operands]
     return Signature(inputs, [aligned(len(call.shape))] * len(call.outputs), _LINEAR.get(call.op, ()))
+
+
+@decomposition_for(aten.log_sigmoid_forward.default)
+def _log_sigmoid(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The second result is scratch memory for torch's own backward, in a shape that depends on the device."""
+    return -aten.softplus(-args[0], 1, _EXACT_SOFTPLUS), torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+
+
+@decomposition_for(aten.log_sigmoid_backward.default)
+def _log_sigmoid_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return aten.softplus_backward(args[0], -args[1], 1, _EXACT_SOFTPLUS)
+
+
+_EXACT_SOFTPLUS = 40
+"""Above this, softplus is its input in float64 too."""

@@ -56,11 +56,12 @@ def arrangements(
     """
     trials = first, second, first + second, second + first, first + second + second
     batches = [tensors_and_rest(collate(examples, 0)) for examples in trials]
-    reseeded = tensors_and_rest(collate(first + second, 1))
-    if any(batch.keys() != reseeded.keys() for batch in batches):
+    repeated, reseeded = (tensors_and_rest(collate(first + second, seed)) for seed in (0, 1))
+    if any(batch.keys() != reseeded.keys() for batch in (*batches, repeated)):
         return {(): None}
     found: dict[Path, Arrangement | None] = {}
     alike: dict[tuple[int, ...], dict[Path, set[Concatenated]]] = defaultdict(dict)
+    steady = {x.shape for path, x in reseeded.items() if isinstance(x, Tensor) and _equal(x, repeated[path])}
     for path, other in reseeded.items():
         trial = _Trial(*(batch[path] for batch in batches))
         if (dim := trial.growing_dim()) is None:
@@ -70,8 +71,13 @@ def arrangements(
         per_example = sizes[0] // len(first)
         is_even = per_example and sizes == (per_example * len(first), per_example * len(second))
         options = {Concatenated(dim), Concatenated(dim, per_example if is_even else 1)}
-        is_random = not _equal(trial.ab, other)
-        alike[dim, *sizes][path] = {option for option in options if is_random or trial.fits(option)}
+        if _equal(trial.ab, other):
+            options = set(filter(trial.fits, options))
+        elif not _equal(trial.ab, repeated[path]):
+            options = set()  # A generator of the function's own would give every share the same numbers.
+        elif not (other.is_floating_point() or (other.ndim > 1 and other.shape in steady)):
+            options = set()  # Random integers may be the numbers of other rows, unless there is one for each token.
+        alike[dim, *sizes][path] = options
     # A mask of ones fits any arrangement, and so does a random tensor. Those follow the others of their size.
     for group in alike.values():
         common = set.intersection(*(options for options in group.values() if options), set().union(*group.values()))

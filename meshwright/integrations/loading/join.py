@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshwright.base.errors import LayoutError
 from meshwright.comm.agreement import all_values, raise_if_different
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.world import communicator
@@ -23,7 +25,7 @@ class JoinedLoader:
     """Yields the whole batches of a loader from `split_loader`, on `device`. All ranks of the mesh iterate together.
 
     Their tensors are DistTensors, so no data moves. If the `collate_fn` mixes its examples, or a batch has fewer of
-    them than there are shares, the ranks exchange their examples instead, and each collates the whole batch.
+    them than there are shares, the ranks exchange their examples instead, and one collates the whole batch.
 
     `loader` may also be a wrapper of such a loader. Its other attributes are forwarded.
     """
@@ -44,8 +46,8 @@ class JoinedLoader:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in self.loader:
-            yield self.finish(self._join(batch) if isinstance(batch, Share) else self._on_device(batch))
+        # A generator function would not start the loader, and so not draw its seed, if it is never advanced.
+        return (self.finish(self._join(x) if isinstance(x, Share) else self._on_device(x)) for x in self.loader)
 
     def finish(self, batch: Any) -> Any:
         """A subclass may change each whole batch here."""
@@ -67,20 +69,26 @@ class JoinedLoader:
             # Two shares can fit an arrangement by chance, so the trial is repeated, ever more rarely.
             if self._batches.bit_count() == 1:
                 self._find_arrangements(share)
-            if self._can_join(shares):
-                return self._join_collated(share, parts, shares)
-        examples = exchange(share.examples, self.mesh)
-        return self._on_device(self.loader.collate_fn.collate(list(chain(*examples)), seed))
+            # All ranks find alike that the shapes still differ, as when the function cuts rows to the shortest.
+            with suppress(LayoutError):
+                if self._can_join(shares):
+                    return self._join_collated(share, parts, shares)
+        examples = list(chain(*exchange(share.examples, self.mesh)))
+        # One rank collates for all, since the function may have a random generator of its own.
+        whole = self.loader.collate_fn.collate(examples, seed) if communicator().rank == self._senders[0] else None
+        return self._on_device(exchange(whole, self.mesh, {0})[0])
 
     def _find_arrangements(self, share: Share) -> None:
         had_failed = None in self._arrangements.values()
         examples = exchange(share.examples, self.mesh, {0, 1})
-        self._arrangements = arrangements(self.loader.collate_fn.collate, examples[0], examples[-1])
+        is_first = communicator().rank == self._senders[0]
+        found = arrangements(self.loader.collate_fn.collate, examples[0], examples[-1]) if is_first else {}
+        [self._arrangements] = exchange(found, self.mesh, {0})
         failed = ["batch" + "".join(f"[{key!r}]" for key in path) for path, x in self._arrangements.items() if not x]
-        if failed and not had_failed and communicator().rank == self.mesh.ranks[0]:
+        if failed and not had_failed and is_first:
             warnings.warn(
-                f"The collate function does not put the examples' rows one after another in {', '.join(failed)}. So "
-                "the ranks exchange their examples, and each collates the whole batch, which is slow on many ranks.",
+                f"The collate function mixes its examples, or has its own random generator, in {', '.join(failed)}. So "
+                "one rank collates the whole batch for all, which is slow on many ranks.",
                 stacklevel=1,
             )
 

@@ -4,7 +4,7 @@ import copy
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from numbers import Number
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_worker_info
 
 from meshwright.comm.fingerprint import digest
 from meshwright.parallel.containers import leaf_paths, replaced
@@ -65,7 +65,7 @@ class Share:
         return replace(self, batch=replaced(self.batch, Tensor.pin_memory))
 
 
-@dataclass(frozen=True)
+@dataclass
 class ShareCollator:
     """The `collate_fn` of a split loader. It gets a whole batch's indices, or its examples if the data is a stream."""
 
@@ -74,13 +74,16 @@ class ShareCollator:
     generator: torch.Generator | None
     index: int
     count: int
+    _batches_in_worker: int = field(default=0, init=False)
+    """A persistent worker is never seeded again, so only this tells its epochs apart."""
 
     def __call__(self, whole: Sequence[Any]) -> Share:
         is_stream = isinstance(self.dataset, IterableDataset)
-        checksum = digest([len(whole), *_comparable(whole[0] if is_stream else list(whole))])
+        checksum = digest([len(whole), *_comparable([whole[0], whole[-1]] if is_stream else list(whole))])
         # Drawing a seed would shift the random numbers that the one-process program goes on to get.
         states = [torch.get_rng_state(), *([self.generator.get_state()] if self.generator else [])]
-        seed = int(digest([checksum, *states]), 16)
+        self._batches_in_worker += get_worker_info() is not None
+        seed = int(digest([checksum, self._batches_in_worker, *states]), 16)
         own = list(whole[len(whole) * self.index // self.count : len(whole) * (self.index + 1) // self.count])
         if not own:
             return Share([], None, checksum, seed)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from accelerate import Accelerator, PartialState
 from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import DistributedType, DynamoBackend
+from accelerate.utils import DistributedType, DynamoBackend, find_batch_size
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import seed_worker
 
 from meshwright.base.errors import UnsupportedError
@@ -39,6 +39,14 @@ def as_one_process() -> Iterator[None]:
         yield
     finally:
         state.num_processes, state.distributed_type = before
+
+
+class _StreamLoader(PackedLoader):
+    def finish(self, batch: Any) -> Any:
+        """Tell `gather_for_metrics` the size of a stream's last batch, as accelerate's own loader of streams does."""
+        if self.loader.end_of_dataloader:
+            self.loader.remainder = find_batch_size(batch)
+        return super().finish(batch)
 
 
 class MeshAccelerator(Accelerator):  # type: ignore[misc]
@@ -91,7 +99,8 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
             use_seedable_sampler=self.use_seedable_sampler,
             data_seed=self.dataloader_config.data_seed,
         )
-        return PackedLoader(prepared, self.mesh, self.device)
+        is_dispatched = isinstance(loader.dataset, IterableDataset) and self.dispatch_batches is not False
+        return (_StreamLoader if is_dispatched else PackedLoader)(prepared, self.mesh, self.device)
 
     def gather(self, tensor: T) -> T:
         return plain(tensor)

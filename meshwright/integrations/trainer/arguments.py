@@ -1,6 +1,7 @@
 """Turns a trainer's `TrainingArguments` into those of the one process that it equals."""
 
 import copy
+import warnings
 from typing import Any
 
 from accelerate import PartialState
@@ -62,6 +63,13 @@ def join_processes(arguments: Any, mesh: Mesh) -> None:
 
 def _set_generation_batch_size(arguments: Any, size: int) -> None:
     """GRPO's config has counted processes where it should count shares."""
+    steps = arguments.steps_per_generation
+    if arguments.generation_batch_size != size and steps != arguments.gradient_accumulation_steps:
+        warnings.warn(
+            f"generation_batch_size is {size} and not {arguments.generation_batch_size}, for steps_per_generation="
+            f"{steps}, since ranks along tp and cp share their rows. Set steps_per_generation to choose another.",
+            stacklevel=1,
+        )
     arguments.generation_batch_size = size
     needs = [("steps_per_generation", size, getattr(arguments, "num_generations", None))]
     if arguments.eval_strategy != "no":

@@ -106,7 +106,7 @@ class TrainerOverrides:
         if state_dict is None:
             self._mesh_checkpoints.save_model(output_dir or self.args.output_dir)
         else:
-            super()._save(output_dir, state_dict)  # type: ignore[misc]
+            super()._save(output_dir, self.accelerator.gather(state_dict))  # type: ignore[misc]
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._mesh_checkpoints.save_optimizer(output_dir)

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,6 +71,10 @@ def offsets(examples):
 
 def by_length(examples):
     return padded(sorted(examples, key=lambda x: len(x["a"])))
+
+
+def shortest(examples):
+    return torch.stack([x["a"][: min(len(x["a"]) for x in examples)] for x in examples])
 
 
 def names(examples):
@@ -160,6 +165,44 @@ def test_random_views_in_sections_keep_their_sections():
     with pytest.warns(UserWarning, match="whole batch"):
         found = mw.simulate(lambda: loaded(DataLoader(range(6), 6, collate_fn=two_views))[0].floor().tolist(), 6)
     assert found == [[*range(6), *range(6)]] * 6
+
+
+def test_rows_cut_to_the_shortest():
+    def make():
+        return DataLoader(Examples(), 6, collate_fn=shortest)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert mw.simulate(lambda: values(loaded(make())), 6) == [values(list(make()))] * 6
+
+
+@pytest.mark.parametrize("kind", ["own generator", "partners"])
+def test_random_collators_that_cannot_work_share_by_share(kind):
+    def program():
+        own = torch.Generator().manual_seed(0)
+        draw = partial(torch.rand, generator=own) if kind == "own generator" else torch.randperm
+        return [x.tolist() for x in loaded(DataLoader(range(8), 6, collate_fn=lambda rows: draw(len(rows))))]
+
+    with pytest.warns(UserWarning, match="whole batch"):
+        found = mw.simulate(program, 6)
+    assert found == [found[0]] * 6 and [len(set(batch)) for batch in found[0]] == [6, 2]
+
+
+def test_an_iterator_that_is_never_advanced_draws_its_seed_as_in_one_process():
+    def drawn_after(loader):
+        iter(loader)
+        return torch.rand(1).item()
+
+    plain = DataLoader(range(6), 6)
+    found = mw.simulate(lambda: drawn_after(JoinedLoader(split_loader(plain, MESH), MESH, torch.device("cpu"))), 6)
+    torch.manual_seed(0)
+    assert found == [drawn_after(plain)] * 6
+
+
+def test_a_persistent_worker_draws_anew_in_each_epoch():
+    loader = DataLoader(Noise(), 3, num_workers=1, persistent_workers=True)
+    split = split_loader(loader, mw.Mesh({"dp": 1}), merge=2)
+    assert len({str(share.batch) for _ in range(3) for share in split}) == 3
 
 
 def test_ranks_that_draw_different_batches_get_an_error():

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer
 
@@ -70,7 +71,7 @@ def test_bf16_differs_by_no_more_than_its_rounding(four_processes, tmp_path):
 
 
 class Contrastive(Trainer):
-    """Its loss compares all rows of a batch, and it stores a file of its own."""
+    """Its loss compares all rows of a batch, and it stores only one weight."""
 
     def __init__(self, *args, temperature, **kwargs):
         super().__init__(*args, **kwargs)
@@ -82,6 +83,9 @@ class Contrastive(Trainer):
         loss = nn.functional.cross_entropy(scores, torch.arange(len(scores)))
         self.log({"spread": self.accelerator.gather(features.detach()).std().item()})
         return (loss, {"features": features}) if return_outputs else loss
+
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, {"0.weight": self.model[0].weight.detach()})
 
 
 class Pairs(torch.utils.data.IterableDataset):
@@ -97,9 +101,15 @@ def own_subclass(run, workers):
     args = run.args(max_steps=4, remove_unused_columns=False, dataloader_num_workers=workers)
     trainer = run.trainer(Contrastive)(model, args, train_dataset=Pairs(), optimizers=(optimizer, None), temperature=2)
     assert type(trainer).__name__ == "Contrastive" and args.per_device_train_batch_size == (2 if run.axes else 8)
-    return trained(trainer) | {"mean": runs.whole(model[1].running_mean)}
+    result = trained(trainer) | {"mean": runs.whole(model[1].running_mean)}
+    trainer.label_names = ["labels"]
+    trainer.save_model()
+    stored = load_file(run.folder / "model.safetensors") if trainer.is_world_process_zero() else None
+    assert stored is None or stored.keys() == {"0.weight"}
+    return result | {"loss on a stream": trainer.evaluate(Pairs())["eval_loss"]}
 
 
+@slow
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=long)])
 def test_a_subclass_whose_loss_mixes_rows_on_a_stream_with_its_own_optimizer(four_processes, tmp_path, workers):
     compare(four_processes, tmp_path, {"dp": 2, "fsdp": 2}, own_subclass, workers)

@@ -30,6 +30,7 @@ WITH_RULES = {
     "broadcast": (lambda a, b, c: (a + b) * c - 2, (5, 3), (3,), (5, 1)),
     "linear_in_each": (lambda a, b: -(a * b) / 3 + a - b, (4, 3), (4, 3)),
     "not_linear": (lambda a, b: a / (b.abs() + 1) + F.silu(a) + F.gelu(b).pow(2), (4, 3), (1, 3)),
+    "log_sigmoid": (lambda a: F.logsigmoid(a * 30), (4, 3)),
     "where": (lambda a, b: torch.where(a > 0, a, b).masked_fill(b < 0, 2.0), (4, 3), (4, 3)),
     "casts": (lambda a: a.float().double() + a.long(), (4, 3)),
     "in_place": (lambda a, b: (a * 1).add_(b).mul_(b).add_(1).clamp_(min=0), (4, 3), (3,)),
