@@ -165,7 +165,7 @@ def texts_of_any_length():
     return all_values([mw.rank() % 2, "x" * 300 * (mw.rank() // 3)], range(mw.world_size())[::-1], "test")
 
 
-@pytest.mark.parametrize("ranks", [4, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [4, pytest.param(7, marks=pytest.mark.long)])
 def test_every_rank_learns_every_value(ranks, four_processes):
     found = four_processes(texts_of_any_length) if ranks == 4 else mw.launch(texts_of_any_length, ranks)
     assert found == [{rank: [rank % 2, "x" * 300 * (rank // 3)] for rank in range(ranks)}] * ranks

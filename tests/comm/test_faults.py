@@ -62,7 +62,7 @@ def torchrun(how, *options):
         ("stall", STALLED.replace(r"\n +", r"\s+")),
         pytest.param("return", "Rank 2 has ended without making that call", marks=long),
         ("slow", "Rank 2 came long after the others"),
-        ("early raise", r"load_batch.*ValueError: bad batch"),
+        pytest.param("early raise", r"load_batch.*ValueError: bad batch", marks=long),
         ("late stall", "rank 2 did not get to a first call of Meshwright within 8 s"),
     ],
 )

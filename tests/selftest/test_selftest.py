@@ -188,7 +188,7 @@ def test_rounded_products_are_noticed_and_allowed_for(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 3, pytest.param(9, marks=pytest.mark.long)])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 3, pytest.param(9, marks=pytest.mark.long)])
 def test_any_number_of_ranks_passes(ranks, tmp_path):
     """The timings need torch's own process groups, which simulated ranks lack."""
     for name, check in run.checks().items():

@@ -148,6 +148,18 @@ def test_grpo_samples_as_one_process_and_each_share_scores_its_own(four_processe
     assert len({str(rank["own completions"]) for rank in own}) == runs.shares_of(axes)
 
 
+def generation_batch(run, size):
+    args = run.args(GRPOConfig, num_generations=2, generation_batch_size=size)
+    data, tokenizer = Dataset.from_dict({"prompt": texts(2)}), runs.tokenizer()
+    with pytest.warns(UserWarning, match=f"generation_batch_size is 8 and not {size}, for steps_per_generation=2"):
+        trainer = run.trainer(GRPOTrainer)(runs.llama(), len, args, data, processing_class=tokenizer)
+    return trainer.args.generation_batch_size
+
+
+def test_grpo_says_when_tp_changes_the_generation_batch(four_processes, tmp_path):
+    assert four_processes(generation_batch, Run(tmp_path, {"fsdp": 2, "tp": 2}, 2), 16) == [8] * 4
+
+
 def test_grpo_refuses_vllm(tmp_path):
     run = Run(tmp_path, {"fsdp": 1}, 1)
     args, data = run.args(GRPOConfig, num_generations=2, use_vllm=True), Dataset.from_dict({"prompt": texts(2)})
