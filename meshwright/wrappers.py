@@ -1,5 +1,6 @@
 """`parallelize` and `fully_shard`. Each infers a strategy for the model, and then applies it."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
@@ -106,6 +107,12 @@ def parallelize(
         warnings.warn('The model has no fused experts, and no plan names "ep". That axis works as fsdp.', stacklevel=2)
     apply(model, strategy, adapter, device)
     return model
+
+
+TRAINER_OPTIONS = sorted(
+    inspect.signature(parallelize).parameters.keys() - {"model", "mesh", "device", "batch", "memory"}
+)
+"""What a trainer passes on to `parallelize`. It chooses the device itself, and takes no mesh of "auto"."""
 
 
 def fully_shard(

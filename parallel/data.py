@@ -15,6 +15,7 @@ from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition, Split
 from meshwright.reshard.planner.shard_table import grouped
 from meshwright.tensor.convert import from_local, joined_shape
+from meshwright.tensor.dist_tensor import DistTensor
 
 Batch = TypeVar("Batch")
 
@@ -82,6 +83,17 @@ def join_shares(share: Batch, mesh: Mesh) -> Batch:
         return from_local(x, layout, shape)
 
     return replaced(share, lambda x: joined(x) if x.ndim else x)
+
+
+def plain(value: Batch, *, scalars_only: bool = False) -> Batch:
+    """Return `value` with whole, plain tensors in place of its DistTensors. For 0-d ones, that sends nothing."""
+
+    def is_wanted(x: object) -> bool:
+        return isinstance(x, DistTensor) and not (scalars_only and x.ndim)
+
+    if not any(is_wanted(x) for _, x in tensor_paths(value)):
+        return value
+    return replaced(value, lambda x: x.full() if isinstance(x, DistTensor) and is_wanted(x) else x)
 
 
 def _checked_data_axes(mesh: Mesh) -> list[str]:

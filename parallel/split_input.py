@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError
-from meshwright.parallel.containers import replaced, substituted, tensor_paths
-from meshwright.parallel.data import with_split_sequence
+from meshwright.parallel.containers import substituted, tensor_paths
+from meshwright.parallel.data import plain, with_split_sequence
 from meshwright.parallel.first_rank import take_first_ranks_seed
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, refuse_function_transform
 from meshwright.parallel.input_check import KEY, require_same_arguments
@@ -58,7 +58,7 @@ class ModelInputs:
 
     def generate(self, model: nn.Module, generate: Method, args: Args, kwargs: Kwargs) -> Any:
         """Run `generate` with plain logits and the first rank's random state, so all ranks pick the same tokens."""
-        args, kwargs = replaced((args, kwargs), lambda x: x.full() if isinstance(x, DistTensor) else x)
+        args, kwargs = plain((args, kwargs))
         self.compare(f"{type(model).__name__}.generate", argument_names(generate), args, kwargs, may_wait=True)
         own_seeds = take_first_ranks_seed(self.layout.mesh, {x.device for x in model.parameters()})
         before, self.is_generating = self.is_generating, True

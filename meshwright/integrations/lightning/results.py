@@ -3,28 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import Metric
 
-from meshwright.parallel.containers import replaced, tensor_paths
+from meshwright.parallel.data import plain
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method, wrappers_of
-from meshwright.tensor.dist_tensor import DistTensor
-
-T = TypeVar("T")
-
-
-def plain(value: T, *, scalars_only: bool = False) -> T:
-    """Return `value` with whole, plain tensors in place of its DistTensors. For 0-d ones, that sends nothing."""
-
-    def is_wanted(x: object) -> bool:
-        return isinstance(x, DistTensor) and not (scalars_only and x.ndim)
-
-    if not any(is_wanted(x) for _, x in tensor_paths(value)):
-        return value
-    return replaced(value, lambda x: x.full() if isinstance(x, DistTensor) and is_wanted(x) else x)
 
 
 def log_whole_values(model: nn.Module) -> None:

@@ -1,6 +1,5 @@
 """`MeshStrategy`, under which every rank runs the program of a one-process `Trainer`."""
 
-import inspect
 import os
 import pickle
 import warnings
@@ -29,13 +28,13 @@ from meshwright.comm.agreement import broadcast_value, distinct_values
 from meshwright.comm.process_group import initialise
 from meshwright.comm.settings import timeout_of
 from meshwright.integrations.lightning import checkpoints, compat
-from meshwright.integrations.lightning.results import log_whole_values, metrics_of_whole_batches, plain
+from meshwright.integrations.lightning.results import log_whole_values, metrics_of_whole_batches
 from meshwright.integrations.loading import JoinedLoader, split_loader
-from meshwright.parallel.data import batch_share
+from meshwright.parallel.data import batch_share, plain
 from meshwright.parallel.first_rank import take_first_ranks_seed
 from meshwright.parallel.wrapped_model import adopt_changes, wrapped_models
 from meshwright.placement.mesh import Mesh
-from meshwright.wrappers import parallelize
+from meshwright.wrappers import TRAINER_OPTIONS, parallelize
 
 T = TypeVar("T")
 
@@ -77,10 +76,8 @@ class MeshStrategy(compat.LaunchingStrategy):
             raise TypeError(f"MeshStrategy takes a Mesh, not {mesh!r}.")
         if state_dict_type not in ("sharded", "full"):
             raise LayoutError(f'state_dict_type must be "sharded" or "full", not {state_dict_type!r}.')
-        # The trainer chooses the device, and the other two are for a mesh of "auto".
-        known = inspect.signature(parallelize).parameters.keys() - {"model", "mesh", "device", "batch", "memory"}
-        if unknown := wrapper_options.keys() - known:
-            raise TypeError(f"MeshStrategy has no option {min(unknown)}. It passes on {', '.join(sorted(known))}.")
+        if unknown := wrapper_options.keys() - TRAINER_OPTIONS:
+            raise TypeError(f"MeshStrategy has no option {min(unknown)}. It passes on {', '.join(TRAINER_OPTIONS)}.")
         super().__init__()
         self.mesh, self.state_dict_type, self.wrapper_options = mesh, state_dict_type, wrapper_options
         self._during_run = ExitStack()

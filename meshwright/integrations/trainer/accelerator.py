@@ -16,17 +16,10 @@ from transformers.trainer_utils import seed_worker
 from meshwright.base.errors import UnsupportedError
 from meshwright.integrations.loading import JoinedLoader, split_loader
 from meshwright.integrations.trainer.packing import PackedLoader, WithoutBoundaries
-from meshwright.parallel.containers import replaced
-from meshwright.parallel.data import batch_share
+from meshwright.parallel.data import batch_share, plain
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor.dist_tensor import DistTensor
 
 T = TypeVar("T")
-
-
-def plain(value: T) -> T:
-    """Return `value` with each DistTensor in it gathered."""
-    return replaced(value, lambda x: x.full() if isinstance(x, DistTensor) else x)
 
 
 @contextmanager

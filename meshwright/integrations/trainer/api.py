@@ -1,11 +1,10 @@
 """Implements `on_mesh`. Importing this file needs none of the optional libraries."""
 
-import inspect
 from typing import Any, TypeVar
 
 from meshwright.integrations.extras import require_extra
 from meshwright.placement.mesh import Mesh
-from meshwright.wrappers import parallelize
+from meshwright.wrappers import TRAINER_OPTIONS
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -41,8 +40,8 @@ def on_mesh(trainer_class: type[AnyTrainer], mesh: Mesh, **options: Any) -> type
         raise TypeError(f"{trainer_class.__name__} is on a mesh already. Pass the class that it was made from.")
     if not isinstance(mesh, Mesh):
         raise TypeError(f"on_mesh takes a Mesh, not {mesh!r}.")
-    if unknown := sorted(options.keys() - _OPTIONS):
-        raise TypeError(f"on_mesh has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}.")
+    if unknown := sorted(options.keys() - TRAINER_OPTIONS):
+        raise TypeError(f"on_mesh has no option {unknown[0]!r}. It takes {', '.join(TRAINER_OPTIONS)}.")
     bases: list[type] = [trainer_class]
     if any(base.__module__.startswith("trl.") for base in trainer_class.__mro__):
         require_extra("trl", "trl")
@@ -54,8 +53,3 @@ def on_mesh(trainer_class: type[AnyTrainer], mesh: Mesh, **options: Any) -> type
     bases = [base for base in bases if not any(other is not base and issubclass(other, base) for other in bases)]
     members = {"_mesh": mesh, "_mesh_options": options, "__module__": trainer_class.__module__}
     return type(trainer_class.__name__, (BeforeSubclasses, *bases), members | {"__doc__": trainer_class.__doc__})
-
-
-_OPTIONS = [
-    name for name in list(inspect.signature(parallelize).parameters)[2:] if name not in ("batch", "memory", "device")
-]

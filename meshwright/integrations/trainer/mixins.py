@@ -15,12 +15,12 @@ from transformers import Trainer, TrainingArguments
 from meshwright.base.errors import UnsupportedError
 from meshwright.comm.agreement import all_values
 from meshwright.integrations.loading import JoinedLoader
-from meshwright.integrations.trainer.accelerator import MeshAccelerator, as_one_process, plain
+from meshwright.integrations.trainer.accelerator import MeshAccelerator, as_one_process
 from meshwright.integrations.trainer.arguments import join_processes, make_one_process
 from meshwright.integrations.trainer.checkpoints import TrainerCheckpoints
 from meshwright.integrations.transformers.compat import TrainerOverrides
 from meshwright.parallel.contexts import defer_reduction
-from meshwright.parallel.data import data_axes
+from meshwright.parallel.data import data_axes, plain
 from meshwright.parallel.wrapped_model import wrapped_models
 from meshwright.placement.mesh import Mesh
 from meshwright.wrappers import parallelize

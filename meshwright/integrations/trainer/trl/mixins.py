@@ -13,11 +13,11 @@ from trl import DPOTrainer, GRPOTrainer
 from meshwright.comm.fingerprint import digest
 from meshwright.integrations.loading.exchange import exchange
 from meshwright.integrations.loading.split import seeded
-from meshwright.integrations.trainer.accelerator import as_one_process, plain
+from meshwright.integrations.trainer.accelerator import as_one_process
 from meshwright.integrations.trainer.mixins import AfterSubclasses
 from meshwright.integrations.trainer.trl import compat
 from meshwright.integrations.trainer.trl.fused_head import use_local_tokens
-from meshwright.parallel.data import batch_share
+from meshwright.parallel.data import batch_share, plain
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.debug import FallbackWarning
 
