@@ -16,14 +16,12 @@ from meshwright.tensor.redistribute import reshard_for
 aten = torch.ops.aten
 
 rule(aten.mm.default, "m k, k n -> m n", linear_in=(0, 1))
-rule(aten.bmm.default, "b m k, b k n -> b m n", linear_in=(0, 1))
 rule(aten.mv.default, "m k, k -> m", linear_in=(0, 1))
 rule(aten.dot.default, "k, k ->", linear_in=(0, 1))
 rule(aten.addr.default, "m n, m, n -> m n")
 # With k split, every rank would add the bias.
 rule(aten.addmm.default, "m n, m _, _ n -> m n")
 rule(aten.addmv.default, "m, m _, _ -> m")
-rule(aten.baddbmm.default, "b m n, b m _, b _ n -> b m n")
 
 
 @rule_for(aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype, aten.baddbmm.dtype)
