@@ -53,6 +53,11 @@ def reshard_for(operator: object, tensor: torch.Tensor, layout: Layout) -> DistT
     return reshard(tensor, layout, ReshardOptions(tag=ImplicitTag(operator)))
 
 
+def reshard_all_for(operator: object, tensors: Sequence[torch.Tensor], layouts: Sequence[Layout]) -> list[DistTensor]:
+    """Reshard several tensors on behalf of an operator, in the same rounds of messages."""
+    return _begin(tensors, layouts, ReshardOptions(tag=ImplicitTag(operator)))()
+
+
 def reshard_method(
     tensor: DistTensor, layout: Layout, topology: Topology | None, memory_limit: int | None, copy: bool, async_op: bool
 ) -> DistTensor | ReshardHandle[DistTensor]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from meshwright.integrations.fused_kernels import give_kernels_shards
 from meshwright.integrations.peft.adapted_weights import adapt_gathered_parameters
 from meshwright.integrations.peft.initial_values import initialize_adapters
 from meshwright.integrations.peft.layers import base_modules
@@ -17,6 +18,7 @@ from meshwright.integrations.peft.splits import adapted_layers
 from meshwright.integrations.peft.trainable_tokens import keep_vocabulary_split
 from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
+from meshwright.integrations.transformers.cache import keep_conv_states_split
 from meshwright.integrations.transformers.compile import call_compiled
 from meshwright.integrations.transformers.recompute import can_recompute, enable_recompute
 from meshwright.integrations.transformers.resize import resize_whole_embeddings
@@ -91,3 +93,5 @@ class TransformersAdapter:
         watch_new_layers()
         if not strategy.own_batches:
             use_distributed_attention(model)
+            give_kernels_shards(model)
+            keep_conv_states_split()
