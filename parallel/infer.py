@@ -65,7 +65,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
     # First come the unsharded layouts. A parameter that gets none here is whole while its unit runs.
     layers = projections(model, adapter)
     experts = [module for module in model.modules() if adapter.is_fused_experts(module)]
-    unsharded = default_plan(model, layers, mesh) if "tp" in mesh.axes and mesh.count(["tp"]) > 1 else {}
+    unsharded = default_plan(model, layers, mesh, options.sequence_parallel)
     unsharded |= {x: expert_layout(expert_mesh) for module in experts for x in module.parameters()}
     meshes: dict[Tensor, Mesh] = {x: unsharded[x].mesh if x in unsharded else mesh for x in model.parameters()}
     chosen = {} if options.plan is None else users_plan(model, options.plan, meshes, adapter)

@@ -191,8 +191,8 @@ def _wrap_parallel_layers(model: nn.Module, strategy: Strategy) -> None:
         match style:
             case "colwise":
                 wrap_method(module, "forward", column_parallel)
-            case "rowwise":
-                wrap_method(module, "forward", partial(row_parallel, strategy.sequence_parallel))
+            case "rowwise" | "inner_rowwise":
+                wrap_method(module, "forward", partial(row_parallel, strategy.sequence_parallel and style == "rowwise"))
             case "experts":
                 meshes = strategy.expert_mesh or strategy.mesh, strategy.mesh
                 wrap_method(module, "forward", partial(run_local_experts, module, *meshes))

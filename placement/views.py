@@ -45,6 +45,32 @@ def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
     return None if queue else Layout.of(layout.mesh, partitions, layout.partials)
 
 
+def split_again(layout: Layout, gathered: Layout, old: Shape, new: Shape) -> tuple[Layout, Layout] | None:
+    """Return a layout that can be reshaped and splits the same dims as `layout`, with the result's layout.
+
+    `gathered` is `layout` with one dim whole, and can be reshaped. Cutting that dim elsewhere sends less than gathering
+    it, and the work that follows stays split. The result is None if it becomes dims that are all too short.
+
+    >>> fused = Layout(Mesh({"tp": 2}), "(3, 8: tp)")
+    >>> print(*split_again(fused, Layout.of(fused.mesh), (24,), (4, 6)))
+    tp tp
+    """
+    freed, target = [pair for pair in layout.dims if pair not in gathered.dims], reshaped(gathered, old, new)
+    if len(freed) != 1 or target is None:
+        return None
+    [(cut, partition)] = freed
+    chunks, count = Partition.chunks(partition.axes), layout.mesh.count(partition.axes)
+    options = []
+    for dim, (size, own) in enumerate(zip(new, target.partitions(len(new)), strict=True)):
+        result = target.with_partition(dim, chunks)
+        source = None if own or size < count else reshaped(result, new, old)
+        if source and source.with_partition(cut) == gathered:
+            if dim < len(new) - 1 and (size % count == 0 or size >= 4 * count):
+                return source, result  # It is the outermost that gives ranks about equal shares.
+            options.append((source, result))
+    return next(iter(options), None)
+
+
 def sliced(partition: Partition, size: int, window: range, mesh: Mesh) -> Partition:
     """Return the partition of `window`, a run of a dim's indices, in which each index stays on its rank."""
     if not partition or len(window) == size:

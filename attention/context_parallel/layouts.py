@@ -95,6 +95,8 @@ def repeat_kv_like_q(x: Tensor, q: Tensor) -> Tensor:
         return x
     mesh, heads, group = q.layout.mesh, q.layout.partitions(4)[2], q.shape[2] // x.shape[2]
     block = gcd(group, *(part.stop for span in heads.spans(q.shape[2], mesh) for part in span))
+    if block < group and x.shape[2] < mesh.count(heads.axes) and {*heads.axes} <= {*x.layout.split_axes}:
+        return x.repeat_interleave(group // block, 2)  # A fused QKV weight leaves each KV head on one rank.
     if block == group or x.layout.partials or x.layout.partitions(4)[2] or {*heads.axes} & {*x.layout.split_axes}:
         return x
     layout = x.layout.with_partition(2, coarsened(heads, q.shape[2], block, mesh) or WHOLE)

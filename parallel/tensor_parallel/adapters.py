@@ -42,8 +42,9 @@ def with_adapter_styles(layers: Sequence[AdaptedLayer], styles: Iterable[StyledM
     for layer in layers:
         if (layer.base, "colwise") in found:
             found.add((layer.module, "colwise"))
-        if (layer.base, "rowwise") in found:
-            found.update((module, "rowwise") for module in layer.row_parallel)
+        for style in STYLES:
+            if style.endswith("rowwise") and (layer.base, style) in found:
+                found.update((module, style) for module in layer.row_parallel)
         originals = dict(layer.base.named_modules())
         for name, module in (pair for copy in layer.copies for pair in copy.named_modules()):
             found.update([(module, style) for style in STYLES if (originals.get(name), style) in found])

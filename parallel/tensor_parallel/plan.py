@@ -1,6 +1,7 @@
 """Decides which weights stay split over "tp" when they are unsharded, and which modules then communicate."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import accumulate
 
 from torch import Tensor, nn
 
@@ -9,29 +10,64 @@ from meshwright.parallel.blocks import repeated_blocks
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.patterns import matching
 from meshwright.parallel.strategy import ParallelStyle
-from meshwright.parallel.tensor_parallel.projections import ColumnRowPair, Projection, pairs_in
+from meshwright.parallel.tensor_parallel.channels import EVENLY, Channels, SplitDim
+from meshwright.parallel.tensor_parallel.projections import Projection
+from meshwright.parallel.tensor_parallel.sublayers import sublayers_in
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.partition import WHOLE, Factor, Partition, even_parts, partition_of_sizes
-from meshwright.placement.region import length
-from meshwright.placement.views import concatenated
 
-_EVENLY = Partition.chunks(["tp"])
+_MOST_WHOLE = 0.05
+"""Linear layers outside the sublayers' splits stay whole while they are at most this part of their block's matrices."""
 
 
-def default_plan(model: nn.Module, layers: Sequence[Projection], mesh: Mesh) -> dict[Tensor, Layout]:
-    """Return the unsharded layouts of the weights that tensor parallelism splits."""
+def default_plan(
+    model: nn.Module, layers: Sequence[Projection], mesh: Mesh, sequence_parallel: bool
+) -> dict[Tensor, Layout]:
+    """Return the unsharded layouts of the parameters that tensor parallelism splits."""
+    if "tp" not in mesh.axes or mesh.count(["tp"]) == 1:
+        return {}
     blocks = list(repeated_blocks(model))
-    scopes = [[layer for layer in layers if layer.module in inside] for inside in (set(b.modules()) for b in blocks)]
-    scopes = [scope for scope in scopes if len(scope) > 1]
-    outside = [layer for layer in layers if not any(layer in scope for scope in scopes)]
+    place = {module: block for block in blocks for module in block.modules()}
+    scopes: dict[nn.Module, list[Projection]] = {}
+    for layer in layers:
+        scopes.setdefault(place.get(layer.module, model), []).append(layer)
+    scopes = {block: scope for block, scope in scopes.items() if len(scope) > 1 and block is not model}
+    outside = [layer for layer in layers if place.get(layer.module) not in scopes]
     table = _vocabulary(model, blocks)
     heads = [x for x in outside if table is not None and x.out_features == len(table)][-1:]
-    splits = [(head, head.out_dim, _EVENLY) for head in heads]
-    for scope in scopes or [[layer for layer in outside if layer not in heads]]:
-        splits += [split for pair in pairs_in(scope) for split in _split(pair, mesh)]
-    plan = {layer.weight: Layout.of(mesh).with_partition(dim, partition) for layer, dim, partition in splits}
-    return plan | ({} if table is None else {table: Layout.of(mesh, [_EVENLY])})
+    splits = [(head.weight, head.out_dim, EVENLY) for head in heads]
+    for block, scope in scopes.items():
+        splits += (own := _of_sublayers(block, scope, mesh))
+        # With sequence parallelism a whole layer sees only a share of the tokens, so no work is repeated.
+        splits += [] if sequence_parallel else _of_other_layers(block, scope, {x for x, _, _ in own})
+    if not scopes:
+        splits += _of_sublayers(model, [layer for layer in outside if layer not in heads], mesh)
+    plan = {x: Layout.of(mesh).with_partition(dim, partition) for x, dim, partition in splits if partition}
+    return plan | ({} if table is None else {table: Layout.of(mesh, [EVENLY])})
+
+
+def _of_sublayers(block: nn.Module, layers: Sequence[Projection], mesh: Mesh) -> list[SplitDim]:
+    sublayers = sublayers_in(block, layers)
+    splits: list[SplitDim] = []
+    for sublayer in sublayers:
+        elsewhere = {x.module for other in sublayers if other is not sublayer for x in (*other.columns, *other.rows)}
+        splits += Channels(sublayer, elsewhere, mesh).splits()
+    return splits
+
+
+def _of_other_layers(block: nn.Module, layers: Sequence[Projection], decided: Collection[Tensor]) -> list[SplitDim]:
+    """Split the largest of the remaining layers along their input, which needs no guess at what reads their output.
+
+    Such are the projections down to a latent, and a diffusion model's modulations. Each costs two collectives a step.
+    """
+    others = sorted((x for x in layers if x.weight not in decided), key=lambda x: x.weight.numel())
+    limit = _MOST_WHOLE * sum(x.numel() for x in block.parameters() if x.ndim > 1)
+    totals = accumulate(x.weight.numel() for x in others)
+    return [
+        (x.weight, 1, EVENLY)
+        for x, total in zip(others, totals, strict=True)
+        if total > limit and type(x.module).forward is nn.Linear.forward
+    ]
 
 
 def biases(layers: Sequence[Projection], plan: Mapping[Tensor, Layout]) -> Iterator[tuple[Tensor, Layout]]:
@@ -76,9 +112,17 @@ def parallel_styles(
     def splits(weight: Tensor, dim: int) -> bool:
         return weight in plan and "tp" in plan[weight].partitions(2)[dim].axes
 
+    read: dict[nn.Module, set[int]] = {}
+    for layer in layers:
+        if splits(layer.weight, layer.out_dim):
+            read.setdefault(layer.parent, set()).add(layer.in_features)
     for layer in layers:
         if splits(layer.weight, layer.out_dim):
             yield layer.module, "colwise"
+        elif splits(layer.weight, 1 - layer.out_dim) and layer.out_features not in read.get(
+            layer.parent, [layer.out_features]
+        ):
+            yield layer.module, "inner_rowwise"
         elif splits(layer.weight, 1 - layer.out_dim):
             # MultiheadAttention uses the weights of its output layer, and never calls it.
             yield layer.parent if isinstance(layer.parent, nn.MultiheadAttention) else layer.module, "rowwise"
@@ -92,51 +136,3 @@ def _vocabulary(model: nn.Module, blocks: Collection[nn.Module]) -> Tensor | Non
     inside = {module for block in blocks for module in block.modules() if module is not block}
     tables = (m for m in model.modules() if isinstance(m, nn.Embedding) and m not in inside and m.max_norm is None)
     return next((dict(table.named_parameters(recurse=False)).get("weight") for table in tables), None)
-
-
-def _split(pair: ColumnRowPair, mesh: Mesh) -> Iterator[tuple[Projection, int, Partition]]:
-    """Yield each layer with its split dim and partition.
-
-    Attention is cut between whole KV groups or, if there are too few of those, between heads.
-    """
-    count, columns, row = mesh.count(["tp"]), pair.columns, pair.row
-    width = row.in_features if row else 0
-    shares, sections = (
-        _chunks(width, mesh),
-        [[width] * 2 if c.out_features == 2 * width else [c.out_features] for c in columns],
-    )
-    if pair.head_dim:
-        heads, kv_width = width // pair.head_dim, (sum(column.out_features for column in columns) - width) / 2
-        groups = int(kv_width // pair.head_dim)
-        fused = {1: [[width, int(kv_width), int(kv_width)]], 2: [[width], [int(kv_width)] * 2]}.get(len(columns))
-        regular = groups and groups * pair.head_dim == kv_width and heads % groups == 0
-        # Where a model's own plan cuts a fused weight anywhere, each head's parts are side by side.
-        interleaved = len(columns) == 1 and columns[0].hint == "colwise"
-        regular = regular and (not fused or list(map(sum, fused)) == [column.out_features for column in columns])
-        sections = fused if fused and regular and not interleaved else [[column.out_features] for column in columns]
-        queries = [column for column in columns if column.out_features == width]
-        if regular and groups < min(count, heads) and queries:
-            columns, sections, groups = queries[:1], [[width]], heads
-        shares = [len(part) for part in even_parts(groups if regular else heads, count)]
-    for column, sizes in zip(columns, sections, strict=True):
-        yield column, column.out_dim, _by_sections(sizes, shares, mesh)
-    if row:
-        yield row, 1 - row.out_dim, _by_sections([width], shares, mesh)
-
-
-def _chunks(size: int, mesh: Mesh) -> list[int]:
-    return list(map(length, _EVENLY.spans(size, mesh)))
-
-
-def _by_sections(sizes: Sequence[int], shares: Sequence[int], mesh: Mesh) -> Partition:
-    """Cut each of these consecutive sections in proportion to `shares`."""
-    total = sum(shares)
-    if not total or any(size % total for size in sizes):
-        return _EVENLY if sum(sizes) else WHOLE
-    cuts = [partition_of_sizes([size // total * share for share in shares], ("tp",), mesh) for size in sizes]
-    if len(sizes) == 1:
-        return cuts[0]
-    if len(set(sizes)) == 1:
-        # As a product it can be viewed as (sections, heads, dim), as well as be sliced.
-        return Partition((Factor(len(sizes)), Factor(sizes[0], cuts[0].factors[0].splits)))
-    return concatenated(list(zip(cuts, sizes, strict=True)), mesh)

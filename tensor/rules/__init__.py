@@ -20,6 +20,7 @@ from meshwright.tensor.rules import (  # noqa: F401
     random,
     raw_memory,
     reductions,
+    repeats,
     scans,
     scatter_add,
     shifts,

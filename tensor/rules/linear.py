@@ -15,6 +15,7 @@ from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
 from meshwright.tensor.dist_tensor import DistTensor, local_of, operand_info, wrap
+from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.spec import Spec, spec_for
 
 
@@ -30,6 +31,8 @@ class _LinearSpecs(NamedTuple):
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if type(input) is not DistTensor or type(weight) is not DistTensor or type(bias) not in (DistTensor, type(None)):
         return NotImplemented
+    if weight._spec.split_dims and (sliced := _sliced_like_weight(input._spec, weight._spec)):
+        return F.linear(reshard_for("linear", input, sliced), weight, bias)
     if not input._local.is_floating_point() or autocasts(input._local.device):
         return NotImplemented
     if torch_compat.in_function_transform() or torch_compat.in_forward_mode():
@@ -40,6 +43,17 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if specs.out.layout.partials:
         communicator().compare(specs.grad.mesh.ranks, ("linear", operand_info(input), operand_info(weight)))
     return _Linear.apply(specs, input, weight, bias)
+
+
+@lru_cache(maxsize=4096)
+def _sliced_like_weight(x: Spec, weight: Spec) -> Layout | None:
+    """Return the part of a whole input that a row-parallel weight reads. Propagation might gather the weight."""
+    if x.own_batches or weight.own_batches or x.layout.mesh != weight.layout.mesh or len(weight.shape) != 2:
+        return None
+    inner, last = weight.layout.partitions(2)[1], len(x.shape) - 1
+    if not inner or x.shape[-1:] != weight.shape[1:] or x.layout.partitions(last + 1)[last]:
+        return None
+    return x.layout.with_partition(last, inner) if {*inner.axes} <= {*x.layout.replicated_axes} else None
 
 
 @lru_cache(maxsize=4096)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from meshwright.base.torch_compat import Operator, arguments
-from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy, splits
+from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy, argument, splits
 from meshwright.tensor.dispatch.registry import decomposition_for, rule_for
 from meshwright.tensor.dispatch.signature import Labels, Signature
 from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.redistribute import reshard_for
 from meshwright.tensor.rules.statistics import variance_and_mean, widened, without_partials
 
 aten = torch.ops.aten
@@ -31,6 +32,69 @@ def _by_rows(call: OpCall) -> Signature:
 
     outputs = [() if out is None else labels(out.ndim) for out in call.outputs]
     return Signature([labels(operand.ndim) for operand in call.operands], outputs)
+
+
+def _normalized_dims(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
+    """Return the dims that a layer or RMS norm reduces if its input is split along them, and otherwise none."""
+    x, shape = (argument(op, args, kwargs, name) for name in ("input", "normalized_shape"))
+    dims = list(range(-len(shape), 0))
+    operands = (argument(op, args, kwargs, name) for name in ("weight", "bias"))
+    # The operator's own rule reports what does not fit.
+    fits = [*x.shape[-len(shape) :]] == [*shape] and all(t is None or [*t.shape] == [*shape] for t in operands)
+    return dims if dims and fits and splits(x, *dims) and x.numel() and x.is_floating_point() else []
+
+
+def _mean(x: Tensor, dims: list[int]) -> Tensor:
+    return without_partials(x.mean(dims, keepdim=True))
+
+
+@decomposition_for(aten.native_layer_norm.default)
+def _layer_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Over split dims, as in a norm over all heads, only each row's mean and variance travel."""
+    if not (dims := _normalized_dims(op, args, kwargs)):
+        return NotImplemented
+    x, _, weight, bias, eps = args
+    wide = widened(x)
+    variance, mean = variance_and_mean(wide, dims, 0)
+    scale = (variance + eps).rsqrt()
+    out = (wide - mean) * scale
+    out = out if weight is None else out * weight
+    return (out if bias is None else out + bias).to(x.dtype).contiguous(), mean, scale
+
+
+@decomposition_for(aten._fused_rms_norm.default)
+def _rms_norm(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not (dims := _normalized_dims(op, args, kwargs)):
+        return NotImplemented
+    x, _, weight, eps = args
+    wide = widened(x)
+    scale = (_mean(wide.square(), dims) + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (wide * scale if weight is None else wide * scale * weight).to(x.dtype).contiguous(), scale
+
+
+@decomposition_for(aten.native_layer_norm_backward.default, aten._fused_rms_norm_backward.default)
+def _norm_backward(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not (dims := _normalized_dims(op, args, kwargs)):
+        return NotImplemented
+    x, mean, scale, weight, bias, wanted = (
+        argument(op, args, kwargs, name) for name in ("input", "mean", "rstd", "weight", "bias", "output_mask")
+    )
+    normal = (widened(x) if mean is None else widened(x) - mean) * scale
+    grad = widened(reshard_for(op, args[0], normal.layout))
+
+    def of_input() -> Tensor:
+        scaled = grad if weight is None else grad * weight
+        centred = scaled if mean is None else scaled - _mean(scaled, dims)
+        return ((centred - normal * _mean(scaled * normal, dims)) * scale).to(x.dtype)
+
+    def summed(values: Tensor, like: Tensor) -> Tensor:
+        return (values.sum(list(range(x.ndim - len(dims)))) if x.ndim > len(dims) else values.clone()).to(like.dtype)
+
+    return (
+        of_input() if wanted[0] else None,
+        summed(grad * normal, weight) if wanted[1] and weight is not None else None,
+        summed(grad, bias) if bias is not None and wanted[2] else None,
+    )[: len(wanted)]
 
 
 @rule_for(aten.native_group_norm.default, aten.native_group_norm_backward.default)

@@ -12,7 +12,7 @@ from meshwright.placement.dim_cut import dim_cut
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import Partition
-from meshwright.placement.views import held_before, padded, reshaped, sliced
+from meshwright.placement.views import held_before, padded, reshaped, sliced, split_again
 from meshwright.tensor.dispatch.call import OpCall, OpStrategy, argument, splits
 from meshwright.tensor.dispatch.propagate import sized
 from meshwright.tensor.dispatch.registry import decomposition_for, rule, rule_for
@@ -45,6 +45,8 @@ def _reshape(call: OpCall) -> OpStrategy:
         if target := reshaped(source, x.shape, shape):
             break
     assert target is not None
+    if source != x.layout and shape:
+        source, target = split_again(x.layout, source, x.shape, shape) or (source, target)
     spec = spec_for(shape, None, target, False)
     return OpStrategy([source], [target], lambda args, _, rank: args[0].reshape(spec.local_shape(rank)))
 
