@@ -113,8 +113,8 @@ def input_layout(mesh: Mesh) -> Layout:
     return with_split_sequence(Layout.of(mesh, [Partition.chunks(data_axes(mesh))]), 2)
 
 
-def with_split_sequence(layout: Layout, ndim: int) -> Layout:
-    """Split dim 1 over "cp" if that axis splits nothing yet. Zigzag gives the ranks equal work under a causal mask."""
+def with_split_sequence(layout: Layout, ndim: int, dim: int = 1) -> Layout:
+    """Split a dim over "cp" if that axis splits nothing yet. Zigzag gives the ranks equal work under a causal mask."""
     if "cp" not in layout.replicated_axes or layout.mesh.count(["cp"]) == 1:
         return layout
-    return layout.with_partition(1, layout.partitions(ndim)[1].refined(Partition.of(Split("zigzag", ("cp",)))))
+    return layout.with_partition(dim, layout.partitions(ndim)[dim].refined(Partition.of(Split("zigzag", ("cp",)))))

@@ -1,5 +1,6 @@
 """Wraps every method through which a model may be entered: its modules' forwards, `generate`, and its own methods."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,17 +8,18 @@ import torch
 from torch import nn
 
 from meshwright.base import torch_compat
-from meshwright.parallel.blocks import is_callable, named_parameters
+from meshwright.parallel.blocks import is_callable, named_parameters, repeated_blocks
 from meshwright.parallel.compile import without_compiling
 from meshwright.parallel.contexts import uneven_calls
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, Wrapper, wrap_method, wrappers_of
 from meshwright.parallel.fsdp.attach import ModelUnits
 from meshwright.parallel.fsdp.shard_use import InsideModel
 from meshwright.parallel.fsdp.unit import Unit
+from meshwright.parallel.input_layouts import Stem
 from meshwright.parallel.method_call import MethodCall
 from meshwright.parallel.methods import own_methods
 from meshwright.parallel.model_adapter import ModelAdapter
-from meshwright.parallel.split_input import CompareInputs, ModelInputs, SplitInput, argument_names
+from meshwright.parallel.split_input import CompareInputs, ModelInputs, Part, SplitInput, argument_names
 
 
 @dataclass(eq=False)
@@ -46,9 +48,7 @@ class EntryPoints:
     def wrap(self, model: nn.Module) -> None:
         """Wrap the methods of the model and of all modules in it, or update the wrappers that they have."""
         inputs = self.around if isinstance(self.around, ModelInputs) else None
-        for module, method in self.units.by_method:
-            if method != torch_compat.CALL_WITH_HOOKS:
-                self.split_input(module, method)
+        self.split_inputs(model, [key for key in self.units.by_method if key[1] != torch_compat.CALL_WITH_HOOKS])
         for path, module in model.named_modules():
             name = f'{type(module).__name__} "{path}"' if path else type(module).__name__
             if parameters := {key.rpartition(".")[2] for key in named_parameters(module)}:
@@ -60,12 +60,16 @@ class EntryPoints:
             elif inputs and path and is_callable(module):
                 _set_wrapper(module, "forward", CompareInputs(inputs, name, argument_names(module.forward)))
 
-    def split_input(self, module: nn.Module, method: str) -> None:
-        """Make a method that has a unit split its main input, unless each rank has its own batch."""
-        if isinstance(self.around, ModelInputs):
+    def split_inputs(self, model: nn.Module, methods: Sequence[tuple[nn.Module, str]]) -> None:
+        """Make methods that have units split their main inputs, unless each rank has its own batch."""
+        if not (methods and isinstance(self.around, ModelInputs)):
+            return
+        parts = _parts(model)
+        for module, method in methods:
             unit, names = self.units.by_method[module, method], argument_names(getattr(module, method))
-            main_names = self.adapter.main_input_names(module)
-            _set_wrapper(module, method, SplitInput(self.around, unit.name, names, main_names, unit.is_root))
+            main_names, part = self.adapter.main_input_names(module), parts.get(module) if method == "forward" else None
+            wrapper = SplitInput(self.around, unit.name, names, main_names, unit.is_root, part, Stem.of(module))
+            _set_wrapper(module, method, wrapper)
 
     def _wrap_own_methods(self, module: nn.Module, name: str, parameters: set[str]) -> None:
         children = {"forward", *(key for key, _ in module.named_children())}
@@ -81,6 +85,19 @@ class EntryPoints:
                     needed_dtype=None if usage.names & children else self.compute_dtype,
                 )
                 _set_wrapper(module, method, wrapper)
+
+
+def _parts(model: nn.Module) -> dict[nn.Module, Part]:
+    """Return what each module is to the model, except for those inside its blocks."""
+    members = set(repeated_blocks(model))
+    inside = {module for member in members for child in member.children() for module in child.modules()}
+    # A Sequential of single layers, such as a projector, is no stack of blocks.
+    blocks = {member for member in members if any(True for _ in member.children())}
+    return {
+        module: "block" if module in blocks else "layer" if blocks.isdisjoint(module.modules()) else "tower"
+        for module in model.modules()
+        if module not in inside
+    }
 
 
 def _set_wrapper(module: nn.Module, method: str, wrapper: Wrapper) -> None:

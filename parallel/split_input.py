@@ -2,24 +2,28 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError
-from meshwright.parallel.containers import substituted, tensor_paths
-from meshwright.parallel.data import plain, with_split_sequence
+from meshwright.parallel.containers import Path, substituted, tensor_paths
+from meshwright.parallel.data import plain
 from meshwright.parallel.first_rank import take_first_ranks_seed
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, refuse_function_transform
 from meshwright.parallel.input_check import KEY, require_same_arguments
+from meshwright.parallel.input_layouts import Stem, by_whole_images, may_be_grids, with_split_batch, with_split_tokens
 from meshwright.placement.layout import Layout
 from meshwright.tensor.convert import distribute
-from meshwright.tensor.dist_tensor import DistTensor, write_count
-from meshwright.tensor.redistribute import reshard
+from meshwright.tensor.dist_tensor import DistTensor, is_ordinary, write_count
+from meshwright.tensor.redistribute import copy_in, reshard
+
+_Changes = dict[Path, tuple[Tensor, Tensor]]
+"""These are tensors among a call's `(args, kwargs)` by their paths, each with the one that takes its place."""
 
 
 @dataclass(eq=False)
@@ -70,12 +74,16 @@ class ModelInputs:
                 generator.set_rng_state(state)
 
 
+Part = Literal["tower", "block", "layer"]
+"""A tower, such as an encoder, has repeated blocks below it. A layer is any other module outside the blocks."""
+
+
 @dataclass(eq=False)
 class SplitInput:
-    """A wrapper of a method that distributes its main input, unless the call comes from inside the model.
+    """A wrapper of a method that distributes its main input. Operators carry that layout through the rest.
 
-    Operators carry that layout through the rest. The other inputs stay plain, so shifting labels or building positions
-    needs no messages.
+    The other inputs stay plain, so shifting labels or building positions needs no messages. If they are the inputs of
+    other towers, they are split as they get there.
     """
 
     inputs: ModelInputs
@@ -85,6 +93,9 @@ class SplitInput:
     """These keyword arguments are searched for the main input before the others."""
     is_root: bool
     """Whether it wraps the model's own forward, which must be given a batch."""
+    part: Part | None = None
+    """If it is None, a call from inside the model splits nothing."""
+    stem: Stem | None = None
     _was_entered_here: bool = False
     """A recomputation must do what the forward did, although by then no call is around it."""
 
@@ -93,23 +104,22 @@ class SplitInput:
         if not (recomputing := torch_compat.in_backward()):
             self._was_entered_here = not inputs.is_entered
         if inputs.is_entered:
-            return forward(*args, **kwargs)
+            return self._run_inside(forward, args, kwargs) if self.part else forward(*args, **kwargs)
         refuse_function_transform(self.name)
         if not recomputing:
             inputs.compare(self.name, self.argument_names, args, kwargs)
         inputs.is_entered = True
         try:
-            output = self._run_split(forward, args, kwargs) if self._was_entered_here else forward(*args, **kwargs)
+            output = (self._run_entered if self._was_entered_here else self._run_inside)(forward, args, kwargs)
         finally:
             inputs.is_entered = False
         if inputs.is_generating and isinstance(getattr(output, "logits", None), DistTensor):
             output.logits = output.logits.full()
         return output
 
-    def _run_split(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
-        names = (*self.main_names, *self.argument_names, *kwargs)
-        inputs = (args, {name: kwargs[name] for name in names if name in kwargs})
-        path, main = next(((path, x) for path, x in tensor_paths(inputs) if x.ndim), ((), None))
+    def _run_entered(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+        """Distribute a plain main input. A DistTensor keeps its layout, except that "cp" splits its tokens."""
+        path, main = self._main_input(args, kwargs)
         if not self.is_root and (main is None or main.ndim < 2):
             return forward(*args, **kwargs)
         if main is None:
@@ -117,23 +127,106 @@ class SplitInput:
                 "parallelize finds no tensor to split among the model's arguments. "
                 "Pass the batch as a tensor, or inside a dict, list, tuple or dataclass."
             )
-        split = self._split(main)
-        writes = write_count(split)
-        with substituted(inputs, path, split) as (args, kwargs):
-            output = forward(*args, **kwargs)
-        if write_count(split) != writes and split._aliases is not getattr(main, "_aliases", None):
-            main.copy_(split)
-        return output
-
-    def _split(self, main: Tensor) -> DistTensor:
-        """Distribute a plain input. A DistTensor keeps its layout, except that "cp" splits its sequence."""
-        layout = self.inputs.layout
-        if isinstance(main, DistTensor):
-            same_mesh = main.layout.mesh == layout.mesh
-            layout = with_split_sequence(main.layout, max(main.ndim, 2)) if same_mesh else main.layout
+        mesh = self.inputs.layout.mesh
+        layout = main.layout if isinstance(main, DistTensor) else self.inputs.layout.with_partition(1)
+        if layout.mesh == mesh:
+            if images := self._whole_images(path, main, args, kwargs):
+                return _run_with(images, forward, args, kwargs)
+            layout = with_split_tokens(layout, main, self.stem)
         if main.ndim < 2 and any(dim for dim, _ in layout.dims):
             raise LayoutError(f"cp splits dim 1 of the main input, but that has shape {tuple(main.shape)}.")
-        return reshard(main, layout) if isinstance(main, DistTensor) else distribute(main, layout)
+        split = reshard(main, layout) if isinstance(main, DistTensor) else distribute(main, layout)
+        others = self._other_states(split, args, kwargs) if self.part == "block" else {}
+        return _run_with(others | {path: (main, split)}, forward, args, kwargs)
+
+    def _run_inside(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+        """Split what all ranks hold whole, where it looks like a batch. That needs no message."""
+        if not (self.part and self.inputs.layout.dims):
+            return forward(*args, **kwargs)
+        path, main = self._main_input(args, kwargs)
+        if main is None or not self._is_batch(main):
+            return forward(*args, **kwargs)
+        with torch_compat.with_torch_function():
+            if not (changes := self._whole_images(path, main, args, kwargs) if self.part == "tower" else {}):
+                # A tower's 2-D floats are a sound if it begins with a convolution, and else features.
+                has_tokens = main.ndim > 2 or not main.is_floating_point() or (self.part == "tower" and self.stem)
+                split = self._further_split(main, has_tokens=bool(has_tokens))
+                changes = self._other_states(split, args, kwargs) if self.part == "block" else {}
+                changes |= {} if split is main else {path: (main, split)}
+        return _run_with(changes, forward, args, kwargs)
+
+    def _main_input(self, args: Args, kwargs: Kwargs) -> tuple[Path, Tensor | None]:
+        if args and isinstance(args[0], Tensor) and args[0].ndim:
+            return (0, 0), args[0]
+        # While an encoder-decoder generates, the encoder's mask comes before the decoder's tokens.
+        names = sorted((*self.main_names, *self.argument_names, *kwargs), key=lambda name: name.endswith("mask"))
+        inputs = (args, {name: kwargs[name] for name in names if name in kwargs})
+        return next(((path, x) for path, x in tensor_paths(inputs) if x.ndim), ((), None))
+
+    def _is_batch(self, x: Tensor) -> bool:
+        """Return whether the main input of a call from inside the model is taken for examples."""
+        if type(x) is DistTensor:
+            if x._spec.layout.mesh != self.inputs.layout.mesh or self.part == "layer":
+                return False
+        elif type(x) is not Tensor or not is_ordinary(x):
+            return False
+        if x.ndim < 2 or torch_compat.in_function_transform() or torch_compat.in_forward_mode():
+            return False
+        # A layer may well get positions, or a table of its own.
+        return self.part == "tower" or (x.is_floating_point() and (self.part == "block" or x.ndim > 2))
+
+    def _further_split(self, x: Tensor, *, has_tokens: bool) -> Tensor:
+        given = x._spec.layout if isinstance(x, DistTensor) else Layout.of(self.inputs.layout.mesh)
+        # Outside a tower's input, one row may be meant for all examples.
+        layout = with_split_batch(given, tuple(x.shape)) if len(x) > 1 or self.part == "tower" else given
+        layout = with_split_tokens(layout, x, self.stem) if has_tokens else layout
+        if layout == given:
+            return x
+        return _KeepOwnPart.apply(x, layout) if isinstance(x, DistTensor) else distribute(x, layout)
+
+    def _other_states(self, hidden: Tensor, args: Args, kwargs: Kwargs) -> _Changes:
+        """Split what a block gets for each example beside its hidden states, such as a prompt's embeddings."""
+        changes: _Changes = {}
+        for path, x in [*(((0, i), x) for i, x in enumerate(args)), *(((1, key), x) for key, x in kwargs.items())]:
+            if type(x) is DistTensor and x is not hidden and x.shape[:1] == hidden.shape[:1] and self._is_batch(x):
+                has_tokens = x.ndim == hidden.ndim == 3 and x.shape[1] > 1
+                if (split := self._further_split(x, has_tokens=has_tokens)) is not x:
+                    changes[path] = x, split
+        return changes
+
+    def _whole_images(self, path: Path, main: Tensor, args: Args, kwargs: Kwargs) -> _Changes:
+        """If another argument says that the main input has the patches of several images, split it between those."""
+        for grids_path, grids in tensor_paths((args, kwargs)) if main.is_floating_point() else ():
+            if may_be_grids(grids, main):
+                whole = plain(grids)  # The model will read it too, number by number.
+                if layout := by_whole_images(whole.tolist(), len(main), self.inputs.layout.mesh):
+                    return {path: (main, reshard(main, layout)), grids_path: (grids, whole)}
+        return {}
+
+
+def _run_with(changes: _Changes, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+    """Call `forward` with some arguments replaced. If it writes to one, the original gets the new values."""
+    writes = [write_count(new) for _, new in changes.values()]
+    with ExitStack() as stack:
+        for path, (_, new) in changes.items():
+            args, kwargs = stack.enter_context(substituted((args, kwargs), path, new))
+        output = forward(*args, **kwargs)
+    for (old, new), before in zip(changes.values(), writes, strict=True):
+        if write_count(new) != before and getattr(new, "_aliases", new) is not getattr(old, "_aliases", old):
+            old.copy_(new)
+    return output
+
+
+class _KeepOwnPart(torch.autograd.Function):
+    """Splits a replicated tensor. The gradient stays split, where that of a reshard would be gathered."""
+
+    @staticmethod
+    def forward(ctx: Any, x: DistTensor, layout: Layout) -> Tensor:
+        return copy_in(x, layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 @dataclass(eq=False)

@@ -106,7 +106,7 @@ class WrappedModel:
         for wrapped in (*self._nested, self):
             for module in wrapped.units.replaced_forwards():
                 wrap_method(module, "forward", wrapped.units.by_method[module, "forward"])
-                wrapped._entry_points().split_input(module, "forward")
+                wrapped._entry_points().split_inputs(wrapped.model, [(module, "forward")])
         return True
 
     def _adopt(self) -> None:

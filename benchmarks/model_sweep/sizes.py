@@ -50,6 +50,7 @@ _INDEXER = {
 BY_TYPE = {
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"use_cache": False},
+    "clip_vision_model": {"patch_size": 8},  # In Llava, each patch is a token of the text.
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
@@ -57,6 +58,7 @@ BY_TYPE = {
     "dory": {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3},
     "dots1": {"n_routed_experts": EXPERTS, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"per_layer_config": {}},
+    "gemma3": {"mm_tokens_per_image": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _HYBRID,
     "hrm_text": {"num_hidden_layers": 4, "H_cycles": 2, "L_cycles": 1, "L_bp_cycles": [1]},
@@ -74,10 +76,24 @@ BY_TYPE = {
     "mamba2": {"num_heads": 8},
     "ministral": _HEADS,
     "nemotron": _HEADS,
+    "qwen2_5_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "qwen2_5_vl_vision": {"window_size": 16, "fullatt_block_indexes": [1]},
+    "qwen3_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "qwen3_vl_vision": {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
     "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"], "hash_seed": 0},
     "t5": {"decoder_start_token_id": 0},
+    "wav2vec2": {
+        "conv_dim": [16, 16],
+        "conv_kernel": [10, 3],
+        "conv_stride": [5, 4],
+        "num_feat_extract_layers": 2,
+        "num_conv_pos_embeddings": 4,
+        "num_conv_pos_embedding_groups": 2,
+        "mask_time_prob": 0.0,  # numpy draws that mask, and simulated ranks share its generator.
+    },
+    "whisper": {"num_mel_bins": 8, "max_source_positions": 14},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "use_cache": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {

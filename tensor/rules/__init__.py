@@ -14,6 +14,7 @@ from meshwright.tensor.rules import (  # noqa: F401
     losses,
     normalisation,
     optimizer_math,
+    picked_rows,
     pointwise,
     pooling,
     products,
