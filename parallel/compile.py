@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.parallel.blocks import is_callable
-from meshwright.parallel.expert_parallel.experts import run_local_experts
+from meshwright.parallel.expert_parallel.experts import parameter_slots, run_local_experts
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, WrappedMethod, unwrapped, wrap_method, wrappers_of
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.fsdp.unit import Unit
@@ -196,21 +196,21 @@ def _row_output(out: Any, sequence_parallel: bool) -> Any:
 
 
 def _experts_forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    parameters = [x for _, x in self.named_parameters(recurse=False)]
+    parameters = [x for _, _, x in parameter_slots(self)]
     return call_in_graph("experts", self._meshwright_number, tuple(kwargs), *args, *kwargs.values(), *parameters)
 
 
 def _run_experts(number: int, keywords: Sequence[str], *tensors: Tensor) -> Tensor:
     """Call a module of experts through its wrappers, with the graph's tensors for its parameters."""
     module, forward = _calling.experts[number]
-    own, named = dict(module.named_parameters(recurse=False)), 3 - len(keywords)
+    own, named = parameter_slots(module), 3 - len(keywords)
     try:
-        for name, x in zip(own, tensors[3:], strict=True):
-            torch_compat.set_tensor(module, name, x)
+        for (owner, name, _), x in zip(own, tensors[3:], strict=True):
+            torch_compat.set_tensor(owner, name, x)
         return forward(*tensors[:named], **dict(zip(keywords, tensors[named:3], strict=True)))
     finally:
-        for name, x in own.items():
-            torch_compat.set_tensor(module, name, x)
+        for slot in own:
+            torch_compat.set_tensor(*slot)
 
 
 def _like_tokens(number: int, keywords: Sequence[str], *tensors: Tensor) -> Tensor:

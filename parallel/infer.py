@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.parallel.blocks import Units, chosen_blocks, is_callable, named_parameters, parameters_below
 from meshwright.parallel.data import input_layout
-from meshwright.parallel.expert_parallel.experts import expert_layout
+from meshwright.parallel.expert_parallel.experts import expert_layout, stacked_parameters
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.precision import Dtypes, compute_dtypes, input_dtypes
 from meshwright.parallel.strategy import ParallelStyle, ParamStrategy, Strategy, UnitStrategy
@@ -66,7 +66,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
     layers = projections(model, adapter)
     experts = [module for module in model.modules() if adapter.is_fused_experts(module)]
     unsharded = default_plan(model, layers, mesh, options.sequence_parallel)
-    unsharded |= {x: expert_layout(expert_mesh) for module in experts for x in module.parameters()}
+    unsharded |= {x: expert_layout(expert_mesh) for module in experts for x in stacked_parameters(module)}
     meshes: dict[Tensor, Mesh] = {x: unsharded[x].mesh if x in unsharded else mesh for x in model.parameters()}
     chosen = {} if options.plan is None else users_plan(model, options.plan, meshes, adapter)
     unsharded |= dict(biases(layers, unsharded | chosen)) | chosen
@@ -119,7 +119,7 @@ def infer_changed(
     experts = {name: module for name, module in modules.items() if adapter.is_fused_experts(module)}
     experts = {} if earlier.own_batches else experts
     expert_mesh = earlier.expert_mesh or earlier.mesh
-    unsharded = {x: expert_layout(expert_mesh) for module in experts.values() for x in module.parameters()}
+    unsharded = {x: expert_layout(expert_mesh) for module in experts.values() for x in stacked_parameters(module)}
     dtypes, before = (
         dict(compute_dtypes(model, earlier.compute_dtype, adapter)),
         {x.name: x for x in earlier.parameters()},

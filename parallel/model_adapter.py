@@ -56,8 +56,8 @@ class ModelAdapter(Protocol):
     def is_fused_experts(self, module: nn.Module) -> bool:
         """Return whether a module holds all experts of a layer in stacked parameters.
 
-        Such a module has `num_experts`, which is the first size of each of its parameters. It is called with tokens,
-        their choices of experts and the choices' weights, and returns the weighted sums of the experts' outputs.
+        Such a module has `num_experts`, which is the first size of each of its own parameters. It is called with
+        tokens, their choices of experts and the choices' weights, and returns the weighted sums of the outputs.
         """
 
     def float32_patterns(self, module: nn.Module) -> Sequence[str]:

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.parallel.expert_parallel.routing import dispatch_tokens, expert_of_each_row
@@ -25,6 +26,17 @@ def expert_layout(mesh: Mesh) -> Layout:
     return Layout.of(mesh, [Partition.chunks(expert_axes(mesh))])
 
 
+def stacked_parameters(module: Any) -> list[Tensor]:
+    """Return the parameters of fused experts that have a row for each expert. The rest, as a norm's, are shared."""
+    below = [x for child in module.children() for x in child.parameters()]
+    return [*module.parameters(recurse=False), *(x for x in below if x.ndim > 1 and len(x) == module.num_experts)]
+
+
+def parameter_slots(module: nn.Module) -> list[tuple[nn.Module, str, Any]]:
+    """Return each parameter below a module, after the module and the attribute that hold it."""
+    return [(m, *pair) for m in module.modules() for pair in m.named_parameters(recurse=False, remove_duplicate=False)]
+
+
 def run_local_experts(module: Any, mesh: Mesh, token_mesh: Mesh, forward: Method, args: Args, kwargs: Kwargs) -> Any:
     """Route the tokens over `mesh`, and run the module's own forward on those that arrive.
 
@@ -35,16 +47,16 @@ def run_local_experts(module: Any, mesh: Mesh, token_mesh: Mesh, forward: Method
         tokens = reshard(tokens, Layout.of(token_mesh))
     total = module.num_experts
     routed = dispatch_tokens(tokens, choices, total, mesh, expert_axes(mesh))
-    parameters, out = dict(module.named_parameters(recurse=False, remove_duplicate=False)), routed.tokens
+    slots, stacked, out = parameter_slots(module), set(stacked_parameters(module)), routed.tokens
     try:
-        for name, parameter in parameters.items():
-            torch_compat.set_tensor(module, name, routed.local(parameter))
+        for owner, name, x in slots:
+            torch_compat.set_tensor(owner, name, routed.local(x) if x in stacked else routed._whole(x))
         module.num_experts = len(routed.experts)
         if len(out):
             own = expert_of_each_row(torch.tensor([routed.counts], device="cpu"), out.device)
             out = forward(out, own[:, None], out.new_ones(len(out), 1, dtype=weights.dtype))
     finally:
         module.num_experts = total
-        for name, parameter in parameters.items():
-            torch_compat.set_tensor(module, name, parameter)
+        for slot in slots:
+            torch_compat.set_tensor(*slot)
     return routed.combine(out, weights)

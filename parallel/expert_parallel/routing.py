@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import ReshardOptions, reshard
 
+TO_EXPERTS = ReshardOptions(tag="tokens for experts")
+FROM_EXPERTS = ReshardOptions(tag="the outputs of experts")
 _MOVE = ReshardOptions(tag="routing tokens to experts")
 
 
@@ -46,7 +49,7 @@ class _RowAllToAll:
         wait = post(
             list(sends.items()),
             list(receives.items()),
-            (self.tag, f"rows of {rows.shape[1]} {rows.dtype}"),
+            (self.tag, f"rows of {prod(rows.shape[1:])} {rows.dtype}"),
             Group.of(self.ranks, rows.device),
         )
         home.copy_(own)
@@ -75,6 +78,44 @@ class _SendRows(torch.autograd.Function):
         return None, ctx.all_to_all.reversed(f"the gradients of {ctx.all_to_all.tag}").run(grad), *[None] * ctx.anchors
 
 
+class Route:
+    """The way of some rows to the ranks of their experts, and back. At both ends they are sorted by expert.
+
+    `counts` says on the host how many rows each of the `ranks` has for each expert, and `sizes` how many of the experts
+    each rank holds.
+    """
+
+    def __init__(self, ranks: Sequence[int], counts: Tensor, sizes: list[int], device: torch.device) -> None:
+        place = ranks.index(communicator().rank)
+        own, sent = counts.split(sizes, 1)[place], [int(part.sum()) for part in counts[place].split(sizes)]
+        self.experts = range(sum(sizes[:place]), sum(sizes[: place + 1]))
+        self.counts: list[int] = own.sum(0).tolist()
+        """How many rows arrive for each of this rank's experts."""
+        self._all_to_all = _RowAllToAll(ranks, sent, own.sum(1).tolist(), TO_EXPERTS.tag)
+        self._order = expert_of_each_row(own, device).argsort(stable=True)
+
+    def send(self, rows: Tensor) -> Tensor:
+        return _SendRows.apply(self._all_to_all, rows).index_select(0, self._order)
+
+    def send_back(self, outputs: Tensor, anchors: Sequence[Tensor]) -> Tensor:
+        """Return the outputs for this rank's own rows. Backward reaches the `anchors` on every rank."""
+        # The leaf makes backward come here on all ranks, whether or not their own outputs need a gradient.
+        leaf = torch.empty(0, device=outputs.device, requires_grad=torch.is_grad_enabled())
+        back = self._all_to_all.reversed(FROM_EXPERTS.tag)
+        return _SendRows.apply(back, _unsorted(outputs, self._order), *anchors, leaf)
+
+
+def local_part(parameter: Tensor, layout: Layout) -> Tensor:
+    """Return this rank's part of a parameter in `layout`. Its replicas see other tokens, so their gradients add up."""
+    return reshard(parameter, layout, _MOVE).to_local(layout.with_partials((a, "sum") for a in layout.replicated_axes))
+
+
+def on_one_rank_each(tokens: Layout) -> Layout:
+    """Split the first dim further, over the axes on which its tokens are replicated."""
+    spare = [name for name in tokens.replicated_axes if tokens.mesh.count([name]) > 1]
+    return Layout.of(tokens.mesh, [tokens.partitions(1)[0].refined(Partition.chunks(spare))])
+
+
 @dataclass(eq=False)
 class Routed:
     """The tokens that `dispatch_tokens` has brought to this rank. Run its experts on them, then call `combine`."""
@@ -88,9 +129,9 @@ class Routed:
     _expert_layout: Layout
     """The layout of a tensor whose first dim is the experts."""
     _total: int
-    _all_to_all: _RowAllToAll
-    _orders: tuple[Tensor, Tensor]
-    """How the rows were sorted before they left, and after they arrived."""
+    _route: Route
+    _order: Tensor
+    """How the rows were sorted before they left."""
     _shape: tuple[int, ...]
     """The shape of the choices, as they were passed."""
     _layouts: tuple[Layout, Layout] | None
@@ -110,12 +151,14 @@ class Routed:
         if self._layouts is None and not isinstance(parameter, DistTensor):
             local = parameter[self.experts.start : self.experts.stop]
         else:
-            home = self._expert_layout
-            local = reshard(parameter, home, _MOVE).to_local(
-                home.with_partials((a, "sum") for a in home.replicated_axes)
-            )
+            local = local_part(parameter, self._expert_layout)
         self._anchors.append(local)
         return local
+
+    def _whole(self, parameter: DistTensor) -> Tensor:
+        """Do what `local` does for a parameter that all experts share."""
+        self._anchors.append(local_part(parameter, Layout.of(parameter.layout.mesh)))
+        return self._anchors[-1]
 
     def combine(self, outputs: Tensor, weights: Tensor | None = None) -> Tensor:
         """Send the experts' outputs back, and return for each token the weighted sum of its own.
@@ -130,11 +173,8 @@ class Routed:
             )
         if weights is not None and _shape(weights) != self._shape:
             raise LayoutError(f"weights must have the shape of the choices, {self._shape}, not {_shape(weights)}.")
-        before, after = self._orders
-        # The leaf makes backward come here on all ranks, whether or not their own outputs need a gradient.
-        anchors = self.tokens, *self._anchors, self.tokens.new_empty(0).requires_grad_(torch.is_grad_enabled())
-        back = self._all_to_all.reversed("the outputs of experts")
-        rows = _unsorted(_SendRows.apply(back, _unsorted(outputs.to(self.tokens.dtype), after), *anchors), before)
+        rows = self._route.send_back(outputs.to(self.tokens.dtype), [self.tokens, *self._anchors])
+        rows = _unsorted(rows, self._order)
         choices, width = self._shape[1] if len(self._shape) > 1 else 1, rows.shape[1]
         rows = rows.view(len(rows) // choices, choices, width)
         if weights is not None:
@@ -143,7 +183,7 @@ class Routed:
         out = rows.sum(1).to(self.tokens.dtype)
         if self._layouts is None:
             return out
-        return reshard(from_local(out, self._layouts[1], (self._shape[0], width)), self._layouts[0], _MOVE)
+        return reshard(from_local(out, self._layouts[1], (self._shape[0], width)), self._layouts[0], FROM_EXPERTS)
 
 
 def dispatch_tokens(
@@ -174,32 +214,14 @@ def dispatch_tokens(
     shape, layouts = tuple(choices.shape), None
     if isinstance(tokens, DistTensor):
         given = Layout.of(tokens.layout.mesh, tokens.layout.partitions(2)[:1])
-        spare = [name for name in given.replicated_axes if given.mesh.count([name]) > 1]
-        layouts = given, Layout.of(given.mesh, [given.partitions(1)[0].refined(Partition.chunks(spare))])
+        layouts = given, on_one_rank_each(given)
         tokens, choices = (reshard(x, layouts[1], _MOVE).to_local() for x in (tokens, choices))
     ranks, partition = mesh.group(axes, rank), Partition.chunks(axes)
-    sizes, place, flat = list(map(length, partition.spans(total, mesh))), ranks.index(rank), choices.flatten().long()
-    counts = _shared_counts(flat, total, ranks)
-    own = counts.split(sizes, 1)[place]
-    all_to_all = _RowAllToAll(
-        ranks, [int(part.sum()) for part in counts[place].split(sizes)], own.sum(1).tolist(), "tokens for experts"
-    )
-    before = flat.argsort(stable=True)
-    after = expert_of_each_row(own, tokens.device).argsort(stable=True)
-    arrived = _SendRows.apply(all_to_all, tokens.index_select(0, before // (shape[1] if len(shape) > 1 else 1)))
-    experts = range(sum(sizes[:place]), sum(sizes[: place + 1]))
+    sizes, flat = list(map(length, partition.spans(total, mesh))), choices.flatten().long()
+    route, order = Route(ranks, _shared_counts(flat, total, ranks), sizes, tokens.device), flat.argsort(stable=True)
+    arrived = route.send(tokens.index_select(0, order // (shape[1] if len(shape) > 1 else 1)))
     home = Layout.of(mesh, [partition])
-    return Routed(
-        arrived.index_select(0, after),
-        experts,
-        own.sum(0).tolist(),
-        home,
-        total,
-        all_to_all,
-        (before, after),
-        shape,
-        layouts,
-    )
+    return Routed(arrived, route.experts, route.counts, home, total, route, order, shape, layouts)
 
 
 def expert_of_each_row(counts: Tensor, device: torch.device) -> Tensor:

@@ -58,7 +58,7 @@ class TransformersAdapter:
         if not (hasattr(module, "has_gate") and hasattr(module, "is_transposed")):
             return False
         own, count = list(module.parameters(recurse=False)), getattr(module, "num_experts", None)
-        return len(own) == len(list(module.parameters())) > 0 and all(x.shape[:1] == (count,) for x in own)
+        return bool(own) and all(x.shape[:1] == (count,) for x in own)
 
     def float32_patterns(self, module: nn.Module) -> list[str]:
         return compat.float32_patterns(module)
