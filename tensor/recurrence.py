@@ -19,7 +19,7 @@ from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Partition, even_parts, partition_of_sizes
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.redistribute import reshard_all_for
+from meshwright.tensor.redistribute import reshard_all_for, reshard_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,12 +92,12 @@ def run_on_shards(
     if dims.written is not None:
         given[dims.written].copy_(_joined(values[dims.written], letters[dims.written], splits))
     parts = [found] if isinstance(found, Tensor) else list(found)
-    results = [x if x is None else _joined(x, own, splits) for x, own in zip(parts, dims.results, strict=False)]
+    results: list[Any] = [x if x is None else _joined(x, d, splits) for x, d in zip(parts, dims.results, strict=False)]
     if len(results) < len(parts):
         raise UnsupportedError(f"{name} returns more tensors with these options than Meshwright can join.")
     main = operands[0]
     if "s" in main.dims and main.layout.partitions(len(main.shape))[main.dims.index("s")]:
-        results[:1] = reshard_all_for(name, results[:1], [main.layout.with_partials()])
+        results[0] = reshard_for(name, results[0], main.layout.with_partials())
     return results[0] if isinstance(found, Tensor) else tuple(results)
 
 
@@ -138,7 +138,7 @@ def _with_groups(x: Tensor, dims: str, groups: int | None) -> Tensor:
 
 def _ordered_like(x: Tensor, shard: Tensor) -> Tensor:
     """Give a shard that has travelled the order in memory that it has on one device, which a kernel may insist on."""
-    order = sorted(range(x.ndim), key=lambda dim: -x.stride(dim))
+    order = sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
     return shard.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
 
 

@@ -1,13 +1,15 @@
 """Rules for operators that need some dims whole, and treat the others as a batch."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from meshwright.base.torch_compat import is_composite
-from meshwright.tensor.dispatch.call import OpCall
+from meshwright.base.torch_compat import Operator, is_composite
+from meshwright.tensor.dispatch.call import OpCall, splits
 from meshwright.tensor.dispatch.propagate import sized
-from meshwright.tensor.dispatch.registry import rule, rule_for
+from meshwright.tensor.dispatch.registry import decomposition_for, rule, rule_for
 from meshwright.tensor.dispatch.signature import Signature, aligned, whole_in
 
 aten = torch.ops.aten
@@ -50,6 +52,29 @@ def _repeat(call: OpCall) -> Signature:
     inner = labels[len(labels) - ndim :]
     return Signature([inner], [[None] * (len(labels) - ndim) + inner], linear_in=(0,))
 
+
+@decomposition_for(aten.repeat.default)
+def _repeat_split_dims(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Each rank repeats its own shard, so a split dim becomes a product of the copies and the old dim."""
+    x, repeats = args
+    new, own = repeats[: len(repeats) - x.ndim], repeats[len(repeats) - x.ndim :]
+    if len(own) < x.ndim or 0 in repeats or not any(times > 1 and splits(x, dim) for dim, times in enumerate(own)):
+        return NotImplemented
+    apart = x.reshape([n for size in x.shape for n in (1, size)])
+    copies = op(apart, [*new, *(n for times in own for n in (times, 1))])
+    return copies.view([*new, *(times * size for times, size in zip(own, x.shape, strict=True))])
+
+
+@rule_for(aten.searchsorted.Tensor)
+def _searchsorted(call: OpCall) -> Signature:
+    """Each value is looked up alone, in its row's boundaries or in the only ones."""
+    boundaries, values = call.operands[0].ndim, list(range(call.operands[1].ndim))
+    rows = whole_in([-1], boundaries)
+    return Signature([values if x.slot == 1 else rows for x in call.operands], [values])
+
+
+rule(aten.bucketize.Tensor, "..., _ -> ...")
+rule(aten.linalg_solve_triangular.default, "... _ _, ... _ _ -> ... _ _")
 
 for _triangle in (aten.tril, aten.tril_, aten.triu, aten.triu_):
     rule(_triangle.default, "... _ _ -> ... _ _", linear_in=(0,))

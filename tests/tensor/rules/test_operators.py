@@ -71,6 +71,17 @@ WITH_RULES = {
     "histogram": (lambda a: a.detach().histc(4, -1, 1) * a[0, 0], (5, 3)),
     "dispersion": (lambda a: a.std(1) + torch.var_mean(a, 1, correction=0)[1] + a.var() + a.norm(3, 1), (5, 3)),
     "sort": (lambda a: a.sort(0).values.flip(1).roll(1, 0).cumprod(1).topk(2).values.repeat(2, 1, 1), (5, 3)),
+    "repeat": (lambda a: a.repeat(2, 3, 2) * a.repeat(3, 1).sum(), (4, 3)),
+    "searchsorted": (
+        lambda a, b: b * torch.searchsorted(a.sort()[0], b) + a.sum() * torch.bucketize(b, a[0].sort()[0]),
+        (3, 4),
+        (3, 5),
+    ),
+    "solve_triangular": (
+        lambda a, b: torch.linalg.solve_triangular(a, b, upper=False, unitriangular=True),
+        (2, 3, 4, 4),
+        (3, 4, 2),
+    ),
     "diagonal_view": (lambda a: (b := a * 1).diagonal().mul_(2).sum() + b.unfold(0, 2, 1), (4, 4)),
     "index": (
         lambda a: a[IDS, :, IDS % 2].sum(-1) + a[:, 1, IDS % 2].sum(0) + a.index_select(0, IDS[0])[:, 0, 0],
