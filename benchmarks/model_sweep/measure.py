@@ -39,7 +39,9 @@ def on_one_device(kind):
     model, batch = build(kind)
     state = torch.get_rng_state()
     expected = run_step(copy.deepcopy(model), batch)
-    if not torch.equal(state, torch.get_rng_state()):  # Our random numbers are not torch's.
+    drew = not torch.equal(state, torch.get_rng_state())
+    # Our random numbers are not torch's, so a model that needs some in training is compared in evaluation.
+    if drew and difference(run_step(copy.deepcopy(model), batch).tensors, expected.tensors):
         expected = run_step(copy.deepcopy(model.eval()), batch)
     return model, batch, expected
 

@@ -6,13 +6,13 @@ import re
 
 import transformers as hf
 
-WIDTH, VOCABULARY, EXPERTS = 32, 131, 6
+WIDTH, VOCABULARY, EXPERTS = 32, 132, 6
 
 SIZES = {
     r"(unpadded_|pronunciation_|shape_|encoder_hash_byte_group_)?vocab(_size)?(_per_layer_input|_base)?": VOCABULARY,
     r"(hidden|embedding|input_embedding|output_embedding|out_hidden|attention_hidden)_size|d_model|n_embd": WIDTH,
     r"(emb|embed|embedding|word_embed_proj|projection|ple_embed|shape_embed|pronunciation_embed)_dim": WIDTH,
-    r"lru_width|projection_size|adapter_(in_dim|out_dim|input_size|output_size)": WIDTH,
+    r"hidden_size_global|lru_width|projection_size|adapter_(in_dim|out_dim|input_size|output_size)": WIDTH,
     r"(moe|expert|shared|moe_shared_expert|shared_experts?)_(intermediate|ffn_hidden)_size": 24,
     r".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)|dff|d_ff|dim_ff|d_inner|feed_forward_size|mamba_d_ssm": 64,
     r"index(er)?_(n|num)_heads": 32,  # With few, an indexer's ReLU gives ties, among which the choice is arbitrary.
@@ -57,7 +57,7 @@ BY_TYPE = {
     "distilbert": {"dim": WIDTH, "hidden_dim": 64},
     "dory": {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3},
     "dots1": {"n_routed_experts": EXPERTS, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"per_layer_config": {"1": {"qk_nope_head_dim": 4, "head_dim": 8}}, "head_dim": 8},
     "gemma3": {"mm_tokens_per_image": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _HYBRID,
@@ -82,7 +82,7 @@ BY_TYPE = {
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
     "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
-    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"], "hash_seed": 0},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"], "hash_seed": 0} | {"local_attn_chunk_length": 13},
     "t5": {"decoder_start_token_id": 0},
     "wav2vec2": {
         "conv_dim": [16, 16],

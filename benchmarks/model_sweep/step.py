@@ -17,6 +17,8 @@ class MatrixProducts(TorchDispatchMode):
     flops = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind.__name__ == "FakeTensor" for kind in types):  # DTensor works out shapes with these.
+            return op(*args, **(kwargs or {}))
         if any(kind is not torch.Tensor and not issubclass(kind, torch.nn.Parameter) for kind in types):
             return NotImplemented  # The subclass comes back with its shards.
         out, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
