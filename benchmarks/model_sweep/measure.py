@@ -119,7 +119,11 @@ def _hidden_states(args, kwargs):
 
 
 def _gathers(event, axis):
-    """Return whether a communication makes a split tensor whole. Gathering a unit's parameters is meant."""
-    if event.shape is None or not event.bytes_received or event.operator.startswith("gathering "):
+    """Return whether a communication makes a split tensor whole.
+
+    Two such are meant: a unit gathers its parameters, and on tp the experts' outputs return in place of an all-reduce.
+    """
+    is_meant = event.operator.startswith("gathering ") or (axis, event.operator) == ("tp", "the outputs of experts")
+    if event.shape is None or not event.bytes_received or is_meant:
         return False
     return axis in event.src.split_axes and axis in event.dst.replicated_axes

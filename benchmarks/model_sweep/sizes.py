@@ -82,7 +82,8 @@ BY_TYPE = {
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
     "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
-    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"], "hash_seed": 0} | {"local_attn_chunk_length": 13},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"], "hash_seed": 0}
+    | {"local_attn_chunk_length": 13},
     "t5": {"decoder_start_token_id": 0},
     "wav2vec2": {
         "conv_dim": [16, 16],

@@ -18,7 +18,8 @@ CAUSES = {
     "bmm": _PRODUCTS,
     "baddbmm": _PRODUCTS,
     "select": "A Python loop goes over the tokens",
-    "mamba_selective_scan": "All channels of the scan need the same B and C",
+    **dict.fromkeys(["mamba_selective_scan", "mamba2_chunk_scan"], "All heads of the scan need the same B and C"),
+    "scatter_add_": "Sparse attention's indexer gathers its keys",
     "whole weights": "Over 10% of the blocks' weights stay whole",
     "whole experts": "The experts stay whole",
     "whole hidden states": "Hidden states arrive whole",
@@ -55,7 +56,10 @@ def tables(results):
     listed = {kind for kinds in groups.values() for kind in kinds}
     rest = [kind for kind in on_axis(results, "fsdp") if kind not in listed]
     unbuilt = [kind for kind, x in sorted(results.items()) if isinstance(x, str)]
-    for words, kinds in [("Wholly split on every axis", rest), ("Not tried, as no tiny model runs on one device", unbuilt)]:
+    for words, kinds in [
+        ("Wholly split on every axis", rest),
+        ("Not tried, as no tiny model runs on one device", unbuilt),
+    ]:
         lines += ["", fill(f"{words}: {', '.join(kinds)}.", 120, break_on_hyphens=False)] * bool(kinds)
     return "\n".join(lines) + "\n"
 
@@ -63,7 +67,9 @@ def tables(results):
 def _beside_tp_plan(ours, peer):
     planned = [kind for kind, x in peer.items() if x["fault"] != NO_PLAN]
     both = [kind for kind in planned if peer[kind]["share"]]
-    lines = [f"| tp on the same {len(peer)} types | No plan | Error | Other values | Exact | Median share where both run |"]
+    lines = [
+        f"| tp on the same {len(peer)} types | No plan | Error | Other values | Exact | Median share where both run |"
+    ]
     lines.append("|---|--:|--:|--:|--:|--:|")
     for name, found, tried in [("Meshwright", ours, list(peer)), ("transformers' `tp_plan`", peer, planned)]:
         errors, exact = sum(not found[x]["share"] for x in tried), sum(not found[x]["fault"] for x in tried)

@@ -20,36 +20,36 @@ from meshwright.base.torch_compat import keep_from_compiler
 from meshwright.tensor.compile.opaque import is_capturing
 from meshwright.tensor.dispatch.call import splits
 from meshwright.tensor.dist_tensor import DistTensor
-from meshwright.tensor.recurrence import Recurrence, run_on_shards
+from meshwright.tensor.local_kernel import KernelDims, run_on_shards
 
 Kernel = Callable[..., Any]
 
 _PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 _MARK = "_meshwright_takes_dist_tensors"
 
-_DELTA_RULE = Recurrence(
+_DELTA_RULE = KernelDims(
     positional=("bsg", "bsg", "bsh", "bsh"),
     keywords={"g": "bsh", "beta": "bsh", "initial_state": "bh", "A_log": "h"},
     results=("bsh", "bh"),
     main=2,
     offsets=frozenset({"cu_seqlens", "cu_seqlens_cpu"}),
 )
-_CHUNK_SCAN = Recurrence(
+_CHUNK_SCAN = KernelDims(
     positional=("bsh", "bsh", "h", "bsg", "bsg"),
     keywords={"D": "h", "z": "bsh", "dt_bias": "h", "initial_states": "bh", "seq_idx": "bs"},
     results=("bsh", "bh"),
     offsets=frozenset({"cu_seqlens"}),
 )
-_SELECTIVE_SCAN = Recurrence(
+_SELECTIVE_SCAN = KernelDims(
     ("bhs", "bhs", "h", "b_s", "b_s", "h", "bhs", "h"), {"D": "h", "z": "bhs", "delta_bias": "h"}, ("bhs", "bh")
 )
-_STATE_UPDATE = Recurrence(
+_STATE_UPDATE = KernelDims(
     ("bh", "bh", "bh", "h", "bg", "bg", "h"), {"D": "h", "z": "bh", "dt_bias": "h"}, ("bh",), main=1, written=0
 )
-_CONVOLUTION = Recurrence(("bhs", "h", "h"), {"bias": "h", "seq_idx": "bs", "initial_states": "bh"}, ("bhs", "bh"))
-_CONVOLUTION_UPDATE = Recurrence(("bhs", "bh", "h", "h"), {"bias": "h"}, ("bhs",), written=1)
+_CONVOLUTION = KernelDims(("bhs", "h", "h"), {"bias": "h", "seq_idx": "bs", "initial_states": "bh"}, ("bhs", "bh"))
+_CONVOLUTION_UPDATE = KernelDims(("bhs", "bh", "h", "h"), {"bias": "h"}, ("bhs",), written=1)
 
-_KERNELS: dict[str, Recurrence | None] = {
+_KERNELS: dict[str, KernelDims | None] = {
     name: dims
     for names, dims in [
         ("chunk_gated_delta_rule torch_chunk_gated_delta_rule chunk_kda chunk_kimi_delta_attention", _DELTA_RULE),
@@ -60,6 +60,8 @@ _KERNELS: dict[str, Recurrence | None] = {
         ("selective_state_update mamba_selective_state_update mamba2_selective_state_update", _STATE_UPDATE),
         ("causal_conv1d_fn", _CONVOLUTION),
         ("causal_conv1d_update", _CONVOLUTION_UPDATE),
+        # Sparse attention's mask treats queries apart, as others do heads. It would be one plain tensor for all ranks.
+        ("build_selection_mask", KernelDims(("bh",), {}, ("bh",))),
         # These fuse a whole layer. If transformers gets None from one, it calls the kernels of the parts.
         ("mamba_inner_fn mamba2_split_conv1d_scan_combined", None),
     ]
@@ -69,7 +71,8 @@ _KERNELS: dict[str, Recurrence | None] = {
 
 def give_kernels_shards(model: nn.Module) -> None:
     """Replace the kernels that the model's layers can reach by name."""
-    for home in {base.__module__ for kind in map(type, model.modules()) for base in kind.__mro__} & sys.modules.keys():
+    homes = {base.__module__ for kind in map(type, model.modules()) for base in kind.__mro__}
+    for home in (homes | {"transformers.masking_utils"}) & sys.modules.keys():
         names, in_transformers = vars(sys.modules[home]), home.startswith("transformers.")
         for name in _KERNELS.keys() & names.keys():
             kernel, dims = names[name], _KERNELS[name]
@@ -106,8 +109,8 @@ keep_from_compiler(_call)
 
 
 def _described(
-    kernel: Kernel, name: str, dims: Recurrence, in_transformers: bool, args: list[Any], kwargs: dict[str, Any]
-) -> tuple[list[Any], dict[str, Any], Recurrence]:
+    kernel: Kernel, name: str, dims: KernelDims, in_transformers: bool, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any], KernelDims]:
     """Return a call with its leading arguments by position and the rest by name, and the dims of its tensors."""
     names = _parameter_names(kernel)
     while len(args) < min(len(names), len(dims.positional)) and names[len(args)] in kwargs.keys() - dims.keywords:

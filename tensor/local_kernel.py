@@ -23,7 +23,7 @@ from meshwright.tensor.redistribute import reshard_all_for, reshard_for
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrence:
+class KernelDims:
     """Says what the leading dims of a kernel's tensors are, with one letter for each. All other dims must be whole.
 
     `b` is the batch, `s` the sequence and `h` the heads or channels. `g` counts groups of consecutive heads, as key
@@ -66,7 +66,7 @@ class _Splits(NamedTuple):
 
 
 def run_on_shards(
-    kernel: Callable[..., Any], name: str, dims: Recurrence, args: Sequence[Any], kwargs: Mapping[str, Any]
+    kernel: Callable[..., Any], name: str, dims: KernelDims, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """Call a kernel with plain tensors in place of those that `dims` describes, and return DistTensors."""
     values: dict[Any, Any] = dict(enumerate(args)) | dict(kwargs)
