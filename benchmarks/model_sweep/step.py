@@ -1,5 +1,6 @@
 """One training step of a model, with the arithmetic that its forward does on this rank."""
 
+from contextlib import nullcontext
 from math import prod
 from typing import NamedTuple
 
@@ -39,8 +40,10 @@ class Step(NamedTuple):
     flops: int
 
 
-def run_step(model, batch, whole=lambda x: x):
-    with MatrixProducts() as counted:
+def run_step(model, batch, whole=lambda x: x, *, counts=True):
+    """Run forward and backward. While it counts, compiled units run eagerly."""
+    counted = MatrixProducts()
+    with counted if counts else nullcontext():
         out = model(**batch)
     logits = out["logits"] if "logits" in out else next(x for x in out.values() if torch.is_tensor(x) and x.ndim)
     loss = out["loss"] if out.get("loss") is not None else logits.sin().mean()

@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from meshwright.base.errors import UnsupportedError
 from meshwright.base.torch_compat import keep_from_compiler
-from meshwright.tensor.compile.opaque import is_capturing
+from meshwright.tensor.compile.opaque import GraphFunction, call_in_graph, graph_functions, is_capturing, run_opaque
 from meshwright.tensor.dispatch.call import splits
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.local_kernel import KernelDims, run_on_shards
@@ -25,6 +26,7 @@ from meshwright.tensor.local_kernel import KernelDims, run_on_shards
 Kernel = Callable[..., Any]
 
 _PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
+_ASK_FOR_STATES = ("output_final_state", "return_final_states", "return_last_state", "return_intermediate_states")
 _MARK = "_meshwright_takes_dist_tensors"
 
 _DELTA_RULE = KernelDims(
@@ -81,15 +83,43 @@ def give_kernels_shards(model: nn.Module) -> None:
                 names[name] = _taking_dist_tensors(kernel, name, in_transformers)
 
 
+_replaced: list[tuple[Kernel, str, bool]] = []
+"""It has each kernel, with its name and whether it is transformers'. A compiled graph refers to it by number."""
+
+
 def _taking_dist_tensors(kernel: Kernel, name: str, in_transformers: bool) -> Kernel:
+    number, dims = len(_replaced), _KERNELS[name]
+    _replaced.append((kernel, name, in_transformers))
+    returns_pair, is_graph_call = dims is _DELTA_RULE, dims in (_DELTA_RULE, _CHUNK_SCAN, _SELECTIVE_SCAN, _CONVOLUTION)
+
     @functools.wraps(kernel, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_capturing() or any(isinstance(x, DistTensor) for x in (*args, *kwargs.values())):
-            return _call(kernel, name, in_transformers, args, kwargs)
-        return kernel(*args, **kwargs)
+        if not is_capturing():
+            has_shards = any(isinstance(x, DistTensor) for x in (*args, *kwargs.values()))
+            return _call(kernel, name, in_transformers, args, kwargs) if has_shards else kernel(*args, **kwargs)
+        if dims is None:
+            return None
+        if not is_graph_call:
+            return kernel(*args, **kwargs)
+        if len(args) <= dims.main or len(args) > len(dims.positional) or any(kwargs.get(x) for x in _ASK_FOR_STATES):
+            return _call(kernel, name, in_transformers, args, kwargs)  # The layer then runs eagerly.
+        out = call_in_graph("recurrent kernel", number, dims.main, tuple(kwargs), *args, *kwargs.values())
+        return (out, None) if returns_pair else out
 
     setattr(call, _MARK, call)
     return call
+
+
+def _first_result(number: int, names: Sequence[str], *values: Any) -> Tensor:
+    count = len(values) - len(names)
+    found = _call(*_replaced[number], values[:count], dict(zip(names, values[count:], strict=True)))
+    return found if isinstance(found, Tensor) else found[0]
+
+
+graph_functions["recurrent kernel"] = GraphFunction(
+    run=lambda number, main, names, *values: run_opaque(_first_result, number, names, *values),
+    fake=lambda number, main, names, *values: torch.empty_like(values[main]),
+)
 
 
 def _call(kernel: Kernel, name: str, in_transformers: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

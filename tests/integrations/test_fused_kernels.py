@@ -44,12 +44,12 @@ def padded():
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
-def step(model, sizes, batch, options):
-    return run_step(mw.parallelize(model, mw.Mesh(sizes), **options), batch, whole).tensors
+def step(model, sizes, batch):
+    return run_step(mw.parallelize(model, mw.Mesh(sizes)), batch, whole, counts=False).tensors
 
 
-def compare(model, sizes, batch, **options):
-    found = mw.simulate(step, prod(sizes.values()), model, sizes, batch, options)
+def compare(model, sizes, batch):
+    found = mw.simulate(step, prod(sizes.values()), model, sizes, batch)
     assert difference(found[-1], run_step(model, batch).tensors) is None
 
 
@@ -119,16 +119,26 @@ def test_generate_updates_the_states(kind, sizes, monkeypatch):
     torch.testing.assert_close(found[-1], logits(model), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*eager")
-def test_recomputed_and_compiled():
-    batch = padded() | {"use_cache": False}
-    compare(model_of("qwen3_next"), {"cp": 2}, batch, recompute=True, compile={"backend": "eager"})
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=pytest.mark.slow if x == "mamba2" else pytest.mark.long) for x in SCANS]
+)
+def test_a_compiled_layer_is_one_graph_that_replays(kind):
+    model, batch = model_of(kind), padded() | {"use_cache": False}
+
+    def third_step(model):
+        mw.parallelize(model, mw.Mesh({"cp": 2}), recompute=True, compile={"backend": "eager"})
+        for _ in range(3):
+            model.zero_grad()
+            found = run_step(model, batch, whole, counts=False)
+        return found.tensors
+
+    assert difference(mw.simulate(third_step, 2, model)[1], run_step(model, batch).tensors) is None
 
 
 def test_real_processes(four_processes):
     model = model_of("qwen3_next")
-    found = four_processes(step, model, {"cp": 2, "tp": 2}, padded(), {})
+    found = four_processes(step, model, {"cp": 2, "tp": 2}, padded())
     assert difference(found[3], run_step(model, padded()).tensors) is None
 
 
