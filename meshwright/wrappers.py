@@ -49,7 +49,7 @@ def parallelize(
         dp    the batch
         fsdp  the batch and the parameters
         tp    attention heads, MLPs and the vocabulary
-        cp    the sequence (dim 1 of the main input) and the parameters; attention runs as a ring
+        cp    the sequence (dim 1), or the rows of images, and the parameters; attention runs as a ring
         ep    the experts; for the other layers it is like fsdp
 
     All ranks start from the first rank's weights, buffers and random state. Parameters, gradients and outputs are

@@ -8,6 +8,7 @@ from meshwright.tensor.rules import (  # noqa: F401
     convolution,
     factories,
     foreach,
+    group_norm,
     indexing,
     joins,
     linear,

@@ -5,7 +5,9 @@ give it. These functions therefore run above autograd, on local shards. Rows tha
 that hold their places.
 """
 
+import operator
 from functools import partial
+from itertools import takewhile
 from math import prod
 from typing import Any
 
@@ -17,7 +19,7 @@ from meshwright.base import torch_compat
 from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
-from meshwright.placement.partition import WHOLE, partition_with_runs
+from meshwright.placement.partition import WHOLE, Partition, partition_with_runs
 from meshwright.placement.runs import Numbers, Runs
 from meshwright.placement.views import reshaped
 from meshwright.tensor.compile.opaque import is_recording
@@ -25,7 +27,9 @@ from meshwright.tensor.convert import from_local
 from meshwright.tensor.dispatch.call import splits
 from meshwright.tensor.dispatch.torch_function import torch_function_override, whole
 from meshwright.tensor.dist_tensor import DistTensor, is_ordinary
+from meshwright.tensor.factories import zeros
 from meshwright.tensor.redistribute import reshard_for
+from meshwright.tensor.rules.indexing import local_positions
 from meshwright.tensor.spans import index_array
 
 _MOST_RANGES = 2**16
@@ -94,14 +98,15 @@ def _masked(name: str, x: DistTensor, mask: Tensor) -> _Rows:
     return _Rows(name, x, mask.ndim, np.flatnonzero(_on_host(name, mask)))
 
 
-def _leading_index(x: Tensor, key: Any) -> Tensor | None:
-    """Return the tensor `i` if `x[key]` means `x[i]`, as `x[i, :]` does."""
-    first, *rest = key if type(key) is tuple and key else (key,)
-    if not isinstance(first, Tensor) or not first.ndim:
-        return None
+def _leading_indices(x: Tensor, key: Any) -> list[Tensor]:
+    """Return the tensors `i, j` if `x[key]` means `x[i, j]`, as `x[i, j, :]` does, and otherwise none."""
+    parts = key if type(key) is tuple else (key,)
+    if not (found := list(takewhile(lambda part: isinstance(part, Tensor) and part.ndim, parts))):
+        return []
+    rest = parts[len(found) :]
     colons = sum(type(part) is slice and part.start is part.stop is part.step is None for part in rest)
-    dots = any(part is ... for part in rest)
-    return first if colons + dots == len(rest) and first.ndim + colons <= x.ndim else None
+    dims = sum(index.ndim if index.dtype == torch.bool else 1 for index in found)
+    return found if colons + any(part is ... for part in rest) == len(rest) and dims + colons <= x.ndim else []
 
 
 def _is_mask_of(x: Tensor, index: Tensor) -> bool:
@@ -109,28 +114,56 @@ def _is_mask_of(x: Tensor, index: Tensor) -> bool:
 
 
 @torch_function_override(Tensor.__getitem__)
-def _get(x: Tensor, key: Any) -> Any:
-    index, name = _leading_index(x, key), "indexing"
-    if index is None or not _can_pick(x, index.ndim, index):
+def _get(x: Any, key: Any) -> Any:
+    if not (indices := _leading_indices(x, key)):
         return NotImplemented
-    assert isinstance(x, DistTensor)
-    if _is_mask_of(x, index):
-        return _masked(name, x, index).read()
-    # An index for every row is likely to reorder them, as into the windows of each image.
-    if index.dtype not in (torch.int32, torch.int64) or index.shape != x.shape[:1] or splits(index) or not splits(x, 0):
+    if len(indices) == 1 and _is_mask_of(x, mask := indices[0]):
+        return _masked("indexing", x, mask).read() if _can_pick(x, mask.ndim, mask) else NotImplemented
+    if not splits(x, *range(len(indices))) or not _can_pick(x, 1, *indices):
         return NotImplemented
-    numbers, size = _on_host(name, index).astype(np.int64), len(x)
+    if any(index.dtype not in (torch.int32, torch.int64) or index.shape != x.shape[:1] for index in indices):
+        return NotImplemented
+    return _reordered(x, *indices) if len(indices) == 1 else _one_for_each_example(x, indices)
+
+
+def _reordered(x: DistTensor, index: Tensor) -> Any:
+    """Return `x[index]` if each rank only reorders its own rows, as those of an image into its windows."""
+    if splits(index):
+        return NotImplemented
+    numbers, size = _on_host("indexing", index).astype(np.int64), len(x)
     if numbers.min() < -size or numbers.max() >= size:
         return NotImplemented
-    rows, before = _Rows(name, x, 1, numbers % size), x.layout.partitions(1)[0].runs(size, x.layout.mesh)
+    rows, before = _Rows("indexing", x, 1, numbers % size), x.layout.partitions(1)[0].runs(size, x.layout.mesh)
     stays = np.array_equal(rows.runs.edges, before.edges) and np.array_equal(rows.runs.shards, before.shards)
     return rows.read() if stays else NotImplemented
 
 
+def _one_for_each_example(x: DistTensor, indices: list[Tensor]) -> Any:
+    """Pool, as `x[arange(batch), last]` does. Each rank gives zeros for what it lacks, so the host reads nothing."""
+    if not x.is_floating_point():
+        return NotImplemented
+    layout, dims = x.layout.with_partials(), len(indices)
+    shard, region = reshard_for("indexing", x, layout).to_local(), layout.region(x.shape, communicator().rank) or ()
+    places = []
+    for given, span, size in zip(indices, region, x.shape, strict=False):
+        index = whole("indexing", given) if isinstance(given, DistTensor) else given
+        index = to_device(index, shard.device) if index.is_cpu else index
+        places.append(local_positions(torch.where(index < 0, index + size, index), span, size))
+    if all(region[:dims]):
+        found = shard[tuple(at.clamp(min=0) for at in places)]
+    else:  # There is nothing to look up, but backward must still come this way.
+        found = shard.sum(list(range(dims))).expand(len(x), *shard.shape[dims:])
+    missing = (torch.stack(places) < 0).any(0).view(-1, *[1] * (x.ndim - dims))
+    partitions, shape = layout.partitions(x.ndim), (len(x), *x.shape[dims:])
+    sums = [(axis, "sum") for partition in partitions[:dims] for axis in partition.axes]
+    pooled = from_local(found.masked_fill(missing, 0), Layout.of(layout.mesh, [WHOLE, *partitions[dims:]], sums), shape)
+    return reshard_for("indexing", pooled, Layout.of(layout.mesh, [partitions[0], *partitions[dims:]]))
+
+
 @torch_function_override(Tensor.__setitem__)
 def _set(x: Tensor, key: Any, values: Any) -> Any:
-    mask = _leading_index(x, key)
-    if mask is None or not (_is_mask_of(x, mask) and isinstance(values, Tensor) and values.ndim):
+    masks = _leading_indices(x, key)
+    if len(masks) != 1 or not (_is_mask_of(x, mask := masks[0]) and isinstance(values, Tensor) and values.ndim):
         return NotImplemented
     row = x.shape[mask.ndim :]
     fits = all(size in (1, wanted) for size, wanted in zip(values.shape[::-1], row[::-1], strict=False))
@@ -171,6 +204,18 @@ def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Any:
 def _masked_scatter_in_place(input: Tensor, mask: Tensor, source: Tensor) -> Any:
     result = _masked_scatter(input, mask, source)
     return result if result is NotImplemented else input.copy_(result)
+
+
+@torch_function_override(Tensor.new_zeros)
+def _room_for_rows(x: Any, *size: Any, **options: Any) -> Any:
+    """`x.new_zeros(mask.sum(), width)` is about to get picked rows, such as images' and videos', so it is split."""
+    size = tuple(size[0]) if len(size) == 1 and isinstance(size[0], tuple | list) else size
+    if not (size and isinstance(size[0], Tensor) and splits(x, 0)) or options or size[1:] != x.shape[1:]:
+        return NotImplemented
+    if not _can_pick(x, 1):
+        return NotImplemented
+    layout = x.layout.with_partials().with_partition(0, Partition.chunks(x.layout.partitions(1)[0].axes))
+    return zeros((operator.index(size[0]), *size[1:]), layout, dtype=x.dtype, device=x.device)
 
 
 @torch_function_override(torch.unbind)

@@ -108,7 +108,7 @@ WITH_RULES = {
 
 BY_FALLBACK = {
     "solve": (lambda a: torch.linalg.solve(a + 9 * torch.eye(3), a), (3, 3)),
-    "data_dependent_shape": (lambda a: a[a > 0], (5, 3)),
+    "data_dependent_shape": (lambda a: a.masked_select(a > 0), (5, 3)),
     "in_place": (lambda a, b: (a * 1).put_(IDS[0], b), (5, 3), (3,)),
     "conjugate": (lambda a, b: torch.fft.hfft2(z := torch.complex(a, b)).sum() + z.conj().imag * a, (4, 3), (4, 3)),
 }
