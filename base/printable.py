@@ -1,4 +1,8 @@
-"""Makes text from files and users safe to show."""
+"""Makes text from files and users safe to show.
+
+In output, unprintable characters and those that the terminal lacks appear as Python escapes. Errors keep their line
+breaks and tabs.
+"""
 
 
 def printable(text: str, keeping: str = "") -> str:

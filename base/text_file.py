@@ -1,4 +1,8 @@
-"""Reads text and JSON files as people save them: in UTF-8, UTF-16 or UTF-32, with any line ends."""
+"""Reads text and JSON files as people save them: in UTF-8, UTF-16 or UTF-32, with any line ends.
+
+`json.detect_encoding` tells those apart, so UTF-16 and UTF-32 need a byte order mark unless the file begins with
+ASCII. No other encoding is guessed. JSON that gives one field two values is refused.
+"""
 
 import json
 import os

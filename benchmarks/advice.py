@@ -1,4 +1,9 @@
-"""`advise` against real runs, and the time that it takes for large jobs."""
+"""`advise` against real runs, and the time that it takes for large jobs.
+
+Without a pipeline, inter-node links set the pace of Llama 3 405B. The advice therefore puts fsdp and cp inside the
+hosts, where one copy of a layer serves 8 ranks, and halves that copy by tp across two hosts. It also recomputes
+activations, which is a third more arithmetic.
+"""
 
 import copy
 import sys

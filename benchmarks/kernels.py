@@ -2,6 +2,8 @@
 
 Only visible pairs count as work, and backward counts as 2.5 times forward, whatever a kernel recomputes. Each line is
 printed when it is known, and FlexAttention, which takes long to compile, comes last.
+
+The targets are 0.9 times the best on causal masks, and more than FlexAttention on windows and documents.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""`on_mesh(Trainer)` against a hand-written loop under `fully_shard`, and against Trainer's own FSDP setting."""
+"""`on_mesh(Trainer)` against a hand-written loop under `fully_shard`, and against Trainer's own FSDP setting.
+
+On the CPU that setting shards nothing and runs DistributedDataParallel, so it is not timed there.
+"""
 
 import tempfile
 

@@ -1,4 +1,14 @@
-"""Implements `load`, which plans and checks first, and changes state only once no rank has found a fault."""
+"""Implements `load`, which plans and checks first, and changes state only once no rank has found a fault.
+
+These faults are found by then:
+
+- A file is missing, truncated or swapped, or fails its checksum.
+- The index is malformed, too new or past the limits, or points outside the folder.
+- A key is missing or extra, has another shape or kind of dtype, or has integers that the model's dtype cannot hold.
+- Tied weights are stored with different values.
+
+If files vanish after that check, the error says that the model is partly loaded.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping

@@ -1,4 +1,7 @@
-"""Reads and writes safetensors files. Those of a checkpoint carry their own names and their tensors' checksums."""
+"""Reads and writes safetensors files. Those of a checkpoint carry their own names and their tensors' checksums.
+
+A save goes on if the file system refuses to flush a folder or to set a file's mode.
+"""
 
 import errno
 import os

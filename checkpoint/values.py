@@ -1,4 +1,7 @@
-"""Encodes Python values as JSON, and sets their tensors aside. A JSON object has one key, which names the type."""
+"""Encodes Python values as JSON, and sets their tensors aside. A JSON object has one key, which names the type.
+
+complex128, masked arrays and numpy dates are refused.
+"""
 
 import math
 import re

@@ -2,6 +2,10 @@
 
 Each message begins as a record of `RECORD_BYTES`: 8 bytes for the hash of the call's tag, 8 for the length of the text,
 and then as much of the text as fits. The rest of a longer text follows in a second message.
+
+Records travel between the hosts over gloo. A call is compared before its data is sent, since gloo aborts on a message
+that is too long and accepts one that is too short. A reduction over a split dim is compared too, because its result no
+longer shows that dim's size. Only the settings that decide which checks run are compared separately, in the store.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""Checks that ranks do the same things in the same order. A step that repeats the recorded order sends nothing."""
+"""Checks that ranks do the same things in the same order. A step that repeats the recorded order sends nothing.
+
+A header in each buffer would not do instead. It reaches only one group of a mesh, while others may be stuck in an
+earlier tensor-parallel call, and the host could not read it without waiting for the device.
+"""
 
 import json
 from typing import Any

@@ -12,6 +12,8 @@ split    axis                          as torch.chunk
          striped(axis), striped(axis, 4)        dealt out in blocks of 1, or of 4
          sections(axis)[8, 2, 2]                each section as torch.chunk
          ranges(axis*axis)[0:2 6:7, 2:6, ...]   each rank's indices
+
+Brackets do not nest.
 """
 
 import re

@@ -1,6 +1,8 @@
 """Defines `Runs`, which says as arrays which shard holds each index of a dim.
 
 Arrays keep the work quick where a dim has millions of stripes, or a mesh many ranks.
+
+The planner and pictures work on these arrays, and Python's ranges are made from them only on request.
 """
 
 from collections.abc import Callable

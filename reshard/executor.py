@@ -1,4 +1,12 @@
-"""Runs plans on local tensors. It knows nothing of autograd or of DistTensor."""
+"""Runs plans on local tensors. It knows nothing of autograd or of DistTensor.
+
+A collective is packed with at most one strided copy. Any other step is one batch of messages, on the smallest group
+that covers them, and contiguous regions travel without a copy. An intermediate result that lies inside the final one is
+written there at once.
+
+An asynchronous reshard leaves only its last round in flight. Messages match by order, so rounds started in `wait` would
+be mixed up by ranks that wait in different orders.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext

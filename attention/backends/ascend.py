@@ -1,6 +1,8 @@
 """Ascend NPUs: `torch_npu.npu_fusion_attention`, for whole calls of flash-attn's functions and for a block's tiles.
 
 The limits are the operator's documented ones.
+
+In a block, the portable kernel takes ragged tiles, and those with over 256 heads or 2**20 tokens.
 """
 
 import os

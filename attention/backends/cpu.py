@@ -1,4 +1,9 @@
-"""torch's own fused attention for the CPU, one call per tile."""
+"""torch's own fused attention for the CPU, one call per tile.
+
+The kernel skips nothing under a mask, so it gets full and causal rectangles, and ragged edges as masked bands of 128
+rows. It would kill the process on an empty tile. It reports an lse of 0 for rows without keys, which is corrected, and
+for some rows of non-finite scores, whose tile the portable kernel computes again.
+"""
 
 from collections.abc import Iterator, Sequence
 

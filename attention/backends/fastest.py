@@ -1,4 +1,7 @@
-"""What backend="auto" runs on an NVIDIA GPU: for each block, cuDNN, torch's flash kernel or the Triton kernel."""
+"""What backend="auto" runs on an NVIDIA GPU: for each block, cuDNN, torch's flash kernel or the Triton kernel.
+
+Several tiles' results are merged in float32.
+"""
 
 from functools import cache
 

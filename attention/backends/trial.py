@@ -1,4 +1,8 @@
-"""Compares a kernel with the portable one on a small block, to learn whether it works on the user's machine."""
+"""Compares a kernel with the portable one on a small block, to learn whether it works on the user's machine.
+
+backend="auto" makes the trial once for each device, dtype and head dims. It costs Triton up to three compilations. It
+is causal, and does not cover other options or a back end that the user has named.
+"""
 
 import warnings
 

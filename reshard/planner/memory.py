@@ -1,4 +1,8 @@
-"""Counts the scratch memory that the executor takes beyond a rank's old and new shards, and keeps it under a limit."""
+"""Counts the scratch memory that the executor takes beyond a rank's old and new shards, and keeps it under a limit.
+
+A limit with no room for a buffer works only if the shards can be sent in place. A rank whose shard is not contiguous
+then raises.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence

@@ -1,4 +1,18 @@
-"""Finds the cheapest steps between two layouts as a shortest path through the candidates of `candidates.py`."""
+"""Finds the cheapest steps between two layouts as a shortest path through the candidates of `candidates.py`.
+
+Without a topology, it minimizes the bytes to the busiest rank, then total bytes, then rounds, then messages. Rounds
+come before messages because a round's messages overlap, and an all-gather over two axes should not be split in two.
+
+The usual candidates are the source and the target, with their free axes cutting each dim in turn. If the best path
+misses the lower bound, the search is repeated over all chunked layouts, within `MOST_LAYOUTS` and `MOST_RANGES`. On
+larger meshes it only adds reductions by one axis after another, which pay for tensors with fewer elements than ranks.
+
+Where collectives are native, each regular step is marked with its collective and costed as a ring. An all-reduce is
+then one step, and intra-node shards are of no use.
+
+With a topology whose links between hosts are not the slower ones, the fastest plan wins. A 0-d tensor cannot be
+sharded inside a host, so it is reduced one axis after another.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache

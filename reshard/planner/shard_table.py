@@ -1,4 +1,7 @@
-"""Defines the nodes of the planner's graph, which say as arrays over a mesh's ranks which rank holds what."""
+"""Defines the nodes of the planner's graph, which say as arrays over a mesh's ranks which rank holds what.
+
+An intra-node shard is such a node but no layout, because hosts may have different numbers of the ranks that share it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""The Triton kernels as a back end."""
+"""The Triton kernels as a back end.
+
+An input whose last stride is not 1 is copied.
+"""
 
 import os
 from functools import cache

@@ -1,6 +1,10 @@
 """The choice of a launch's tiling: the first that fits the GPU, or on request the fastest.
 
 Triton's own autotuner cannot make it, because a kernel's table of visits depends on the tiling.
+
+There are default tilings for sm_80, sm_90, sm_100 and gfx942. Other GPUs step down from those until the kernel fits
+their shared memory. A choice by timing lasts until the process ends. Deterministic mode and CUDA graph capture turn
+timing off.
 """
 
 import os
