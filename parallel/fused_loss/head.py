@@ -1,0 +1,95 @@
+"""Finds a language model's head, and makes its logits lazy in each call of the model that is given labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.parallel.blocks import repeated_blocks
+from meshwright.parallel.containers import tensor_paths, with_parts
+from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, unwrapped, wrap_method, wrappers_of
+from meshwright.parallel.fused_loss.lazy_logits import LazyLogits, Logits, refusal
+from meshwright.parallel.model_adapter import ModelAdapter
+from meshwright.parallel.split_input import argument_names
+from meshwright.tensor.debug import warn_at_caller
+from meshwright.tensor.dispatch.torch_function import autocasts
+
+_LABELS = {"labels", "label", "shift_labels", "targets", "target"}
+
+
+def head_layers(model: nn.Module, adapter: ModelAdapter) -> list[nn.Linear]:
+    """Return the linear layer that gives the logits, with any copies of it that are trained in its place."""
+    if (head := adapter.output_embedding(model)) is None:
+        sizes = {x.num_embeddings for x in model.modules() if isinstance(x, nn.Embedding)}
+        inside = {module for block in repeated_blocks(model) for module in block.modules() if module is not block}
+        layers = [x for x in model.modules() if isinstance(x, nn.Linear) and x not in inside]
+        head = next((x for x in reversed(layers) if x.out_features in sizes), None)
+    layers = [x for x in head.modules() if isinstance(x, nn.Linear)] if head is not None else []
+    if not layers:
+        raise refusal("it has no nn.Linear with an output for each token of its vocabulary")
+    if any(x.weight.shape != layers[0].weight.shape for x in layers):
+        raise refusal("its head is more than one linear layer, as it is with an adapter")
+    if any(type(x).forward is not nn.Linear.forward for x in layers):
+        raise refusal(f"its head, a {type(layers[0]).__name__}, has a forward of its own")
+    return layers
+
+
+def fuse_loss(model: nn.Module, adapter: ModelAdapter) -> None:
+    """Wrap the model and its head, unless they are already. Nothing else may have wrapped a new head yet."""
+    call = next((x for x in wrappers_of(model, "forward") if isinstance(x, CallWithLabels)), None)
+    if call is None:
+        wrap_method(model, "forward", call := CallWithLabels(argument_names(model.forward)))
+    for layer in head_layers(model, adapter):
+        if not any(isinstance(x, _LazyHead) for x in wrappers_of(layer, "forward")):
+            wrap_method(layer, "forward", _LazyHead(layer, call))
+
+
+@dataclass(eq=False)
+class CallWithLabels:
+    """A wrapper of the model's forward. A call without labels, as in `generate`, gets its logits as usual."""
+
+    argument_names: Sequence[str]
+    is_running: bool = False
+    has_fused: bool = False
+    _has_warned: bool = False
+
+    def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+        given = dict(zip(self.argument_names, args, strict=False)) | kwargs
+        if not any(_LABELS.intersection(path) for path, _ in tensor_paths(given)):
+            if torch.is_grad_enabled() and not self._has_warned:
+                self._has_warned = True
+                warn_at_caller('fused_loss=True saves no memory in a call without "labels" or "targets".')
+            return forward(*args, **kwargs)
+        self.is_running, self.has_fused = True, False
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self.is_running = False
+        if not self.has_fused:
+            raise refusal("it does not call its head and pass the result to F.cross_entropy")
+        return with_parts(output, {path: None for path, x in tensor_paths(output) if isinstance(x, LazyLogits)})
+
+
+@dataclass(eq=False)
+class _LazyHead:
+    layer: nn.Linear
+    call: CallWithLabels
+
+    def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+        if not self.call.is_running:
+            return forward(*args, **kwargs)
+        if getattr(unwrapped(forward), "__func__", None) is not nn.Linear.forward:
+            raise refusal("its head's forward has been replaced")
+        operands: list[Any] = [*args, *kwargs.values(), self.layer.weight, self.layer.bias]
+        if autocasts(device := operands[0].device):
+            dtype = torch.get_autocast_dtype(device.type)
+            operands = [x if x is None or x.dtype == torch.float64 else x.to(dtype) for x in operands]
+        hidden, weight, bias = operands
+        return LazyLogits(Logits(hidden, weight, bias, hidden.dtype, self._on_loss))
+
+    def _on_loss(self) -> None:
+        if not self.call.is_running:
+            raise refusal("it keeps its logits for after its forward")
+        self.call.has_fused = True
