@@ -17,6 +17,7 @@ from meshwright.comm.simulate import simulate
 from meshwright.comm.world import communicator
 from meshwright.example_step import call_model, loss_of
 from meshwright.parallel.containers import tensor_paths
+from meshwright.parallel.fused_loss.lazy_logits import LazyLogits
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.debug import TraceEvent, fallbacks, trace
 from meshwright.tensor.dist_tensor import DistTensor
@@ -172,7 +173,7 @@ def _recorded(model: nn.Module) -> Iterator[dict[tuple[str, int, Any], Tensor]]:
     def record(module: nn.Module, _: Any, output: Any) -> None:
         calls[module] += 1
         for path, x in tensor_paths(output):
-            if x.is_floating_point():
+            if x.is_floating_point() and not isinstance(x, LazyLogits):
                 found[names[module], calls[module], path] = x.detach().clone()
 
     hooks = [module.register_forward_hook(record) for module in names]

@@ -41,6 +41,7 @@ def parallelize(
     reshard_after_forward: bool = True,
     device: Device = None,
     compile: bool | Mapping[str, Any] = False,
+    fused_loss: bool = False,
 ) -> Model:
     """Parallelize a model over a mesh, in place. Every rank passes the whole batch, and gets the one-device result.
 
@@ -65,7 +66,8 @@ def parallelize(
         recompute: Whether to run each unit under activation checkpointing.
         batch: For "auto", an example of the whole batch.
         memory: For "auto", the bytes that each rank may use.
-        units, compute_dtype, cast_inputs, reshard_after_forward, device, compile: These are as in `fully_shard`.
+        units, compute_dtype, cast_inputs, reshard_after_forward, device, compile, fused_loss: These are as in
+            `fully_shard`.
 
     Example:
         >>> def program(model, x):
@@ -100,6 +102,7 @@ def parallelize(
         recompute,
         cast_inputs,
         compile,
+        fused_loss=fused_loss,
     )
     strategy = infer(model, mesh, options, adapter)
     has_ep = "ep" in expert_axes(strategy.expert_mesh or mesh)
@@ -125,6 +128,7 @@ def fully_shard(
     reshard_after_forward: bool = True,
     device: Device = None,
     compile: bool | Mapping[str, Any] = False,
+    fused_loss: bool = False,
 ) -> Model:
     """Shard a model's parameters in place. Each rank then passes its own batch, and gradients are averaged.
 
@@ -143,6 +147,8 @@ def fully_shard(
             costs memory.
         device: The device on which a model that was built on meta gets its memory.
         compile: True, or a dict of `torch.compile`'s options, to run each unit as one compiled graph.
+        fused_loss: Whether to compute a language model's own loss without whole logits. A call that is given labels
+            then returns None for its logits.
 
     Example:
         >>> def program():
@@ -153,7 +159,7 @@ def fully_shard(
         [tensor([[1.5000]]), tensor([[1.5000]])]
     """
     _check_call("fully_shard", model, mesh)
-    options = WrapperOptions(units, compute_dtype, reshard_after_forward, cast_inputs=cast_inputs, compile=compile)
+    options = WrapperOptions(units, compute_dtype, reshard_after_forward, cast_inputs=cast_inputs, compile=compile, fused_loss=fused_loss)
     adapter = TransformersAdapter()
     adopt_changes(model)
     apply(model, infer_fully_sharded(model, mesh, options, adapter), adapter, device)

@@ -6,6 +6,7 @@ from meshwright.base import torch_compat
 from meshwright.parallel.first_rank import take_first_ranks_seed, warn_of_own_seeds
 from meshwright.parallel.forward_wrapper import wrap_method
 from meshwright.parallel.fsdp.unsharded_parameters import watch_optimizers
+from meshwright.parallel.fused_loss.head import head_layers
 from meshwright.parallel.guards import check_caller, check_parts, guard
 from meshwright.parallel.meta_init import Device, device_for_meta_tensors
 from meshwright.parallel.model_adapter import ModelAdapter
@@ -24,6 +25,8 @@ def apply(model: nn.Module, strategy: Strategy, adapter: ModelAdapter, device: D
     check_parts(model)
     check_caller(model, strategy.mesh)
     adapter.check(model, strategy)
+    if strategy.fused_loss:
+        head_layers(model, adapter)
     require_same_model(model, strategy, modules, "All must build the same model.")
     if strategy.own_batches:
         warn_of_own_seeds(strategy.mesh)

@@ -44,6 +44,7 @@ class WrapperOptions:
     recompute: bool = False
     cast_inputs: bool = True
     compile: bool | Mapping[str, Any] = False
+    fused_loss: bool = False
 
     def __post_init__(self) -> None:
         dtype = self.compute_dtype
@@ -51,7 +52,7 @@ class WrapperOptions:
             raise LayoutError(
                 f"compute_dtype must be a float dtype of 16 bits or more, as torch.bfloat16, not {dtype!r}."
             )
-        for name in ("reshard_after_forward", "cast_inputs"):
+        for name in ("reshard_after_forward", "cast_inputs", "fused_loss"):
             if not isinstance(value := getattr(self, name), bool):
                 raise LayoutError(f"{name} must be True or False, not {value!r}.")
 
@@ -87,6 +88,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
         model_recomputes=bool(recomputing),
         compile=CompileOptions.of(options.compile),
+        fused_loss=options.fused_loss,
     )
     units = _empty_units(model, options, recomputing)
     return _with_parameters(strategy, model, units, unsharded, compute_dtypes(model, options.compute_dtype, adapter))
@@ -100,6 +102,7 @@ def infer_fully_sharded(model: nn.Module, mesh: Mesh, options: WrapperOptions, a
     strategy = Strategy(
         mesh, (), None, options.compute_dtype, options.cast_inputs, compile=CompileOptions.of(options.compile)
     )
+    strategy = replace(strategy, fused_loss=options.fused_loss)
     dtypes = compute_dtypes(model, options.compute_dtype, adapter)
     nested = {x for x in model.parameters() if isinstance(x, DistTensor)}
     return _with_parameters(strategy, model, _empty_units(model, options), {}, dtypes, nested)

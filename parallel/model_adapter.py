@@ -47,6 +47,9 @@ class ModelAdapter(Protocol):
     def main_input_names(self, model: nn.Module) -> Sequence[str]:
         """Return the keyword arguments that may hold the main input, whatever their place in the signature."""
 
+    def output_embedding(self, model: nn.Module) -> nn.Module | None:
+        """Return the module that gives a language model's logits, if the model says which that is."""
+
     def tensor_parallel_hints(self, model: nn.Module) -> Mapping[str, str]:
         """Return the model's own tensor-parallel plan: words such as "colwise" and "rowwise", by pattern of names."""
 

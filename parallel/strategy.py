@@ -72,6 +72,8 @@ class Strategy:
     """The mesh that the experts are on, if it is not `mesh`."""
     model_recomputes: bool = False
     """Whether the model or parts of it use their own activation checkpointing, in place of their units'."""
+    fused_loss: bool = False
+    """Whether the head and its cross entropy are computed together, without whole logits."""
     compile: CompileOptions | None = field(default=None, repr=False)
     """How the innermost units are compiled. Ranks may differ in it, so it is left out of the text that they compare."""
 

@@ -23,6 +23,7 @@ from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.shard import shard_parameters
 from meshwright.parallel.fsdp.shard_use import InsideModel
 from meshwright.parallel.fsdp.unit import Unit
+from meshwright.parallel.fused_loss.head import fuse_loss
 from meshwright.parallel.guards import check_caller
 from meshwright.parallel.infer import infer_changed
 from meshwright.parallel.meta_init import RequireValues, device_for_meta_tensors, materialize, uninitialized_names
@@ -76,6 +77,8 @@ class WrappedModel:
         self.parameters = shard_parameters(model, strategy, materialize(model, strategy, self.adapter, device))
         self.adapter.prepare_added(model, new, from_meta)
         compiled = compile_units(model, strategy, self.adapter)
+        if strategy.fused_loss:
+            fuse_loss(model, self.adapter)
         _wrap_parallel_layers(model, strategy)
         self._attach_units()
         names = [*(parameter.name for parameter in self.parameters), *dict(model.named_buffers())]

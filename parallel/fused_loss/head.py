@@ -42,7 +42,9 @@ def fuse_loss(model: nn.Module, adapter: ModelAdapter) -> None:
     if call is None:
         wrap_method(model, "forward", call := CallWithLabels(argument_names(model.forward)))
     for layer in head_layers(model, adapter):
-        if not any(isinstance(x, _LazyHead) for x in wrappers_of(layer, "forward")):
+        if lazy := next((x for x in wrappers_of(layer, "forward") if isinstance(x, _LazyHead)), None):
+            lazy.call = call  # The layer may be a copy of the earlier head.
+        else:
             wrap_method(layer, "forward", _LazyHead(layer, call))
 
 

@@ -79,7 +79,25 @@ class AfterSubclasses(TrainerOverrides, Trainer):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._mesh_checkpoints = TrainerCheckpoints(self)
         super().__init__(*args, **kwargs)
+        self._refuse_fused_loss(self._needs_logits())
         self.accelerator.shard(self.model)
+
+    def _needs_logits(self) -> str | None:
+        """Return the part of this trainer that needs the model's logits, if there is one."""
+        if self.args.label_smoothing_factor:
+            return "label_smoothing_factor"
+        if self.compute_metrics and not getattr(self.args, "predict_with_generate", False):
+            return "compute_metrics"
+        return "compute_loss_func" if self.compute_loss_func else None
+
+    def _refuse_fused_loss(self, needs_logits: str | None) -> None:
+        fuses = self._mesh_options.get("fused_loss") or any(x.strategy.fused_loss for x in wrapped_models(self.model))
+        if fuses and needs_logits:
+            raise UnsupportedError(f"{needs_logits} needs the logits, which fused_loss=True never makes. Leave it off.")
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_fused_loss(None if getattr(self.args, "predict_with_generate", False) else "predict")
+        return super().predict(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         make_one_process(self.args, self._mesh)

@@ -42,6 +42,10 @@ class TransformersAdapter:
         # The signatures list attention_mask before inputs_embeds.
         return [getattr(model, "main_input_name", ""), "inputs_embeds"]
 
+    def output_embedding(self, model: nn.Module) -> nn.Module | None:
+        getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+        return next((head for getter in getters if callable(getter) and (head := getter()) is not None), None)
+
     def tensor_parallel_hints(self, model: nn.Module) -> dict[str, str]:
         return {
             f"{prefix}.{pattern}".lstrip("."): str(style)
