@@ -159,7 +159,9 @@ def fully_shard(
         [tensor([[1.5000]]), tensor([[1.5000]])]
     """
     _check_call("fully_shard", model, mesh)
-    options = WrapperOptions(units, compute_dtype, reshard_after_forward, cast_inputs=cast_inputs, compile=compile, fused_loss=fused_loss)
+    options = WrapperOptions(
+        units, compute_dtype, reshard_after_forward, cast_inputs=cast_inputs, compile=compile, fused_loss=fused_loss
+    )
     adapter = TransformersAdapter()
     adopt_changes(model)
     apply(model, infer_fully_sharded(model, mesh, options, adapter), adapter, device)

@@ -90,7 +90,7 @@ def missing_paths(page):
     tops = "|".join(re.escape(folder.name) for folder in folders)
     paths = re.findall(rf"(?<![\w./-])((?:{tops})/[\w./-]*\w|[\w/]+\.py\b|(?<=`)[\w/]+(?=/`))", text)
     modules = re.findall(r"(?<![\w./-])(?:benchmarks|tests)(?:\.(?!md\b)[a-z_]+)+", text)
-    paths += [module.replace(".", "/") + ".py" for module in modules]
+    paths += [x if (ROOT / x).is_dir() else f"{x}.py" for x in (module.replace(".", "/") for module in modules)]
     targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
     return [path for path in paths if not any(name.endswith(f"/{path}") for name in known)] + [
         f"make {target}"

@@ -58,7 +58,7 @@ def token_losses(
 class _Tiles(torch.autograd.Function):
     """Gives each token's logsumexp over these classes, and their part of the logit that its target expects.
 
-    That is `on_target` times the target's logit, and `on_all` times each logit. A place of -1 means another rank's class.
+    That is `on_target` times the target's logit, and `on_all` times each logit. A place of -1 is another rank's.
     """
 
     @staticmethod

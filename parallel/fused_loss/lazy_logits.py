@@ -70,7 +70,7 @@ class LazyLogits(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise refusal(f"it needs the logits for {op.overloadpacket.__name__}")
 
 
@@ -128,7 +128,7 @@ def _elementwise(
 
 def _viewed(function: Any, word: str, x: LazyLogits, args: Sequence[Any], kwargs: dict[str, Any]) -> Logits | None:
     """Apply a view to the hidden states instead. It may rearrange and select tokens, or take a range of the classes."""
-    logits, hidden, ndim = x.logits, x.logits.hidden, x.ndim
+    logits, hidden, ndim = x.logits, x.logits.hidden, x.logits.hidden.ndim
     if word in ("transpose", "permute", "swapaxes", "movedim"):
         marked = torch.empty([2 if dim == logits.dim else 1 for dim in range(-ndim, 0)], device="meta")
         dim = function(marked, *args, **kwargs).shape.index(2) - ndim
@@ -137,7 +137,11 @@ def _viewed(function: Any, word: str, x: LazyLogits, args: Sequence[Any], kwargs
         return None
     if word in _RESHAPES:
         shape = function(torch.empty(x.shape, device="meta"), *args, **kwargs).shape
-        return replace(logits, hidden=hidden.reshape(*shape[:-1], hidden.shape[-1])) if shape[-1:] == x.shape[-1:] else None
+        return (
+            replace(logits, hidden=hidden.reshape(*shape[:-1], hidden.shape[-1]))
+            if shape[-1:] == x.shape[-1:]
+            else None
+        )
     if word != "getitem":
         return None
     index = args[0] if isinstance(args[0], tuple) else (args[0],)

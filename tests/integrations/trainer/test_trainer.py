@@ -57,6 +57,25 @@ def test_training_evaluation_and_prediction(four_processes, tmp_path, axes, args
         assert sorted(i for rank in own for i in rank["own reads"]) == sorted([*range(19)] * readers)
 
 
+def with_fused_loss(run):
+    options = {"fused_loss": True}
+    trainer = language_trainer(run, options=options, count=9, gradient_accumulation_steps=2, eval_strategy="epoch")
+    result = trained(trainer)
+    if run.axes:
+        with pytest.raises(mw.UnsupportedError, match="predict needs the logits"):
+            trainer.predict(runs.Recorded(2))
+        with pytest.raises(mw.UnsupportedError, match="compute_metrics needs the logits"):
+            language_trainer(run, options=options, given={"compute_metrics": accuracy})
+        with pytest.raises(mw.UnsupportedError, match="label_smoothing_factor needs the logits"):
+            language_trainer(run, options=options, label_smoothing_factor=0.1)
+    return result
+
+
+@slow
+def test_a_fused_loss_trains_and_evaluates_or_is_refused(four_processes, tmp_path):
+    compare(four_processes, tmp_path, {"fsdp": 2, "tp": 2}, with_fused_loss)
+
+
 def in_bfloat16(run):
     trainer, seen = language_trainer(run, count=8, bf16=True), set()
     trainer.model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: seen.add(output.dtype))

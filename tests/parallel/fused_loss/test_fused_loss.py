@@ -41,7 +41,7 @@ def flat(logits, targets, **options):
 
 LOSSES = {
     "shifted": lambda _, x, y: flat(x[..., :-1, :].contiguous().float(), y[:, 1:].contiguous()),
-    "softcap_and_scales": lambda _, x, y: flat(2 * torch.tanh(x / 0.7).mul_(3) - 1, y, reduction="sum") / 5,
+    "softcap_and_scales": lambda _, x, y: flat((2 * torch.tanh(x / 0.7)).mul_(3) - 1, y, reduction="sum") / 5,
     "smoothed": lambda _, x, y: nn.CrossEntropyLoss(label_smoothing=0.2)(x.transpose(1, 2), y),
     "weighted": lambda net, x, y: flat(x, y, weight=net.offsets[0] + 2),
     "per_token": lambda _, x, y: F.cross_entropy(x.permute(0, 2, 1), y, reduction="none").square().sum(),
@@ -75,6 +75,7 @@ def own_step(model, sizes=None, **options):
     return {"loss": whole(loss.detach()), **gradients(model)}
 
 
+@pytest.mark.filterwarnings("ignore:aten.index_put")  # For the hidden states that a mask has selected.
 @pytest.mark.parametrize("sizes", [{"tp": 3}, {"fsdp": 2, "cp": 2}], ids=str)
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_hand_written_loss(name, sizes):
@@ -203,7 +204,9 @@ def test_every_type_of_the_sweep_is_exact_or_refused(monkeypatch):
         if "labels" in batch:
             try:
                 found = mw.simulate(fused_or_refused, 2, model, batch)[1]
-                outcomes[kind] = difference(found, {name: x for name, x in expected.tensors.items() if name != "logits"})
+                outcomes[kind] = difference(
+                    found, {name: x for name, x in expected.tensors.items() if name != "logits"}
+                )
             except mw.UnsupportedError as error:
                 print(kind, error)
                 outcomes[kind] = "refused"

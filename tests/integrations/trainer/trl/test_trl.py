@@ -25,7 +25,7 @@ def supervised(run, options):
     args = {"gradient_accumulation_steps": 2, "max_length": 16, "pad_to_multiple_of": None} | options
     model = runs.mixture() if args.pop("experts", False) else runs.llama()
     has_adapter = args.pop("lora", False)
-    trainer = run.trainer(SFTTrainer)(
+    trainer = run.trainer(SFTTrainer, fused_loss=has_adapter)(
         model=model,
         peft_config=lora(has_adapter),
         args=run.args(SFTConfig, eval_strategy="epoch", **args),
@@ -68,7 +68,7 @@ def preferences(run, options):
 
     args = {"gradient_accumulation_steps": 2, "beta": 1.0} | options
     has_adapter = args.pop("lora", False)
-    trainer = run.trainer(DPOTrainer)(
+    trainer = run.trainer(DPOTrainer, fused_loss=args.pop("fused_loss", False))(
         model=runs.llama(),
         ref_model=None if has_adapter else runs.llama(seed=1),
         peft_config=lora(has_adapter),
@@ -165,3 +165,12 @@ def test_grpo_refuses_vllm(tmp_path):
     args, data = run.args(GRPOConfig, num_generations=2, use_vllm=True), Dataset.from_dict({"prompt": texts(2)})
     with pytest.raises(mw.UnsupportedError, match="use_vllm conflicts"):
         run.trainer(GRPOTrainer)(runs.llama(), len, args, data, processing_class=runs.tokenizer())
+
+
+def refuses_fused_loss(run):
+    with pytest.raises(mw.UnsupportedError, match="The loss of DPOTrainer needs the logits"):
+        preferences(run, {"fused_loss": True})
+
+
+def test_a_trainer_with_a_loss_of_its_own_refuses_a_fused_one(four_processes, tmp_path):
+    four_processes(refuses_fused_loss, Run(tmp_path, {"fsdp": 4}, 4))
