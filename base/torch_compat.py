@@ -295,6 +295,11 @@ pack_sequences = torch.ops.aten._pack_padded_sequence.default
 pad_sequences = torch._pad_packed_sequence
 
 
+def in_autograd_function() -> bool:
+    """Return whether the forward of an `autograd.Function` is running. Unlike `no_grad`, it turns off both modes."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor that a view was taken from, which keeps its place in the graph when the view is written to."""
     return tensor if tensor._base is None else tensor._base

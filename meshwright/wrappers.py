@@ -107,7 +107,7 @@ def parallelize(
     strategy = infer(model, mesh, options, adapter)
     has_ep = "ep" in expert_axes(strategy.expert_mesh or mesh)
     if has_ep and not any("ep" in parameter.unsharded.split_axes for parameter in strategy.parameters()):
-        warnings.warn('The model has no fused experts, and no plan names "ep". That axis works as fsdp.', stacklevel=2)
+        warnings.warn('The model has no experts, and no plan names "ep". That axis works as fsdp.', stacklevel=2)
     apply(model, strategy, adapter, device)
     return model
 

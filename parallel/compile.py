@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.parallel.blocks import is_callable
+from meshwright.parallel.expert_parallel.expert_loop import ExpertLoop, in_expert_loop
 from meshwright.parallel.expert_parallel.experts import parameter_slots, run_local_experts
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, WrappedMethod, unwrapped, wrap_method, wrappers_of
 from meshwright.parallel.fsdp.param import ShardedParam
@@ -46,7 +47,7 @@ class CompiledForward:
     """It gathers what no other unit has: a parameter that is tied to another block's, or all in a recomputation."""
 
     def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
-        if _calling.is_eager:
+        if _calling.is_eager or in_expert_loop():
             return forward(*args, **kwargs)
         return self.adapter.call_compiled(self.module, self._run, forward, args, kwargs)
 
@@ -70,7 +71,7 @@ class CompiledForward:
                 if isinstance(method, WrappedMethod) and (module is not self.module or name not in _OUTSIDE):
                     wrappers = list(wrappers_of(module, name))
                     below |= {x: None for unit in wrappers if isinstance(unit, Unit) for x in unit.parameters}
-                    self._add(module, name, [x for x in wrappers if not isinstance(x, _NEEDLESS_INSIDE)])
+                    self._add(module, name, [x for x in wrappers if not _is_needless_inside(x)])
         for number, (module, _) in enumerate(self._experts):
             vars(module)["_meshwright_number"] = number
         own = next(x for x in wrappers_of(self.module, "forward") if isinstance(x, Unit))
@@ -145,7 +146,13 @@ def warn_of_torch_compile(modules: Sequence[nn.Module]) -> bool:
 
 
 _OUTSIDE = "forward", torch_compat.CALL_WITH_HOOKS
-_NEEDLESS_INSIDE = Unit, SplitInput, CompareInputs, MethodCall
+
+
+def _is_needless_inside(wrapper: object) -> bool:
+    # A loop that reads the routing's values fails the capture anyway. Any other is left to the operators' rules.
+    if isinstance(wrapper, ExpertLoop):
+        return wrapper.expert_mesh == wrapper.mesh
+    return isinstance(wrapper, Unit | SplitInput | CompareInputs | MethodCall)
 
 
 class _CompiledCall(threading.local):

@@ -16,11 +16,18 @@ from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.parallel.blocks import Units, chosen_blocks, is_callable, named_parameters, parameters_below
 from meshwright.parallel.data import input_layout
 from meshwright.parallel.expert_parallel.experts import expert_layout, stacked_parameters
+from meshwright.parallel.expert_parallel.forms import Experts, expert_loops, layouts_of
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.precision import Dtypes, compute_dtypes, input_dtypes
 from meshwright.parallel.strategy import ParallelStyle, ParamStrategy, Strategy, UnitStrategy
 from meshwright.parallel.tensor_parallel.adapters import STYLES, StyledModule, adapter_layouts, with_adapter_styles
-from meshwright.parallel.tensor_parallel.plan import biases, default_plan, parallel_styles, users_plan
+from meshwright.parallel.tensor_parallel.plan import (
+    biases,
+    default_plan,
+    parallel_styles,
+    planned_parameters,
+    users_plan,
+)
 from meshwright.parallel.tensor_parallel.projections import projections
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
@@ -64,10 +71,13 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
     _check_meshes(mesh, expert_mesh)
 
     # First come the unsharded layouts. A parameter that gets none here is whole while its unit runs.
-    layers = projections(model, adapter)
+    loops = _expert_loops(model, mesh, options.plan, adapter)
+    listed = {x for found in loops.values() for own in found for member in own.members for x in member.modules()}
+    layers = [layer for layer in projections(model, adapter) if layer.module not in listed]
     experts = [module for module in model.modules() if adapter.is_fused_experts(module)]
     unsharded = default_plan(model, layers, mesh, options.sequence_parallel)
     unsharded |= {x: expert_layout(expert_mesh) for module in experts for x in stacked_parameters(module)}
+    unsharded |= layouts_of(loops.values(), expert_mesh)
     meshes: dict[Tensor, Mesh] = {x: unsharded[x].mesh if x in unsharded else mesh for x in model.parameters()}
     chosen = {} if options.plan is None else users_plan(model, options.plan, meshes, adapter)
     unsharded |= dict(biases(layers, unsharded | chosen)) | chosen
@@ -76,6 +86,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
 
     styles = list(parallel_styles(model, layers, unsharded))
     styles += [(module, "experts") for module in experts]
+    styles += [(module, "expert_loop") for module in loops]
     recomputing = adapter.recomputing_models(model) if options.recompute else ()
     strategy = Strategy(
         mesh=mesh,
@@ -90,7 +101,8 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         compile=CompileOptions.of(options.compile),
         fused_loss=options.fused_loss,
     )
-    units = _empty_units(model, options, recomputing)
+    # Experts run together, after their loop has called them all, so none can be a unit of its own.
+    units = {module: unit for module, unit in _empty_units(model, options, recomputing).items() if module not in listed}
     return _with_parameters(strategy, model, units, unsharded, compute_dtypes(model, options.compute_dtype, adapter))
 
 
@@ -123,6 +135,10 @@ def infer_changed(
     experts = {} if earlier.own_batches else experts
     expert_mesh = earlier.expert_mesh or earlier.mesh
     unsharded = {x: expert_layout(expert_mesh) for module in experts.values() for x in stacked_parameters(module)}
+    had_loops = {name for name, style in earlier.styles if style == "expert_loop"}
+    loops = expert_loops(model, adapter) if had_loops else {}
+    loops = {module: found for module, found in loops.items() if module not in names or names[module] in had_loops}
+    unsharded |= layouts_of(loops.values(), expert_mesh)
     dtypes, before = (
         dict(compute_dtypes(model, earlier.compute_dtype, adapter)),
         {x.name: x for x in earlier.parameters()},
@@ -142,14 +158,24 @@ def infer_changed(
         if isinstance(module, nn.ModuleList | nn.Sequential) and (known := units.keys() & module.children()):
             sibling = next(units[child] for child in module.children() if child in known)
             units |= {child: sibling for child in module.children() if child not in known and is_callable(child)}
-    old_styles = {pair for pair in earlier.styles if pair[1] != "experts"}
+    old_styles = {pair for pair in earlier.styles if pair[1] not in ("experts", "expert_loop")}
     styles: list[StyledModule] = [(module, "experts") for module in experts.values()]
+    styles += [(module, "expert_loop") for module in loops]
     for name, module in modules.items():
         if unsharded.keys() & module.parameters(recurse=False):
             styles += [(module, style) for style in STYLES if (names.get(module, name), style) in old_styles]
     changed = replace(earlier, styles=_by_name(model, with_adapter_styles(adapted, styles)))
     units[model] = earlier.units[0]
     return _with_parameters(changed, model, units, unsharded, dtypes, nested)
+
+
+def _expert_loops(
+    model: nn.Module, mesh: Mesh, plan: Mapping[str, str] | None, adapter: ModelAdapter
+) -> dict[nn.Module, list[Experts]]:
+    """Return the loops over experts, except for those whose experts the user's plan has laid out."""
+    loops = expert_loops(model, adapter) if mesh.size > 1 else {}
+    named = planned_parameters(model, plan, adapter) if loops and isinstance(plan, Mapping) else set()
+    return {m: found for m, found in loops.items() if named.isdisjoint(x for own in found for x, _ in own.parameters())}
 
 
 def _by_name(model: nn.Module, styles: Collection[StyledModule]) -> tuple[tuple[str, ParallelStyle], ...]:

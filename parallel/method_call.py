@@ -29,7 +29,7 @@ class MethodCall:
     def __call__(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         given = [x for _, x in tensor_paths((args, kwargs)) if not isinstance(x, nn.Parameter)]
         gathers = self.has_unit and given and self.needed_dtype in (None, *(x.dtype for x in given))
-        method = method if gathers else unwrapped(method)
+        method = unwrapped(method) if self.has_unit and not gathers else method
         if isinstance(self.around, InsideModel):
             with self.around.active():
                 return method(*args, **kwargs)

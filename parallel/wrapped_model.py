@@ -14,6 +14,7 @@ from meshwright.comm.fingerprint import digest
 from meshwright.parallel.blocks import named_parameters
 from meshwright.parallel.compile import compile_units, warn_of_torch_compile
 from meshwright.parallel.entry_points import EntryPoints
+from meshwright.parallel.expert_parallel.expert_loop import ExpertLoop
 from meshwright.parallel.expert_parallel.experts import run_local_experts
 from meshwright.parallel.first_rank import take_first_ranks_buffers
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method, wrappers_of
@@ -27,6 +28,7 @@ from meshwright.parallel.fused_loss.head import fuse_loss
 from meshwright.parallel.guards import check_caller
 from meshwright.parallel.infer import infer_changed
 from meshwright.parallel.meta_init import RequireValues, device_for_meta_tensors, materialize, uninitialized_names
+from meshwright.parallel.methods import own_methods
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.snapshot import Snapshot
 from meshwright.parallel.split_input import ModelInputs
@@ -79,7 +81,7 @@ class WrappedModel:
         compiled = compile_units(model, strategy, self.adapter)
         if strategy.fused_loss:
             fuse_loss(model, self.adapter)
-        _wrap_parallel_layers(model, strategy)
+        _wrap_parallel_layers(model, strategy, self.adapter)
         self._attach_units()
         names = [*(parameter.name for parameter in self.parameters), *dict(model.named_buffers())]
         if without_values := uninitialized_names(model, names):
@@ -184,9 +186,9 @@ def adopt_changes(model: nn.Module) -> None:
         wrapped.adopt_changes()
 
 
-def _wrap_parallel_layers(model: nn.Module, strategy: Strategy) -> None:
+def _wrap_parallel_layers(model: nn.Module, strategy: Strategy, adapter: ModelAdapter) -> None:
     """Make the tensor-parallel layers and the experts communicate, unless they do already."""
-    modules = dict(model.named_modules())
+    modules, meshes = dict(model.named_modules()), (strategy.expert_mesh or strategy.mesh, strategy.mesh)
     for name, style in strategy.styles:
         module = modules[name]
         if any(isinstance(wrapper, Unit) for wrapper in wrappers_of(module, "forward")):
@@ -197,8 +199,12 @@ def _wrap_parallel_layers(model: nn.Module, strategy: Strategy) -> None:
             case "rowwise" | "inner_rowwise":
                 wrap_method(module, "forward", partial(row_parallel, strategy.sequence_parallel and style == "rowwise"))
             case "experts":
-                meshes = strategy.expert_mesh or strategy.mesh, strategy.mesh
                 wrap_method(module, "forward", partial(run_local_experts, module, *meshes))
+            case "expert_loop":
+                children = dict(module.named_children()).keys()
+                for method in ["forward", *(key for key, usage in own_methods(module) if usage.reads & children)]:
+                    if not any(isinstance(x, ExpertLoop) for x in wrappers_of(module, method)):
+                        wrap_method(module, method, ExpertLoop(module, adapter, *meshes))
 
 
 def require_same_model(model: nn.Module, strategy: Strategy, new: Sequence[nn.Module], remedy: str) -> None:

@@ -5,6 +5,7 @@ then holds a copy. To keep one device's behaviour, a write to such a copied view
 read of it first copies the base again if that has changed.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -132,6 +133,7 @@ class AliasSet:
     from_local_shard: torch.Tensor | None = None
     """The tensor that `from_local` shares memory with. It is kept for as long as any view can be written to."""
     _plain_aliases: WeakValueDictionary[int, torch.Tensor] | None = None
+    _refusal: Callable[[], Exception] | None = None
 
     @staticmethod
     def of_copy(view: CopiedView) -> "AliasSet":
@@ -172,8 +174,14 @@ class AliasSet:
             self._plain_aliases = WeakValueDictionary()
         self._plain_aliases[id(local)] = local
 
+    def refuse_reads(self, error: Callable[[], Exception] | None) -> None:
+        """Make reads raise an error while a write has been put off, or with None allow them again."""
+        self._refusal, self.checks_reads = error, self.checks_reads or error is not None
+
     def before_read(self) -> None:
         """Bring a copied view up to date with its base. That needs the ranks that were needed to take the view."""
+        if self._refusal:
+            raise self._refusal()
         if (view := self.copied_view) is None:
             return
         view.base.aliases.before_read()

@@ -83,10 +83,7 @@ def users_plan(
     """Return the unsharded layouts that the `plan` argument of `parallelize` asks for."""
     if not isinstance(plan, Mapping):
         raise LayoutError(f'plan maps parameter names to layouts, as in {{"*.up.weight": "tp, _"}}, not {plan!r}.')
-    # A pattern that was written for the model still fits once adapters have changed its names.
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for prefix, module in adapter.base_modules(model).items():
-        parameters |= dict(nn.Module.named_parameters(module, prefix, recurse=False))
+    parameters = _by_any_name(model, adapter)
     found: dict[Tensor, Layout] = {}
     for pattern, notation in plan.items():
         for name in matching("plan", pattern, parameters, "parameter"):
@@ -102,6 +99,20 @@ def users_plan(
                 )
             found[parameter] = layout
     return found
+
+
+def planned_parameters(model: nn.Module, plan: Mapping[str, str], adapter: ModelAdapter) -> set[Tensor]:
+    """Return the parameters that the `plan` argument of `parallelize` names."""
+    parameters = _by_any_name(model, adapter)
+    return {parameters[name] for pattern in plan for name in matching("plan", pattern, parameters, "parameter")}
+
+
+def _by_any_name(model: nn.Module, adapter: ModelAdapter) -> dict[str, nn.Parameter]:
+    """A pattern that was written for the model still fits once adapters have changed its names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, module in adapter.base_modules(model).items():
+        parameters |= dict(nn.Module.named_parameters(module, prefix, recurse=False))
+    return parameters
 
 
 def parallel_styles(

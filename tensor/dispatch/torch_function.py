@@ -77,7 +77,7 @@ def autocasts(device: torch.device) -> bool:
 def call(function: Function, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Implement `__torch_function__`: run the function's override, or else the function itself."""
     use = shard_use.get()
-    if use and _writes_to_first(function):
+    if use and writes_to_first(function):
         # The functions of `nn.init` pass their tensor by name.
         target, *operands = *args, *kwargs.values()
         if isinstance(target, DistTensor) and target._spec.own_batches:
@@ -128,7 +128,7 @@ def _reconcile_plain(
     if any(type(x).__name__ == "DTensor" for x in plain):
         raise LayoutError("A DistTensor has met a DTensor. Convert one, by mw.from_dtensor or mw.to_dtensor.")
     distributed = _find([*args, *kwargs.values()], True)
-    target = kwargs.get("out", args[0] if args and _writes_to_first(function) else None)
+    target = kwargs.get("out", args[0] if args and writes_to_first(function) else None)
     writes_distributed = target is not None and bool(_find([target], True))
     if not writes_distributed and _mixes_own_batches(distributed, plain):
         return _with_whole_parameters(getattr(function, "__name__", str(function)), plain, args, kwargs)
@@ -186,7 +186,7 @@ def _with_whole_parameters(
 
 
 @lru_cache(maxsize=4096)
-def _writes_to_first(function: Function) -> bool:
+def writes_to_first(function: Function) -> bool:
     name = getattr(function, "__name__", "").partition(".")[0]
     return name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
 

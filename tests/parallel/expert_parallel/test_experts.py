@@ -129,7 +129,7 @@ def test_a_module_that_only_looks_like_fused_experts_is_left_as_it_is():
 
 
 def test_an_ep_axis_without_experts_warns():
-    with pytest.warns(UserWarning, match="no fused experts"):
+    with pytest.warns(UserWarning, match="no experts"):
         mw.simulate(lambda: mw.parallelize(torch.nn.Linear(2, 2), mw.Mesh({"ep": 2})), 2)
 
 

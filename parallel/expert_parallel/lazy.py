@@ -1,0 +1,271 @@
+"""The tensors that a loop over experts gets in place of selected rows, and of one expert's weights.
+
+They have the shapes that they would have on one device. Where a function does not know them, it gets a DistTensor.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from meshwright.base import torch_compat
+from meshwright.base.errors import UnsupportedError
+from meshwright.parallel.expert_parallel.schedule import Expert, Node, Schedule
+from meshwright.parallel.expert_parallel.selection import Tokens
+from meshwright.placement.layout import Layout, Shape
+from meshwright.placement.mesh import Mesh
+from meshwright.tensor.dispatch.torch_function import autocasts, writes_to_first
+from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.factories import zeros
+from meshwright.tensor.redistribute import reshard_for
+
+Function = Callable[..., Any]
+
+_METADATA = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "is_cpu")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.__len__, Tensor.is_floating_point, torch.numel),
+}
+
+_REMEDY = 'Name the experts\' parameters in `plan`, as in {"*.experts.*": "_"}, and the loop runs as it is written.'
+
+
+def reads_metadata(function: Function) -> bool:
+    return function in _METADATA
+
+
+def unseen_use() -> UnsupportedError:
+    return UnsupportedError(
+        "Inside a loop over experts, a custom autograd function or a function of Meshwright got a tensor that has not "
+        f"been computed yet, since all experts are to run at once. {_REMEDY}"
+    )
+
+
+class LoopCall:
+    """One call of a module that loops over experts."""
+
+    def __init__(self, hidden: Tensor, expert_mesh: Mesh, token_mesh: Mesh) -> None:
+        self.tokens = Tokens(hidden, token_mesh)
+        self.schedule = Schedule(expert_mesh, token_mesh, hidden.device)
+        self.grad_enabled, self.autocast = self._state()
+        self._derived: dict[Hashable, Any] = {}
+
+    def derived(self, function: Function, weight: "Weight", *args: Hashable) -> Any:
+        """Return `function(self, weight, *args)`, which is computed once for all experts of the weight's parameter."""
+        key = function, id(weight.parameter), weight.shape, weight.is_transposed, args
+        if key not in self._derived:
+            self._derived[key] = function(self, weight, *args)
+        return self._derived[key]
+
+    def is_in_own_state(self) -> bool:
+        """Return whether autograd and autocast are set as they will be when the steps run."""
+        return self._state() == (self.grad_enabled, self.autocast)
+
+    @contextmanager
+    def in_own_state(self) -> Iterator[None]:
+        if self.grad_enabled and torch_compat.in_autograd_function():
+            raise unseen_use()
+        with torch.set_grad_enabled(self.grad_enabled):
+            if self.is_in_own_state():
+                yield
+                return
+            with torch.autocast(self.tokens.device.type, self.autocast, self.autocast is not None):
+                yield
+
+    def _state(self) -> tuple[bool, torch.dtype | None]:
+        device = self.tokens.device
+        return torch.is_grad_enabled(), torch.get_autocast_dtype(device.type) if autocasts(device) else None
+
+
+class Lazy(Tensor):
+    """A tensor without memory, which turns into a DistTensor when its values are needed."""
+
+    call: LoopCall
+    tensor: Tensor | None
+    """Once it has, it only stands for this."""
+
+    @classmethod
+    def empty(cls, call: LoopCall, shape: Shape, dtype: torch.dtype) -> Self:
+        lazy: Self = torch_compat.make_wrapper(cls, shape, dtype=dtype, device=call.tokens.device)
+        torch_compat.refuse_data_pointer(lazy)
+        lazy.call, lazy.tensor = call, None
+        return lazy
+
+    def computed(self) -> Tensor:
+        if self.tensor is None:
+            with self.call.in_own_state():
+                self.tensor = self._compute()
+        elif self.tensor.requires_grad and torch_compat.in_autograd_function():
+            raise unseen_use()  # Autograd took it for a constant.
+        return self.tensor
+
+    def _compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def before_write(self) -> None:
+        """Prepare for a function that writes to it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(DistTensor, name):
+            raise AttributeError(f"'Tensor' object has no attribute '{name}'")
+        return getattr(self.computed(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Function, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if reads_metadata(function):
+            with torch_compat.without_torch_function():
+                return function(*args, **(kwargs or {}))
+        return call_computed(function, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        raise unseen_use()
+
+
+class Rows(Lazy):
+    """Selected rows of the tokens, or what has been computed from each. Its dims in `lead` count them."""
+
+    _node: Node | None
+    lead: Shape
+    _views: "WeakValueDictionary[int, Rows]"
+    """All that would share its memory on one device."""
+
+    @classmethod
+    def of(cls, call: LoopCall, node: Node, lead: Shape | None = None, base: "Rows | None" = None) -> "Rows":
+        lead = (node.selection.size,) if lead is None else lead
+        rows = cls.empty(call, (*lead, *node.row_shape), node.dtype)
+        rows._node, rows.lead, rows._views = node, lead, WeakValueDictionary() if base is None else base._views
+        rows._views[id(rows)] = rows
+        return rows
+
+    @property
+    def node(self) -> Node:
+        if self._node is None:
+            raise UnsupportedError(
+                f"Inside a loop over experts, selected rows were read after a write to another view of them. {_REMEDY}"
+            )
+        return self._node
+
+    def assign(self, node: Node) -> "Rows":
+        self.before_write()
+        self._node = node
+        return self
+
+    def before_write(self) -> None:
+        for view in self._views.values():
+            if view is not self:
+                view._node = view.tensor = None
+
+    def joined(self) -> DistTensor:
+        """Compute the rows, and return them with one leading dim."""
+        node = self.call.schedule.move(self.node, None)
+        self.call.schedule.run()
+        return node.selection.joined(node.local)
+
+    def _compute(self) -> Tensor:
+        # The copy may be written to, whatever the steps have saved for backward.
+        return self.joined().reshape(self.shape).clone()
+
+
+class Weight(Lazy):
+    """One expert's part of a parameter, perhaps transposed."""
+
+    expert: Expert
+    parameter: Tensor
+    held_in: Layout
+    """The layout of the parameter in which each expert is on its own ranks."""
+    is_stacked: bool
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, call: LoopCall, parameter: Tensor, layout: Layout, expert: Expert, shape: Shape | None) -> "Weight":
+        """`shape` is that of one expert in a parameter that holds them all, and None if it holds just this one."""
+        weight = cls.empty(call, tuple(parameter.shape) if shape is None else shape, parameter.dtype)
+        weight.expert, weight.parameter, weight.held_in = expert, parameter, layout
+        weight.is_stacked, weight.is_transposed = shape is not None, False
+        return weight
+
+    def transposed(self) -> "Weight":
+        other = self.empty(self.call, tuple(self.shape[::-1]), self.dtype)
+        vars(other).update(vars(self), is_transposed=not self.is_transposed, tensor=None)
+        return other
+
+    @property
+    def stored_shape(self) -> Shape:
+        return tuple(self.shape[::-1] if self.is_transposed else self.shape)
+
+    def _compute(self) -> Tensor:
+        own = self.parameter
+        if self.is_stacked:
+            own = own.view(self.expert.total, *self.stored_shape)[self.expert.number]
+        return on_mesh(own.T if self.is_transposed else own, self.call.tokens.mesh)
+
+
+class Zeros(Lazy):
+    """Zeros with rows for the tokens, as from `torch.zeros`. Each rank makes just its own if they meet a DistTensor."""
+
+    @classmethod
+    def of(cls, call: LoopCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Zeros | None":
+        if not kwargs.keys() <= {"dtype", "device"} or torch_compat.in_autograd_function():
+            return None
+        shape = torch.zeros(*args, device="meta").shape
+        empty = torch.zeros(0, **kwargs)
+        has_tokens = len(shape) > 1 and shape.numel() and call.tokens.layout_of(tuple(shape))
+        return cls.empty(call, tuple(shape), empty.dtype) if has_tokens and empty.device == call.tokens.device else None
+
+    def computed(self) -> Tensor:
+        if self.tensor is None:
+            self.tensor = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        return super().computed()
+
+    def make_distributed(self) -> None:
+        if self.tensor is None and (layout := self.call.tokens.layout_of(tuple(self.shape))):
+            self.tensor = zeros(tuple(self.shape), layout=layout, dtype=self.dtype, device=self.device)
+
+
+def on_mesh(x: Tensor, mesh: Mesh) -> Tensor:
+    """Gather a tensor from the experts' own mesh, for a function that meets it with the tokens."""
+    return reshard_for("experts", x, Layout.of(mesh)) if type(x) is DistTensor and x.layout.mesh != mesh else x
+
+
+def mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """Return a torch function's arguments with each tensor changed."""
+    if type(value) in (list, tuple):
+        return type(value)(mapped(part, change) for part in value)
+    if type(value) is dict:
+        return {key: mapped(part, change) for key, part in value.items()}
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    """Return the tensors among a torch function's arguments, in the order of `mapped`."""
+    found: list[Tensor] = []
+    mapped(value, found.append)
+    return found
+
+
+def computed(x: Tensor) -> Tensor:
+    return x.computed() if isinstance(x, Lazy) else x
+
+
+def writes(function: Function, kwargs: Mapping[str, Any]) -> bool:
+    return writes_to_first(function) or bool(kwargs.get("inplace"))
+
+
+def written_by(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lazy | None:
+    """Return the lazy tensor that a call writes to, if any."""
+    target = kwargs.get("out", args[0] if args and writes(function, kwargs) else None)
+    return target if isinstance(target, Lazy) else None
+
+
+def call_computed(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a function on DistTensors in place of the lazy tensors."""
+    target = written_by(function, args, kwargs)
+    args, kwargs = mapped((tuple(args), dict(kwargs)), computed)
+    if target is not None:
+        target.before_write()
+    return function(*args, **kwargs)
