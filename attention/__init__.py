@@ -1,8 +1,8 @@
 """Attention over a sequence that is sharded among ranks, and flash-attn's interface on any device.
 
 Each part imports only those before it: masks/ (which keys a query sees), backends/ (the kernels), context_parallel/
-(the ring and Ulysses), argument_checks, attention_call, executor, and then the public functions in api, sdpa and
-flash/. testing/ holds a dense reference.
+(the ring and Ulysses), argument_checks, attention_call, executor, and then the public functions in api, sdpa, flex/
+and flash/. testing/ holds a dense reference.
 """
 
 import meshwright.attention.sdpa  # noqa: F401
@@ -28,6 +28,7 @@ from meshwright.attention.flash.padding import (
     unpad_input,
     unpad_input_for_concatenated_sequences,
 )
+from meshwright.base.interception import import_after as _import_after
 from meshwright.base.torch_compat import keep_from_compiler as _keep_from_compiler
 
 __all__ = [
@@ -54,3 +55,4 @@ __all__ = [
 
 for _name in __all__:
     _keep_from_compiler(globals()[_name])
+_import_after("torch.nn.attention.flex_attention", "meshwright.attention.flex.functions")

@@ -10,7 +10,7 @@ from datetime import timedelta
 from functools import lru_cache, partial
 from operator import attrgetter
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -153,8 +153,8 @@ def allow_foreach(cls: type[torch.Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(cls)
 
 
-def keep_from_compiler(member: object) -> None:
-    """Make torch.compile break its graph at a function, method or property, and leave all that it calls alone.
+def keep_from_compiler(member: object, *, recursive: bool = True) -> None:
+    """Make torch.compile break its graph at a function, method or property, and if `recursive` at all that it calls.
 
     `torch.compiler.disable` does that with a wrapper, which would import the compiler and slow every operator.
     """
@@ -163,7 +163,8 @@ def keep_from_compiler(member: object) -> None:
     if isinstance(function, FunctionType) and function.__globals__["__name__"].startswith("meshwright."):
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        inner = skip if recursive else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, inner))
         reason = "Meshwright runs eagerly, but mw.compile can have DistTensors and mw.ring_attention in one graph"
         vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
 
@@ -316,10 +317,13 @@ def backward_node() -> str | None:
     return None if node is None else node.name()
 
 
+def innermost_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """Return the two hooks of the innermost `saved_tensors_hooks`, the one that applies. It has no public getter."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) or None
+
+
 def innermost_pack_hook() -> Callable[[torch.Tensor], Any] | None:
-    """Return the pack hook of the innermost `saved_tensors_hooks`, the one that applies. It has no public getter."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks[0] if hooks else None
+    return hooks[0] if (hooks := innermost_hooks()) else None
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -559,3 +563,44 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
     Every public way to choose a GPU starts CUDA at once, after which a process cannot fork one that uses it.
     """
     torch.cuda._lazy_call(callback)
+
+
+def flex_operator() -> Any:
+    """Return the higher-order operator that stands for `flex_attention` in a captured graph."""
+    return torch.ops.higher_order.flex_attention
+
+
+class FlexCall(NamedTuple):
+    """The arguments of `flex_operator` after q, k and v. Nothing public gives their order or the names of its options."""
+
+    score_mod: Callable[..., Any]
+    mask_mod: Callable[..., Any]
+    lengths: tuple[int, int]
+    block_size: tuple[int, int]
+    scale: float
+    options: Any
+    for_scores: int
+    tensors: tuple[Any, ...]
+    """These are the mask's four lists of key blocks, `for_scores` captured values, and those of `mask_mod`."""
+
+    @staticmethod
+    def of(*args: Any) -> "FlexCall":
+        score_mod, mask, scale, options, for_scores, for_mask = args[3:]
+        if options.get("OUTPUT_MAX"):
+            raise NotImplementedError("On DistTensors, flex_attention gives max_scores only outside a compiled unit.")
+        given = {name: value for name, value in options.items() if not name.startswith("OUTPUT_")}
+        tensors = *mask[2:6], *for_scores, *for_mask
+        return FlexCall(score_mod, mask[-1], mask[:2], mask[-3:-1], scale, given, len(for_scores), tensors)
+
+    def without_tensors(self) -> "FlexCall":
+        return self._replace(tensors=())
+
+    def bound(self, tensors: tuple[Any, ...]) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]:
+        """Return `score_mod` and `mask_mod` as users write them, and the lists of key blocks."""
+        score_mod, for_scores = self.score_mod.forward, tensors[4 : 4 + self.for_scores]  # type: ignore[attr-defined]
+        mask_mod, for_mask = self.mask_mod.forward, tensors[4 + self.for_scores :]  # type: ignore[attr-defined]
+        return (
+            lambda score, b, h, q, k: score_mod(score, b, h, q, k, *for_scores),
+            lambda b, h, q, k: mask_mod(b, h, q, k, *for_mask),
+            tensors[:4],
+        )

@@ -29,7 +29,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _LIBRARIES = {name.partition(".")[0] for name in (__name__, torch.__name__, contextlib.__name__)}
 """The packages whose frames are not the user's."""
 
-_dispatchers: set[CodeType] = set()
+_dispatchers: dict[int, CodeType] = {}
+"""They are kept by id, since code that torch.compile has rewritten may have no hash."""
 
 
 class FallbackWarning(UserWarning):
@@ -208,7 +209,7 @@ def dispatches_operators(function: F) -> F:
 
     The operator is read from the function's frame only when it is asked for. The hot path therefore pays nothing.
     """
-    _dispatchers.add(function.__code__)
+    _dispatchers[id(function.__code__)] = function.__code__
     return function
 
 
@@ -219,7 +220,7 @@ def _operator_name(tag: str) -> str:
     """
     name = tag
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code in _dispatchers:
+        if id(frame.f_code) in _dispatchers:
             name = str(frame.f_locals[frame.f_code.co_varnames[0]])
     node = torch_compat.backward_node()
     return f"{name} in {node}" if node else name

@@ -79,7 +79,7 @@ def _backend(options: CompileOptions, graph: fx.GraphModule, examples: Sequence[
         return _not_capturing(without_zero_gradients(graph, partial(backend, graph, examples)))
     if dynamo_compat.has_read_watched_class():
         raise UnsupportedError("It asks whether a tensor is a DistTensor, which only the running program knows.")
-    if operators := dynamo_compat.higher_order_operators(graph) - {"autograd_function_apply"}:
+    if operators := dynamo_compat.higher_order_operators(graph) - {"autograd_function_apply", "flex_attention"}:
         raise UnsupportedError(f"It uses {', '.join(sorted(operators))}, which cannot take DistTensors.")
     inputs, outputs = dynamo_compat.fakes_of(graph)
     written = {i for i, x in enumerate(inputs) if isinstance(x, Tensor) and torch_compat.version(x)}

@@ -62,6 +62,23 @@ def attention_is_replaceable(model: Any) -> bool:
     return able and bool(model._can_set_attn_implementation())
 
 
+def flash_function() -> Any:
+    """Return the function that calls flash-attn or a hub kernel. Some models call it directly, by this name."""
+    from transformers import modeling_flash_attention_utils
+
+    return modeling_flash_attention_utils._flash_attention_forward
+
+
+def options_that_flash_ignores(name: str | None) -> tuple[str, ...]:
+    """Return which of "dropout" and "s_aux" the loaded kernel lacks. transformers then drops them without an error."""
+    loaded = vars(sys.modules["transformers.modeling_flash_attention_utils"])
+    takes = getattr(loaded.get("_process_flash_kwargs_fn"), "keywords", {}).get("supports_mapping")
+    if not takes or name not in (None, loaded.get("_loaded_implementation")):
+        return ()
+    known = {"dropout": takes.get("dropout_p"), "s_aux": takes.get("s_aux") or takes.get("learnable_sink")}
+    return tuple(option for option, is_taken in known.items() if not is_taken)
+
+
 def input_grad_hooks(model: Any) -> object:
     """Return the hooks that `enable_input_require_grads` has last added to a model. Nothing public says if it has."""
     return getattr(model, "_require_grads_hooks", None)

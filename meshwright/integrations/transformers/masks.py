@@ -94,6 +94,17 @@ def compact_mask(dense: Callable[..., Any], additive: bool, **given: Any) -> Any
     return _compact(shape, dtype, given.get("device", "cpu"), _Contents(options, lambda: dense(**given)))
 
 
+def compact_flex_mask(**given: Any) -> Any:
+    """Do the same in place of a `BlockMask`. Flex attention adds a dense mask to its scores, and gives 0 under -inf."""
+    from transformers.masking_utils import sdpa_mask
+
+    def dense(**given: Any) -> Tensor:
+        kept = sdpa_mask(**given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+        return torch.where(kept, 0, -torch.inf).to(given.get("dtype", torch.float32))  # type: ignore[arg-type]
+
+    return compact_mask(dense, True, **given)
+
+
 def _compact(shape: Any, dtype: torch.dtype, device: Any, contents: _Contents) -> CompactMask:
     mask: CompactMask = torch_compat.make_wrapper(CompactMask, shape, dtype=dtype, device=device)
     mask._contents = contents

@@ -158,8 +158,8 @@ def test_each_rank_may_load_its_own_share():
 def test_an_attention_that_cannot_take_dist_tensors_is_refused_before_the_model_changes():
     def program():
         model = build("Llama")
-        model.set_attn_implementation("flex_attention")
-        with pytest.raises(mw.UnsupportedError, match=r'"flex_attention" cannot take .*attn_implementation="sdpa"'):
+        model.set_attn_implementation("paged|eager")
+        with pytest.raises(mw.UnsupportedError, match=r'eager" cannot take .*attn_implementation="sdpa"'):
             mw.parallelize(model, mw.Mesh({"cp": 2}))
         return {type(parameter) for parameter in model.parameters()}
 

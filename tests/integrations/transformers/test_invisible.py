@@ -157,8 +157,8 @@ def test_the_attention_may_be_changed_after_wrapping():
     def program(model, batch):
         mw.parallelize(model, mw.Mesh({"cp": 2})).set_attn_implementation("eager")
         found = masks_seen(model, batch)
-        model.set_attn_implementation("flex_attention")
-        with pytest.raises(mw.UnsupportedError, match='"flex_attention" cannot take DistTensors'):
+        model.set_attn_implementation("paged|eager")
+        with pytest.raises(mw.UnsupportedError, match='eager" cannot take DistTensors'):
             model(**batch)
         return found
 
