@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ from meshwright.placement.partition import WHOLE, Partition
 from meshwright.placement.region import Region, Span, span_of
 from meshwright.tensor.compile.opaque import is_recording, run_opaque
 from meshwright.tensor.convert import from_local
+from meshwright.tensor.dispatch.call import splits
+from meshwright.tensor.dispatch.flops import Product, report_product
 from meshwright.tensor.dist_tensor import DistTensor, operand_info
 from meshwright.tensor.random import draw_key, next_key
 from meshwright.tensor.redistribute import check_derivatives, reshard, reshard_all, reshard_for
@@ -91,7 +94,10 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
     sizes = AttentionSizes.of(q, k)
     dims = HeadDims(q.shape[3] + v.shape[3] * (1 if call.qv is None else 2), k.shape[3] + v.shape[3], q.itemsize)
     start = nearest_layouts(q, k, mesh)
-    chosen = choose_layouts(call.mask, call.strategy, start, sizes, dims, here.topology)
+    # Ulysses would move a mask of queries x keys, or call on ranks that are busy with sequences of their own.
+    stays = call.strategy == "auto" and (start.on_one_rank(sizes) or (call.bias is not None and splits(call.bias, 2)))
+    chosen = choose_layouts(call.mask, "ring" if stays else call.strategy, start, sizes, dims, here.topology)
+    report_attention(start.q, q, k, v)
     if start.ring_size > 1:
         options = f"scale {call.scale}, softcap {call.softcap}, dropout {call.dropout}, strategy {call.strategy}"
         operands = (operand_info(x) for x in (q, k, v) if isinstance(x, DistTensor))
@@ -127,6 +133,13 @@ def _on_mesh(call: AttentionCall, mesh: Mesh, with_lse: bool) -> tuple[Tensor, T
     )
     batch, seq, heads, _ = result.layout.partitions(4)
     return result, reshard(whole_lse, Layout.of(mesh, [batch, heads, seq]))
+
+
+def report_attention(layout: Layout, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Tell watchers of attention's two products, which are divided as the queries are in `layout`."""
+    shape = tuple(q.shape)
+    flops = 2 * prod(shape[:3]) * k.shape[1] * (shape[3] + v.shape[3])
+    report_product(Product.of(flops, layout, shape, prod(shape[:2]))._replace(has_weights=False))
 
 
 def in_layout(x: Tensor, layout: Layout) -> DistTensor:

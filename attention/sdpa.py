@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from meshwright.attention.argument_checks import compute_dtype
 from meshwright.attention.attention_call import AttentionCall, call_for
-from meshwright.attention.context_parallel.layouts import QKVLayouts, nearest_layouts
-from meshwright.attention.executor import attend_with, in_layout, local_shard_like_q, run
+from meshwright.attention.context_parallel.layouts import AttentionSizes, QKVLayouts, nearest_layouts
+from meshwright.attention.executor import attend_with, in_layout, local_shard_like_q, report_attention, run
 from meshwright.base.errors import LayoutError
 from meshwright.tensor.compile.opaque import is_recording
 from meshwright.tensor.convert import from_local
@@ -50,7 +50,7 @@ def _attention(
     assert call.mesh is not None
     layouts = nearest_layouts(call.q, call.k, call.mesh)
     causal_beyond_torch = options["causal"] and (attn_mask is not None or not call.mask.top_left)
-    ours = call.dropout or layouts.ring_size > 1 or causal_beyond_torch
+    ours = call.dropout or not layouts.on_one_rank(AttentionSizes.of(call.q, call.k)) or causal_beyond_torch
     if not ours:
         out = _local_sdpa(call, layouts).transpose(1, 2)
     else:
@@ -105,6 +105,7 @@ def _four_dims(x: Tensor, leading: Sequence[int], heads: int) -> Tensor:
 
 def _local_sdpa(call: AttentionCall, layouts: QKVLayouts) -> Tensor:
     q, k, v = call.q, call.k, call.v
+    report_attention(layouts.q, q, k, v)
     inputs = [(q, layouts.q), (k, layouts.kv), (v, layouts.kv)]
     shards = [in_layout(x, layout).to_local().transpose(1, 2) for x, layout in inputs]
     batch, _, heads, _ = layouts.q.partitions(4)

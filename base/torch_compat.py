@@ -10,7 +10,7 @@ from datetime import timedelta
 from functools import lru_cache, partial
 from operator import attrgetter
 from types import FunctionType
-from typing import Any, TypeVar, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -571,7 +571,7 @@ def flex_operator() -> Any:
 
 
 class FlexCall(NamedTuple):
-    """The arguments of `flex_operator` after q, k and v. Nothing public gives their order or the names of its options."""
+    """The arguments of `flex_operator` after q, k and v. Nothing public gives their order or its options."""
 
     score_mod: Callable[..., Any]
     mask_mod: Callable[..., Any]
@@ -595,7 +595,9 @@ class FlexCall(NamedTuple):
     def without_tensors(self) -> "FlexCall":
         return self._replace(tensors=())
 
-    def bound(self, tensors: tuple[Any, ...]) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]:
+    def bound(
+        self, tensors: tuple[Any, ...]
+    ) -> tuple[Callable[..., Any], Callable[..., Any], tuple[Any, Any, Any, Any]]:
         """Return `score_mod` and `mask_mod` as users write them, and the lists of key blocks."""
         score_mod, for_scores = self.score_mod.forward, tensors[4 : 4 + self.for_scores]  # type: ignore[attr-defined]
         mask_mod, for_mask = self.mask_mod.forward, tensors[4 + self.for_scores :]  # type: ignore[attr-defined]

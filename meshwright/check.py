@@ -4,7 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,8 +18,9 @@ from meshwright.comm.world import communicator
 from meshwright.example_step import call_model, loss_of
 from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.fused_loss.lazy_logits import LazyLogits
+from meshwright.parallel.unsplit_work import WorkCounter
 from meshwright.placement.mesh import Mesh
-from meshwright.tensor.debug import TraceEvent, fallbacks, trace
+from meshwright.tensor.debug import TraceEvent, fallbacks, trace, watching
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.local_map import unsplit
 from meshwright.wrappers import parallelize
@@ -48,6 +49,10 @@ class Report:
     """The five reshards in which the mesh's first rank received most, largest first."""
     tolerance: float
     reference: str
+    share: float | None = None
+    """The busiest rank's matrix products in forward, as a part of one device's. It is None if there are none."""
+    unsplit: tuple[str, ...] = ()
+    """For each mesh axis that leaves much of the work unsplit, a sentence that names the layer and the cause."""
 
     def __bool__(self) -> bool:
         close = abs(self.loss - self.expected_loss) <= self.tolerance * abs(self.expected_loss)
@@ -62,6 +67,8 @@ class Report:
         ]:
             lines.append(f"{title}: {f'{found.name}, by {found.error:.2g}' if found else 'none'}")
         lines.append(f"fallbacks: {', '.join(self.fallbacks) or 'none'}")
+        if self.share is not None:
+            lines += [f"a rank's share of the matrix products: {self.share:.0%}", *(f"  {x}" for x in self.unsplit)]
         lines.append("largest reshards:" if self.reshards else "largest reshards: none")
         lines += [
             f'  {x.bytes_received:,} bytes, {x.shape} from "{x.src}" to "{x.dst}": {x.operator}' for x in self.reshards
@@ -83,7 +90,7 @@ def check(
 
     The loss is the model's result if that is a scalar, or its "loss", or else a fixed weighted mean of its first float
     tensor. The report is true if both runs agree. Printed, it names the first module whose output differs, the
-    operators that ran replicated and the largest reshards.
+    operators that ran replicated, a rank's share of the matrix products, and the largest reshards.
 
     Args:
         make_model: A function that builds the model. It is called once for each rank, under the same seed.
@@ -108,10 +115,13 @@ def check(
             return None
         model = parallelize(make(), mesh, **options)
         with fallbacks() as gathered:
-            found, events = _step(model, batch)
+            found, events = _step(model, batch, counter := WorkCounter(model, mesh))
         sizable = sorted({event for event in events if event.shape is not None}, key=_size, reverse=True)
         gradient, output = _worst_gradient(found, expected), _first_difference(found, expected, limit)
-        return Report(found.loss, expected.loss, gradient, output, sorted(gathered), sizable[:_SHOWN], limit, reference)
+        work = counter.share(), tuple(counter.findings())
+        return Report(
+            found.loss, expected.loss, gradient, output, sorted(gathered), sizable[:_SHOWN], limit, reference, *work
+        )
 
     by_rank = simulate(on_the_mesh, max(mesh.ranks) + 1, batch)
     reports = [report for rank in mesh.ranks if (report := by_rank[rank]) is not None]
@@ -151,10 +161,10 @@ def _random_state(model: nn.Module) -> Tensor:
     return torch.cat([torch.get_rng_state(), *(torch.get_device_module(x).get_rng_state(x) for x in devices)])
 
 
-def _step(model: nn.Module, batch: Any) -> tuple[_StepResult, list[TraceEvent]]:
+def _step(model: nn.Module, batch: Any, counter: WorkCounter | None = None) -> tuple[_StepResult, list[TraceEvent]]:
     model.zero_grad()
     with trace() as traced, torch.enable_grad():
-        with _recorded(model) as outputs:
+        with _recorded(model) as outputs, watching(counter) if counter else nullcontext():
             loss = loss_of(call_model(model, batch))
         if loss.requires_grad:
             loss.backward()

@@ -68,7 +68,7 @@ class EntryPoints:
         for module, method in methods:
             unit, names = self.units.by_method[module, method], argument_names(getattr(module, method))
             main_names, part = self.adapter.main_input_names(module), parts.get(module) if method == "forward" else None
-            wrapper = SplitInput(self.around, unit.name, names, main_names, unit.is_root, part, Stem.of(module))
+            wrapper = SplitInput(self.around, module, unit.name, names, main_names, unit.is_root, part, Stem.of(module))
             _set_wrapper(module, method, wrapper)
 
     def _wrap_own_methods(self, module: nn.Module, name: str, parameters: set[str]) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from meshwright.parallel.first_rank import take_first_ranks_seed
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, refuse_function_transform
 from meshwright.parallel.input_check import KEY, require_same_arguments
 from meshwright.parallel.input_layouts import Stem, by_whole_images, may_be_grids, with_split_batch, with_split_tokens
+from meshwright.parallel.unsplit_work import UnsplitWarning
 from meshwright.placement.layout import Layout
 from meshwright.tensor.convert import distribute
 from meshwright.tensor.dist_tensor import DistTensor, is_ordinary, write_count
@@ -31,6 +32,7 @@ class ModelInputs:
     """The state that all the `SplitInput` wrappers of one model share."""
 
     layout: Layout
+    unsplit: UnsplitWarning
     is_entered: bool = False
     is_generating: bool = False
     _compared: set[bool] = field(default_factory=set)
@@ -87,6 +89,7 @@ class SplitInput:
     """
 
     inputs: ModelInputs
+    module: nn.Module
     name: str
     argument_names: Sequence[str]
     main_names: Sequence[str]
@@ -110,7 +113,8 @@ class SplitInput:
             inputs.compare(self.name, self.argument_names, args, kwargs)
         inputs.is_entered = True
         try:
-            output = (self._run_entered if self._was_entered_here else self._run_inside)(forward, args, kwargs)
+            with nullcontext() if recomputing or inputs.is_generating else inputs.unsplit.around(self.module):
+                output = (self._run_entered if self._was_entered_here else self._run_inside)(forward, args, kwargs)
         finally:
             inputs.is_entered = False
         if inputs.is_generating and isinstance(getattr(output, "logits", None), DistTensor):

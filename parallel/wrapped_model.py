@@ -34,6 +34,7 @@ from meshwright.parallel.snapshot import Snapshot
 from meshwright.parallel.split_input import ModelInputs
 from meshwright.parallel.strategy import Strategy
 from meshwright.parallel.tensor_parallel.boundaries import column_parallel, row_parallel
+from meshwright.parallel.unsplit_work import UnsplitWarning
 from meshwright.tensor.dist_tensor import DistTensor
 
 
@@ -45,7 +46,8 @@ class WrappedModel:
         gathers = strategy.own_batches or any(x.sharded != x.unsharded for x in strategy.parameters())
         name, mesh = type(model).__name__, strategy.mesh
         self.units = ModelUnits(Prefetcher(name, mesh, strategy.own_batches, gathers, strategy.compute_dtype), self)
-        self.inputs = None if strategy.input_layout is None else ModelInputs(strategy.input_layout)
+        layout = strategy.input_layout
+        self.inputs = None if layout is None else ModelInputs(layout, UnsplitWarning(model, mesh))
         self.parameters: list[ShardedParam] = []
         self._has_warned = strategy.compile is not None
         self._nested: list[WrappedModel] = []

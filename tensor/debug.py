@@ -92,13 +92,13 @@ class _TraceWatcher(ReshardWatcher):
     events: list[TraceEvent]
 
     def reshards(self, tag: str, plans: Sequence[Plan]) -> None:
-        rank, operator, source = communicator().rank, _operator_name(tag), _user_source_line()
+        rank, operator, source = communicator().rank, operator_name(tag), user_source_line()
         for plan in plans:
             if (received := plan.bytes_received.get(rank)) is not None:
                 self.events.append(TraceEvent(operator, source, received, plan.shape, plan.src, plan.dst))
 
     def messages(self, tag: str, bytes_received: int) -> None:
-        self.events.append(TraceEvent(_operator_name(tag), _user_source_line(), bytes_received))
+        self.events.append(TraceEvent(operator_name(tag), user_source_line(), bytes_received))
 
 
 @dataclass
@@ -109,7 +109,7 @@ class _StrictWatcher(ReshardWatcher):
         if self.communication and isinstance(tag, ImplicitTag):
             plan, ndim = plans[0], len(plans[0].shape)
             raise UnsupportedError(
-                f"{_operator_name(tag)} would reshard a tensor of shape {plan.shape} "
+                f"{operator_name(tag)} would reshard a tensor of shape {plan.shape} "
                 f'from "{plan.src.notation(ndim)}" to "{plan.dst.notation(ndim)}", '
                 "and strict mode forbids implicit communication. Reshard it yourself."
             )
@@ -131,7 +131,7 @@ def trace() -> Iterator[Trace]:
         [('aten.mm.default', 32)]
     """
     found = Trace()
-    with _watching(_TraceWatcher(found.events)):
+    with watching(_TraceWatcher(found.events)):
         yield found
 
 
@@ -152,7 +152,7 @@ def strict(*, communication: bool = False) -> Iterator[None]:
         Traceback (most recent call last):
         meshwright.UnsupportedError: rank 0: aten.median.default has no rule for these layouts...
     """
-    with _watching(_StrictWatcher(communication)):
+    with watching(_StrictWatcher(communication)):
         yield
 
 
@@ -165,12 +165,12 @@ class _FallbackWatcher(Watcher):
 def fallbacks() -> Iterator[set[str]]:
     """Collect the operators that take the fallback, in place of warning of them."""
     watcher = _FallbackWatcher(set())
-    with _watching(watcher):
+    with watching(watcher):
         yield watcher.operators
 
 
 @contextmanager
-def _watching(watcher: Watcher) -> Iterator[None]:
+def watching(watcher: Watcher) -> Iterator[None]:
     # Watchers belong to the rank, not to the thread: backward may run on another.
     here = communicator()
     before, here.watchers = here.watchers, (*here.watchers, watcher)
@@ -200,7 +200,7 @@ def report_fallback(op: Operator) -> None:
 
 def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, naming the user's line, however deep inside this library and torch the caller is."""
-    file, _, line = _user_source_line().rpartition(":")
+    file, _, line = user_source_line().rpartition(":")
     warnings.warn_explicit(message, category, file, int(line), registry=None if category is FallbackWarning else _shown)
 
 
@@ -213,7 +213,7 @@ def dispatches_operators(function: F) -> F:
     return function
 
 
-def _operator_name(tag: str) -> str:
+def operator_name(tag: str) -> str:
     """Return the name of the outermost operator being dispatched, or `tag` if there is none.
 
     That is the operator that the user called. A decomposition may have rewritten it into the one that communicates.
@@ -226,7 +226,7 @@ def _operator_name(tag: str) -> str:
     return f"{name} in {node}" if node else name
 
 
-def _user_source_line() -> str:
+def user_source_line() -> str:
     """Return the innermost line of the user's code as "file:number". Autograd's own threads have no such line."""
     for frame, number in traceback.walk_stack(sys._getframe()):
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:

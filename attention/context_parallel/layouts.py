@@ -53,6 +53,14 @@ class QKVLayouts(NamedTuple):
     def ring_size(self) -> int:
         return self.q.mesh.count(self.axes)
 
+    def on_one_rank(self, sizes: AttentionSizes) -> bool:
+        """Return whether one rank of each ring has all queries and keys, as it has one image of many."""
+        if self.ring_size == 1:
+            return True
+        mesh, q_seq, kv_seq = self.q.mesh, self.q.partitions(4)[1], self.kv.partitions(4)[1]
+        holders = q_seq.runs(sizes.queries, mesh).shards, kv_seq.runs(sizes.keys, mesh).shards
+        return q_seq.axes == kv_seq.axes and len(holders[0]) == len(holders[1]) == 1 and holders[0][0] == holders[1][0]
+
     def sequences(self, sizes: AttentionSizes, rank: int) -> tuple[tuple[int, ...], tuple[Span, ...], tuple[Span, ...]]:
         """Return the ranks of the ring that `rank` is in, the queries of each, and the keys of each."""
         mesh = self.q.mesh

@@ -37,7 +37,7 @@ def _mapped(mask: BlockMask, function: Callable[[Tensor], Tensor]) -> BlockMask:
 
 
 def of_queries(mask: BlockMask, queries: Span, keys: int) -> BlockMask:
-    """Return the blocks of these queries, laid end to end. One of those may have queries of several blocks of `mask`."""
+    """Return the blocks of these queries, laid end to end. Each may have queries of several blocks of `mask`."""
     (partial, full), size, own = _grids(mask, keys), mask.BLOCK_SIZE[0], index_array(queries)
     pairs = np.stack([np.arange(len(own)) // size, own // size])
     pairs = pairs[:, np.append(True, np.diff(pairs).any(0))]
@@ -53,13 +53,13 @@ def of_queries(mask: BlockMask, queries: Span, keys: int) -> BlockMask:
 
 
 def within_blocks(mask: BlockMask, mask_mod: Mod, keys: int) -> Mod:
-    """Return a `mask_mod` that says all that a compiled kernel reads from `mask`, which asks it only in partial blocks."""
+    """Return a `mask_mod` that includes the blocks of `mask`. A compiled kernel asks it only in partial blocks."""
     (partial, full), (rows, columns) = _grids(mask, keys), mask.BLOCK_SIZE
     by_batch, by_head = (int(size > 1) for size in partial.shape[:2])
 
     def in_blocks(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
         block = b * by_batch, h * by_head, q // rows, k // columns
-        return full[block] | (partial[block] & mask_mod(b, h, q, k))  # type: ignore[no-any-return]
+        return full[block] | (partial[block] & mask_mod(b, h, q, k))
 
     return in_blocks
 

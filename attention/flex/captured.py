@@ -54,13 +54,13 @@ def _function(source: str, names: tuple[tuple[str, Any], ...]) -> Mod:
     """Equal traces share one function, or torch would compile again at every call."""
     scope = {"__name__": "traced_mod", **dict(names)}
     exec(source, scope)
-    return scope["forward"]  # type: ignore[no-any-return]
+    return scope["forward"]
 
 
 class _Proxy(fx.Proxy):
     @property
     def device(self) -> torch.device:
-        return self.tracer.device  # type: ignore[attr-defined, no-any-return]
+        return self.tracer.device
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
@@ -90,7 +90,7 @@ class _ProxiesFirst(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         proxies: list[fx.Proxy] = []
-        fx.node.map_aggregate((args, kwargs), lambda x: proxies.append(x) if isinstance(x, fx.Proxy) else None)  # type: ignore[arg-type]
+        fx.node.map_aggregate((args, kwargs), lambda x: proxies.append(x) if isinstance(x, fx.Proxy) else None)
         if proxies:
             return fx.Proxy.__torch_function__(func, types, tuple(args), kwargs)
         return func(*args, **kwargs or {})

@@ -40,7 +40,7 @@ def _flex_attention(
 
 def _on_shards(own: Any, given: tuple[Any, ...], args: Any, kwargs: Any, compiled: bool, unfused: bool = False) -> Any:
     """`torch.compile` skips this frame, and compiles the local call in it with the user's options."""
-    local, results = local_call(*given, args[1], reads_blocks=compiled, keeps_blocks=unfused)  # type: ignore[call-arg, misc]
+    local, results = local_call(*given, args[1], reads_blocks=compiled, keeps_blocks=unfused)  # type: ignore[misc]
     with _hooks_outside_traces():
         found = _call(own, *local, *args, **kwargs)
     return results.join(found)
@@ -72,7 +72,7 @@ def _in_a_graph(*args: Any) -> tuple[Any, ...]:
 
 def _run_node(call: torch_compat.FlexCall, query: Tensor, key: Tensor, value: Tensor, *tensors: Any) -> Any:
     score_mod, mask_mod, lists = call.bound(tensors)
-    mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=call.block_size, mask_mod=mask_mod, seq_lengths=call.lengths)
+    mask = BlockMask.from_kv_blocks(*lists, call.block_size, mask_mod, call.lengths)
     function = flex_attention if query.is_cpu else _fused()  # The compiled CPU kernel gives no lse.
     given, options = (query, key, value, score_mod, mask), {"kernel_options": call.options}
     options["return_aux"] = AuxRequest(lse=True)

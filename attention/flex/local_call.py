@@ -20,7 +20,7 @@ from meshwright.attention.context_parallel.layouts import (
     repeat_kv_like_q,
     ulysses_options,
 )
-from meshwright.attention.executor import in_layout, local_shard_like_q
+from meshwright.attention.executor import in_layout, local_shard_like_q, report_attention
 from meshwright.attention.flex import block_masks
 from meshwright.attention.flex.captured import Mod, with_local_tensors
 from meshwright.base.errors import LayoutError
@@ -74,12 +74,14 @@ def local_call(
     _check(query, key, value, mask, grouped)
     q, k, v = (x.expand(len(query), -1, -1, -1).transpose(1, 2) for x in (query, key, value))
     argument_checks.check_shapes(q, k, v, None)
-    argument_checks.check_mesh_and_device(tensors := {"q": q, "k": k, "v": v}, tensors)
+    tensors: dict[str, Any] = {"q": q, "k": k, "v": v}
+    argument_checks.check_mesh_and_device(tensors, tensors)
     mesh = next(x.layout.mesh for x in (q, k, v) if isinstance(x, DistTensor))
     repeated = repeat_kv_like_q(k, q), repeat_kv_like_q(v, q)
     k, v = repeated if repeated[0].shape[2] == repeated[1].shape[2] else (k, v)
     sizes, start = AttentionSizes.of(q, k), nearest_layouts(q, k, mesh)
     chosen = _by_heads(start, sizes)
+    report_attention(start.q, q, k, v)
     moved: dict[str, Any] = {"q": in_layout(q, start.q), "k": in_layout(k, start.kv), "v": in_layout(v, start.kv)}
     if chosen != start:
         moved |= {name: moved[name].repeat_interleave(chosen.repeats, 2) for name in "kv" if chosen.repeats > 1}

@@ -22,6 +22,7 @@ from meshwright.comm.hardware import Profile
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.world import this_thread
 from meshwright.parallel.expert_parallel.routing import count_choices
+from meshwright.parallel.unsplit_work import report_unsplit
 from meshwright.placement.cost_model import KernelWork, attention_work, kernel_seconds, transfer_seconds
 from meshwright.placement.partition import even_parts
 from meshwright.placement.topology import Topology
@@ -75,6 +76,7 @@ class FakeBackend(Communicator, Backend, Watcher):
             all_gather: self._all_gather,
             digest: _digest_by_shapes,
             backend_for: lambda name, request: self,
+            report_unsplit: lambda message: None,
             random.fill: lambda *arguments: None,
             count_choices: lambda choices, total: count_evenly(len(choices), total),
         }

@@ -11,7 +11,8 @@ from meshwright.parallel.expert_parallel.routing import dispatch_tokens, expert_
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
-from meshwright.placement.partition import Partition
+from meshwright.placement.partition import WHOLE, Partition
+from meshwright.tensor.dispatch.flops import Product, report_product
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard
 
@@ -37,6 +38,16 @@ def parameter_slots(module: nn.Module) -> list[tuple[nn.Module, str, Any]]:
     return [(m, *pair) for m in module.modules() for pair in m.named_parameters(recurse=False, remove_duplicate=False)]
 
 
+def report_experts(tokens: DistTensor, mesh: Mesh, multiplications: int) -> None:
+    """Tell watchers of the experts' products. They count as if the router chose all experts equally often."""
+    own, rows = tokens.layout.mesh, tokens.layout.partitions(tokens.ndim)[0]
+    if mesh != own or {*rows.axes} & {*expert_axes(mesh)}:
+        rows = WHOLE
+    others = [axis for axis in own.axes if axis not in rows.axes]
+    splits = (rows, len(tokens)), (Partition.chunks(others), own.count(others))
+    report_product(Product(2 * multiplications, own, splits, len(tokens)))
+
+
 def run_local_experts(module: Any, mesh: Mesh, token_mesh: Mesh, forward: Method, args: Args, kwargs: Kwargs) -> Any:
     """Route the tokens over `mesh`, and run the module's own forward on those that arrive.
 
@@ -48,6 +59,7 @@ def run_local_experts(module: Any, mesh: Mesh, token_mesh: Mesh, forward: Method
     total = module.num_experts
     routed = dispatch_tokens(tokens, choices, total, mesh, expert_axes(mesh))
     slots, stacked, out = parameter_slots(module), set(stacked_parameters(module)), routed.tokens
+    report_experts(tokens, mesh, choices.numel() * sum(x.numel() for x in stacked if x.ndim > 2) // total)
     try:
         for owner, name, x in slots:
             torch_compat.set_tensor(owner, name, routed.local(x) if x in stacked else routed._whole(x))

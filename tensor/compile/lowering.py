@@ -10,13 +10,14 @@ from torch import Tensor
 
 from meshwright.base import dynamo_compat, torch_compat
 from meshwright.base.errors import UnsupportedError
-from meshwright.comm.world import known_rank
+from meshwright.comm.world import communicator, known_rank
 from meshwright.tensor.compile.backend import Runner, compiled
 from meshwright.tensor.compile.detached_graph import DetachedGraph, spec_of, wrapped
 from meshwright.tensor.compile.local_graph import CallState, LocalGraph
 from meshwright.tensor.compile.opaque import OpaqueTensor, Report, capturing
 from meshwright.tensor.compile.options import CompileOptions
 from meshwright.tensor.compile.recorder import Recorder
+from meshwright.tensor.dispatch.flops import Product, report_product
 from meshwright.tensor.dispatch.torch_function import autocasts
 from meshwright.tensor.dist_tensor import DistTensor, local_of
 from meshwright.tensor.spec import Spec
@@ -38,6 +39,7 @@ class _Record:
     """It has a `_Result` for each tensor that the graph returns, and anything else itself."""
     watched: Sequence[int] = ()
     """Among the DistTensors that it takes and returns, backward needs those at these places."""
+    products: Sequence[Product] = ()
     backwards: dict[Hashable, tuple[Runner, Sequence["_Result | None"]]] = field(default_factory=dict)
 
 
@@ -113,7 +115,10 @@ class LoweredGraph:
             _records[key] = record
             run = record.recompute if record.recompute and torch_compat.in_backward() else record.forward
             with torch_compat.without_autocast():
-                return record, True, run(state, list(map(local_of, tensors)))
+                outputs = run(state, list(map(local_of, tensors)))
+            for product in record.products if communicator().watchers else ():
+                report_product(product)
+            return record, True, outputs
         record, recorder = _Record(self), Recorder(state)
         inputs, flags = iter([recorder.add_input(x) for x in tensors]), iter(trains)
         args = [(next(inputs), next(flags)) if _is_operand(x) else (x, False) for x in state.args]
@@ -125,7 +130,7 @@ class LoweredGraph:
             outputs = recorder.add_outputs([x for x in results if isinstance(x, Tensor)], own_memory=True)
             outputs += recorder.add_outputs(saved, own_memory=False)
         record.results = [_Result(spec_of(x)) if isinstance(x, Tensor) else x for x in results]
-        graph = recorder.graph
+        graph, record.products = recorder.graph, recorder.products
         if self.written and graph.addressed:
             recorder.failure = "It writes to one of its arguments in place."
         if recorder.failure:

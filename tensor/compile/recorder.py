@@ -33,6 +33,7 @@ from meshwright.tensor.compile.local_graph import (
 from meshwright.tensor.compile.opaque import Function, OpaqueTensor, is_recording, run_opaque
 from meshwright.tensor.compile.opaque_call import OpaqueBackward, OpaqueCall, RecordedOperand
 from meshwright.tensor.debug import report_fallback
+from meshwright.tensor.dispatch.flops import Product, report_product
 from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 aten = torch.ops.aten
@@ -58,6 +59,8 @@ class Recorder(torch_compat.DispatchMode):
         """Whether it has used a tensor that an earlier recorded call has computed."""
         self.saving_nodes = 0
         """After this many of the graph's nodes, all that backward needs has been computed."""
+        self.products: list[Product] = []
+        """Watchers are told of these again at a replay. The eager calls report their own."""
         self._values: dict[int, tuple[Value, Tensor]] = {}
         self._numbers = count()
         self._viewed: dict[Value, tuple[Value, int]] = {}
@@ -99,6 +102,7 @@ class Recorder(torch_compat.DispatchMode):
             begin: self._reshard,
             Communicator.compare: self._compare,
             report_fallback: lambda op: self.call(lambda *_: report_fallback(op) or [], []),
+            report_product: self._report_product,
             agree_on_call: self._unknown_call,
             _current: lambda: self,
         }
@@ -215,6 +219,10 @@ class Recorder(torch_compat.DispatchMode):
 
     def _compare(self, _: Communicator, ranks: Sequence[int], tag: Tag) -> None:
         self.call(partial(_compare, ranks, tag), [])
+
+    def _report_product(self, product: Product) -> None:
+        self.products.append(product)
+        inspect.unwrap(report_product)(product)
 
     def _unknown_call(self, group: Any, tag: object, kind: str) -> None:
         self.failure = f"It communicates for {tag}."

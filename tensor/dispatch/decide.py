@@ -11,6 +11,7 @@ from meshwright.placement.layout import Layout
 from meshwright.reshard.planner.plan import Plan
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.dispatch.call import Kernel, OpCall, OpStrategy, argument, tensors_in
+from meshwright.tensor.dispatch.flops import Product, product_of
 from meshwright.tensor.dispatch.propagate import propagate
 from meshwright.tensor.dispatch.registry import find_rule
 from meshwright.tensor.dispatch.signature import Signature
@@ -42,6 +43,8 @@ class ShardingDecision:
     """The ranks compare this tag if the call reduces over a sharded dim, whose size the result no longer shows."""
     offsets: tuple[int, ...] = ()
     """For a view, this says how many bytes after its base each result would start on one device."""
+    product: Product | None = None
+    """If the operator is a matrix product, watchers are told this."""
 
 
 def decide(call: OpCall) -> ShardingDecision | None:
@@ -85,6 +88,7 @@ def decide(call: OpCall) -> ShardingDecision | None:
         offsets=tuple(
             int(out.storage_offset()) * out.itemsize for out in call.outputs if op.is_view and out is not None
         ),
+        product=product_of(call, strategy),
     )
 
 

@@ -14,6 +14,7 @@ from meshwright.tensor.debug import ImplicitTag, dispatches_operators, report_fa
 from meshwright.tensor.dispatch import registry
 from meshwright.tensor.dispatch.call import OpCall, as_list
 from meshwright.tensor.dispatch.decide import ShardingDecision, decide
+from meshwright.tensor.dispatch.flops import report_product
 from meshwright.tensor.dist_tensor import (
     DistTensor,
     aliases_of_view,
@@ -78,6 +79,8 @@ def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _outside_mesh(OpCall(op, args, kwargs), decision, operands, rank)
     if decision.compared:
         communicator().compare(decision.replicated.mesh.ranks, decision.compared)
+    if decision.product:
+        report_product(decision.product)
     if decision.simple:
         shard = decision.kernel(local_args, local_kwargs, rank) if decision.kernel else op(*local_args, **local_kwargs)
         if decision.is_view:

@@ -4,6 +4,7 @@ Decomposed, a linear layer is a dozen operators forward and backward, a third of
 """
 
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 from meshwright.base import torch_compat
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
+from meshwright.tensor.dispatch.flops import Product, report_product
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
 from meshwright.tensor.dist_tensor import DistTensor, local_of, operand_info, wrap
 from meshwright.tensor.redistribute import reshard_for
@@ -25,6 +27,7 @@ class _LinearSpecs(NamedTuple):
     """If the result's gradient has this layout, backward can run on the shards too."""
     grads: tuple[Spec, Spec, Spec]
     operands: tuple[Spec, Spec]
+    product: Product
 
 
 @torch_function_override(F.linear)
@@ -42,6 +45,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return NotImplemented
     if specs.out.layout.partials:
         communicator().compare(specs.grad.mesh.ranks, ("linear", operand_info(input), operand_info(weight)))
+    report_product(specs.product)
     return _Linear.apply(specs, input, weight, bias)
 
 
@@ -78,7 +82,9 @@ def _specs(x: Spec, weight: Spec, bias: Spec | None) -> _LinearSpecs | None:
         summed(weight.shape, weight.layout, row_axes),
         summed(weight.shape[:1], Layout.of(mesh, [outer]), row_axes),
     )
-    return _LinearSpecs(summed((*x.shape[:-1], weight.shape[0]), grad, inner.axes), grad, grads, (x, weight))
+    shape, count = (*x.shape[:-1], weight.shape[0]), prod(x.shape[:-1])
+    product = Product.of(2 * count * prod(weight.shape), grad, shape, count, [(inner, x.shape[-1])])
+    return _LinearSpecs(summed(shape, grad, inner.axes), grad, grads, (x, weight), product)
 
 
 class _Linear(torch.autograd.Function):

@@ -279,7 +279,8 @@ def _distributed_flash(
         options |= {"cu_seqlens_q": q_edges, "cu_seqlens_k": k_edges, "alignment": "bottom-right"}
     elif positions is not None and positions.shape == q.shape[:2]:
         options |= {} if (edges := flash.documents(positions)) is None else {"cu_seqlens": edges}
-    out = _attend(*(x.transpose(1, 2) for x in (q, k, v)), sink, options, False, dropout, scale, softcap)
+    query, key, value = (x.transpose(1, 2) for x in (q, k, v))
+    out = _attend(query, key, value, sink, options, False, dropout, scale, softcap)
     out = out if out.shape == shape else out.view(shape)
     return out if kept is None else torch.where(kept[..., None, None], out, 0)
 

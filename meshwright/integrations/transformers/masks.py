@@ -100,7 +100,7 @@ def compact_flex_mask(**given: Any) -> Any:
 
     def dense(**given: Any) -> Tensor:
         kept = sdpa_mask(**given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
-        return torch.where(kept, 0, -torch.inf).to(given.get("dtype", torch.float32))  # type: ignore[arg-type]
+        return torch.where(kept, 0, -torch.inf).to(given.get("dtype", torch.float32))
 
     return compact_mask(dense, True, **given)
 
