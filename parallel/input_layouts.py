@@ -70,7 +70,9 @@ def _image_strides(x: Tensor, stem: Stem | None) -> Sequence[int]:
         return ()
     if stem and (x.shape[1], x.ndim - 2) == (stem.channels, len(stem.strides)):
         return stem.strides
-    return [1] * (x.ndim - 2) if x.ndim > 3 and x.shape[1] <= _MOST_COLOURS < x.shape[2] else ()
+    # A U-Net's block joins more channels to its input before it convolves.
+    is_convolved = stem is not None and x.ndim == 4 and len(stem.strides) == 2
+    return [1] * (x.ndim - 2) if is_convolved or (x.ndim > 3 and x.shape[1] <= _MOST_COLOURS < x.shape[2]) else ()
 
 
 def may_be_grids(grids: Tensor, patches: Tensor) -> bool:

@@ -284,6 +284,7 @@ def test_a_decoder_whose_sequence_comes_first(axis):
         (lambda: nn.Conv1d(6, 2, 3, 2), (2, 6, 10), (2, 6, 6)),
         (lambda: nn.Conv2d(3, 2, 4, 4), (2, 3, 12, 8), (2, 3, 8, 8)),
         (lambda: nn.Conv3d(5, 2, 2, 2), (2, 5, 2, 4, 4), (2, 5, 2, 2, 4)),
+        (lambda: nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(24, 2, 1)), (2, 6, 4, 4), (2, 6, 2, 4)),
         (lambda: nn.Linear(8, 2), (2, 3, 8, 8), (2, 3, 4, 8)),
         (lambda: nn.Linear(8, 2), (2, 4, 8), (2, 2, 8)),
     ],
