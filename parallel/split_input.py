@@ -200,7 +200,7 @@ class SplitInput:
 
     def _whole_images(self, path: Path, main: Tensor, args: Args, kwargs: Kwargs) -> _Changes:
         """If another argument says that the main input has the patches of several images, split it between those."""
-        for grids_path, grids in tensor_paths((args, kwargs)) if main.is_floating_point() else ():
+        for grids_path, grids in tensor_paths((args, kwargs)) if self.inputs.layout.dims else ():
             if may_be_grids(grids, main):
                 whole = plain(grids)  # The model will read it too, number by number.
                 if layout := by_whole_images(whole.tolist(), len(main), self.inputs.layout.mesh):

@@ -121,9 +121,29 @@ def _get(x: Any, key: Any) -> Any:
         return _masked("indexing", x, mask).read() if _can_pick(x, mask.ndim, mask) else NotImplemented
     if not splits(x, *range(len(indices))) or not _can_pick(x, 1, *indices):
         return NotImplemented
-    if any(index.dtype not in (torch.int32, torch.int64) or index.shape != x.shape[:1] for index in indices):
+    if any(index.dtype not in (torch.int32, torch.int64) for index in indices):
         return NotImplemented
-    return _reordered(x, *indices) if len(indices) == 1 else _one_for_each_example(x, indices)
+    if all(index.shape == x.shape[:1] for index in indices):
+        if len(indices) == 1:
+            return _reordered(x, *indices)
+        if x.ndim <= len(indices) + 1 and x.is_floating_point():
+            return _one_for_each_example(x, indices)
+    return _within_examples(x, *indices) if len(indices) == 2 and splits(x, 0) else NotImplemented
+
+
+def _within_examples(x: DistTensor, rows: Tensor, index: Tensor) -> Any:
+    """If `rows` counts the examples, as `arange(batch)[:, None]` does, `x[rows, index]` is a gather along dim 1."""
+    if rows.shape != (len(x), *[1] * (rows.ndim - 1)) or index.ndim > rows.ndim or not index.numel():
+        return NotImplemented
+    if index.ndim == rows.ndim and len(index) not in (1, len(x)):
+        return NotImplemented
+    if not np.array_equal(_on_host("indexing", rows).ravel(), np.arange(len(x))):
+        return NotImplemented
+    picked, rest = torch.broadcast_shapes(rows.shape, index.shape), x.shape[2:]
+    index = to_device(index, x.device) if index.is_cpu and not x.is_cpu else index
+    index = torch.where(index < 0, index + x.shape[1], index).long().expand(picked)
+    flat = index.reshape(len(x), -1, *[1] * len(rest))
+    return x.gather(1, flat.expand(-1, -1, *rest)).reshape(*picked, *rest)
 
 
 def _reordered(x: DistTensor, index: Tensor) -> Any:
@@ -140,8 +160,6 @@ def _reordered(x: DistTensor, index: Tensor) -> Any:
 
 def _one_for_each_example(x: DistTensor, indices: list[Tensor]) -> Any:
     """Pool, as `x[arange(batch), last]` does. Each rank gives zeros for what it lacks, so the host reads nothing."""
-    if not x.is_floating_point():
-        return NotImplemented
     layout, dims = x.layout.with_partials(), len(indices)
     shard, region = reshard_for("indexing", x, layout).to_local(), layout.region(x.shape, communicator().rank) or ()
     places = []

@@ -11,7 +11,7 @@ from tests.layouts import bytes_moved, numbered, on
 from tests.tensor.rules.test_operators import check, fewer
 
 MASK = torch.tensor([[0, 1, 1, 0, 1], [0, 0, 0, 0, 0], [1, 1, 0, 0, 1]]).bool()
-X = 3, 5, 2
+X, ROWS = (3, 5, 2), torch.arange(3)
 
 
 def assigned(x, key, values):
@@ -39,6 +39,8 @@ CASES = {
     "scatter elements": (lambda x, v: torch.masked_scatter(x, x > 0, v) + x.masked_scatter(MASK[0, :2], v), X, (30,)),
     "reorder": (lambda x: x[torch.tensor([1, 0, -1]), :] + x[torch.tensor([0, 0, 2])], X),
     "pool": (lambda x: x[torch.arange(3), x[..., 0].argmax(1)] + x[torch.tensor([2, 2, 0]), -torch.arange(3)], X),
+    "within examples": (lambda x: x[ROWS[:, None], x[..., 0].argsort(1)[:, :3] - 2] + x[ROWS[:, None], ROWS], X),
+    "a matrix each": (lambda x: x[ROWS, -ROWS] + x[ROWS.flip(0), ROWS], (3, 4, 2, 2)),
     "unbind": (lambda x: torch.cat([*x][::-1]) * x.unbind()[1].sum(), X),
     "room": (lambda x: assigned(x.new_zeros(MASK.sum(), 2), torch.arange(6) % 2 == 0, x), (3, 2)),
     "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b) + F.group_norm(x, 1), (2, 4, 5, 3), (4,), (4,)),
@@ -73,6 +75,17 @@ def test_only_the_mask_and_misplaced_images_travel():
 
     image = 4 * width * 4
     assert sum(mw.simulate(program, 2)) <= 4 * image + 3 * mask.numel()
+
+
+def test_indices_within_each_example_send_nothing():
+    def program():
+        x = mw.distribute(numbered(X), on({"x": 2}, "x")).requires_grad_()
+        with mw.strict(communication=True):
+            out = x[ROWS[:, None, None], x.long() % 5]
+            out.backward(out.detach())
+        return out.layout == x.grad.layout == x.layout
+
+    assert mw.simulate(program, 2) == [True] * 2
 
 
 def test_pooling_and_group_norm_send_only_results():
