@@ -84,7 +84,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
     adapted = adapter.adapted_layers(model)
     unsharded |= adapter_layouts(adapted, unsharded) | chosen
 
-    styles = list(parallel_styles(model, layers, unsharded))
+    styles = list(parallel_styles(model, layers, unsharded, options.sequence_parallel))
     styles += [(module, "experts") for module in experts]
     styles += [(module, "expert_loop") for module in loops]
     recomputing = adapter.recomputing_models(model) if options.recompute else ()

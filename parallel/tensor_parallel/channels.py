@@ -1,13 +1,14 @@
 """Deals a sublayer's inner channels out to the ranks, so that every parameter has the same heads on a rank."""
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate, product
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from meshwright.parallel.tensor_parallel.heads import Heads, heads_of, own_heads
 from meshwright.parallel.tensor_parallel.projections import Projection
-from meshwright.parallel.tensor_parallel.sublayers import Sublayer
+from meshwright.parallel.tensor_parallel.sublayers import Sublayer, attends
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.partition import WHOLE, Factor, Partition, even_parts, partition_of_sizes
 from meshwright.placement.views import concatenated
@@ -37,7 +38,7 @@ class Channels:
     def __init__(self, sublayer: Sublayer, elsewhere: Collection[nn.Module], mesh: Mesh) -> None:
         self._sublayer, self._mesh, self._width = sublayer, mesh, sublayer.width
         self._hidden = sublayer.rows[0].out_features
-        self._heads = heads = heads_of(sublayer)
+        self._heads = heads = None if self._attention_and_mlp() else heads_of(sublayer)
         self._modules = list(_modules_below(sublayer.owner, elsewhere)) if sublayer.owner else []
         self._convolutions = [x for x in self._modules if isinstance(x, _Convolution) and self._is_inner(x)]
         # A recurrent layer passes its keys and values through one convolution together.
@@ -52,7 +53,7 @@ class Channels:
             if (partition := self._of_column(column)) is not None:
                 yield column.weight, column.out_dim, partition
         for row in self._sublayer.rows:
-            yield row.weight, 1 - row.out_dim, self._cut([self._section(row.in_features)])
+            yield row.weight, 1 - row.out_dim, self._of_row(row)
         for convolution in self._convolutions:
             size = convolution.in_channels
             sections = self._convolved_sections() if size == self._convolved else [self._section(size)]
@@ -60,7 +61,7 @@ class Channels:
                 yield from ((x, 0, self._cut(sections)) for x in convolution.parameters(recurse=False))
         layers = {x.module for x in (*self._sublayer.columns, *self._sublayer.rows, *self._sublayer.latents)}
         for module in self._modules:
-            if module not in layers and not isinstance(module, _Convolution | nn.Linear | nn.Embedding):
+            if module not in layers and not isinstance(module, _Convolution | nn.Linear):
                 yield from self._of_channel_parameters(module)
 
     def _is_inner(self, convolution: _Convolution) -> bool:
@@ -71,14 +72,31 @@ class Channels:
         is_an_output = any(size == column.out_features for column in self._sublayer.columns)
         return size == self._width or (is_an_output if size < self._width else self._heads is not None)
 
+    def _of_row(self, row: Projection) -> Partition:
+        if not (parallel := self._attention_and_mlp()):
+            return self._cut([self._section(row.in_features)])
+        return concatenated([(self._of_column(x) or EVENLY, x.out_features) for x in parallel], self._mesh)
+
+    def _attention_and_mlp(self) -> tuple[Projection, ...]:
+        """Return the queries' layer and an MLP's first if the output layer reads both results, laid end to end."""
+        owner, columns = self._sublayer.owner, self._sublayer.columns
+        pairs = product((x for x in columns if x.parent is not owner), (x for x in columns if x.parent is owner))
+        fitting = ((q, up) for q, up in pairs if attends(q.parent) and q.out_features + up.out_features == self._width)
+        return next(fitting, ())
+
     def _of_column(self, column: Projection) -> Partition | None:
         size, heads = column.out_features, self._heads
-        own = None if column.parent is self._sublayer.owner else own_heads(column.parent)
+        is_nested = column.parent is not self._sublayer.owner
+        own = own_heads(column.parent) if is_nested else None
+        if is_nested and not own and "gather" in column.hint:
+            return None  # Its module may have other heads, and the model's plan does not split them.
         if own and size == own.size != own.count:
             return None  # All heads share it.
         if own and (heads is None or own.count != heads.count):
             fits = size in (own.count, own.count * own.size)
             return _by_shares(size, self._shares(own.count), self._mesh) if fits else None
+        if self._attention_and_mlp():
+            return EVENLY
         if heads is None:
             count = size // self._width if self._width else 0
             return self._cut([_Section(self._width)] * count) if count and count * self._width == size else None
@@ -114,6 +132,9 @@ class Channels:
 
     def _convolved_sections(self) -> list[_Section]:
         """A state-space layer has its values before B and C. Linear attention has them after queries and keys."""
+        sizes = [column.out_features for column in self._sublayer.columns]
+        if self._convolved in (ends := list(accumulate(sizes)))[1:]:  # Its input is joined from several layers.
+            return list(map(self._section, sizes[: ends.index(self._convolved) + 1]))
         values, keys = _Section(self._width), _Section((self._convolved - self._width) // 2, by_group=True)
         if not keys.size or values.size + 2 * keys.size != self._convolved:
             return [_Section(self._convolved)]
@@ -148,9 +169,13 @@ class Channels:
         if not is_norm:
             sizes |= {self._width} if self._convolved else set()
             sizes |= {heads.count} - {self._hidden, 0 if self._convolved else heads.size} if heads else set()
-        for x in module.parameters(recurse=False):
+        for name, x in module.named_parameters(recurse=False):
             dim = next((dim for dim, size in enumerate(x.shape) if size > 1), None)
-            if dim is not None and x.shape[dim] in sizes and (self._convolved or x.numel() == x.shape[dim]):
+            if isinstance(module, nn.Embedding) or "bias_table" in name:
+                # It gives each head a bias for its scores, whose gradient would else be gathered.
+                if heads and x.shape[1:] == (heads.count,) and heads.count != heads.size:
+                    yield x, 1, self._cut([_Section(heads.count)])
+            elif dim is not None and x.shape[dim] in sizes and (self._convolved or x.numel() == x.shape[dim]):
                 yield x, dim, self._cut([_Section(x.shape[dim])])
 
     def _cut(self, sections: Sequence[_Section]) -> Partition:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from meshwright.parallel.tensor_parallel.sublayers import Sublayer
+from meshwright.parallel.tensor_parallel.sublayers import Sublayer, attends
 
 _VALUE_SIZES = ("v_head_dim", "head_v_dim")
 _SIZES = ("head_dim", "attention_head_size", "head_size", "d_head", "dim_head", "key_value_proj_dim")
@@ -30,7 +30,7 @@ def heads_of(sublayer: Sublayer) -> Heads | None:
     if owner is None or not _may_have_heads(sublayer):
         return None
     modules = list(dict.fromkeys([owner, sublayer.columns[0].parent]))
-    sources = [*modules, *(vars(x).get("config") for x in modules if _attends(x))]
+    sources = [*modules, *(vars(x).get("config") for x in modules if attends(x))]
     for source in sources:
         sizes = [*_numbers([source], (*_VALUE_SIZES, *_SIZES), width)]
         if sizes := sizes + [width // count for count in _numbers([source], _COUNTS, width)]:
@@ -48,11 +48,7 @@ def own_heads(module: nn.Module) -> Heads | None:
 def _may_have_heads(sublayer: Sublayer) -> bool:
     """A block may keep its number of heads, and also hold the two layers of its MLP."""
     wider = sum(column.out_features for column in sublayer.columns) > sublayer.width
-    return wider or (sublayer.owner is not None and _attends(sublayer.owner))
-
-
-def _attends(module: nn.Module) -> bool:
-    return any(word in type(module).__name__.lower() for word in ("attention", "attn"))
+    return wider or (sublayer.owner is not None and attends(sublayer.owner))
 
 
 def _groups(sublayer: Sublayer, sources: Sequence[object], count: int, size: int) -> int:

@@ -38,11 +38,12 @@ def default_plan(
     splits = [(head.weight, head.out_dim, EVENLY) for head in heads]
     for block, scope in scopes.items():
         splits += (own := _of_sublayers(block, scope, mesh))
+        splits += _of_stacked_shared_experts(block, scope[0].in_features)
         # With sequence parallelism a whole layer sees only a share of the tokens, so no work is repeated.
         splits += [] if sequence_parallel else _of_other_layers(block, scope, {x for x, _, _ in own})
     if not scopes:
         splits += _of_sublayers(model, [layer for layer in outside if layer not in heads], mesh)
-    plan = {x: Layout.of(mesh).with_partition(dim, partition) for x, dim, partition in splits if partition}
+    plan = {x: Layout.of(mesh).with_partition(dim, partition) for x, dim, partition in splits}
     return plan | ({} if table is None else {table: Layout.of(mesh, [EVENLY])})
 
 
@@ -53,6 +54,17 @@ def _of_sublayers(block: nn.Module, layers: Sequence[Projection], mesh: Mesh) ->
         elsewhere = {x.module for other in sublayers if other is not sublayer for x in (*other.columns, *other.rows)}
         splits += Channels(sublayer, elsewhere, mesh).splits()
     return splits
+
+
+def _of_stacked_shared_experts(block: nn.Module, hidden: int) -> Iterator[SplitDim]:
+    """Split the inner channels of shared experts that are not linear layers, but stacks of their matrices."""
+    for name, module in block.named_modules():
+        stacks = dict(module.named_parameters(recurse=False)) if "shared" in name and "expert" in name else {}
+        if len(stacks) > 1 and all(x.ndim == 3 for x in stacks.values()):
+            inner = {size for x in stacks.values() for size in x.shape[1:]} - {hidden} or {hidden}
+            for key, x in stacks.items() if len(inner) == 1 else ():
+                is_last = "down" in key if x.shape[1] == x.shape[2] else x.shape[1] == hidden
+                yield x, 1 + is_last, EVENLY
 
 
 def _of_other_layers(block: nn.Module, layers: Sequence[Projection], decided: Collection[Tensor]) -> list[SplitDim]:
@@ -116,27 +128,30 @@ def _by_any_name(model: nn.Module, adapter: ModelAdapter) -> dict[str, nn.Parame
 
 
 def parallel_styles(
-    model: nn.Module, layers: Sequence[Projection], plan: Mapping[Tensor, Layout]
+    model: nn.Module, layers: Sequence[Projection], plan: Mapping[Tensor, Layout], sequence_parallel: bool
 ) -> Iterator[tuple[nn.Module, ParallelStyle]]:
     """Yield the modules that are column-parallel or row-parallel under these unsharded layouts."""
 
     def splits(weight: Tensor, dim: int) -> bool:
         return weight in plan and "tp" in plan[weight].partitions(2)[dim].axes
 
-    read: dict[nn.Module, set[int]] = {}
+    inputs: dict[nn.Module, set[int]] = {}
     for layer in layers:
         if splits(layer.weight, layer.out_dim):
-            read.setdefault(layer.parent, set()).add(layer.in_features)
+            inputs.setdefault(layer.parent, set()).add(layer.in_features)
     for layer in layers:
+        beside = inputs.get(layer.parent, set())
         if splits(layer.weight, layer.out_dim):
-            yield layer.module, "colwise"
-        elif splits(layer.weight, 1 - layer.out_dim) and layer.out_features not in read.get(
-            layer.parent, [layer.out_features]
-        ):
-            yield layer.module, "inner_rowwise"
+            # Each group of a block-diagonal layer reads only its own inputs, which need not be gathered.
+            if all(vars(layer.module).get(name, 1) == 1 for name in ("groups", "n_groups", "num_groups")):
+                yield layer.module, "colwise"
         elif splits(layer.weight, 1 - layer.out_dim):
             # MultiheadAttention uses the weights of its output layer, and never calls it.
-            yield layer.parent if isinstance(layer.parent, nn.MultiheadAttention) else layer.module, "rowwise"
+            module = layer.parent if isinstance(layer.parent, nn.MultiheadAttention) else layer.module
+            yield module, "inner_rowwise" if beside and layer.out_features not in beside else "rowwise"
+        elif layer.weight in plan and layer.in_features in beside and not sequence_parallel:
+            # Whole keys and values get a Partial gradient, which is then reduced together with the queries'.
+            yield layer.module, "colwise"
     for module in model.modules():
         if isinstance(module, nn.Embedding) and any(splits(x, 0) for x in module.parameters(recurse=False)):
             yield module, "rowwise"

@@ -14,6 +14,8 @@ from torch import nn
 from meshwright.parallel.tensor_parallel.projections import Projection
 
 _OUTPUT_WORDS = {"o", "out", "output", "wo"}
+_PLAIN_WORDS = {"", "c", "dense", "fc", "linear", "proj", "projection"}
+"""An attention's last layer is its output if its name has only these."""
 
 
 @dataclass(eq=False)
@@ -56,6 +58,11 @@ def sublayers_in(block: nn.Module, layers: Sequence[Projection]) -> list[Sublaye
     return found
 
 
+def attends(module: nn.Module) -> bool:
+    """Return whether a module's class is named as an attention's is."""
+    return any(word in type(module).__name__.lower() for word in ("attention", "attn"))
+
+
 def _innermost_first(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from _innermost_first(child)
@@ -69,6 +76,8 @@ def _around_outputs(module: nn.Module, layers: Sequence[Projection]) -> Iterator
     # A linear layer in a norm computes its scale from a condition.
     layers = [x for x in layers if not any("norm" in word for word in words[x])]
     marked = [x for x in layers if x.hint == "rowwise" or (_OUTPUT_WORDS & words[x] and "gate" not in words[x])]
+    if not marked and attends(module) and layers and layers[-1].parent is module and words[layers[-1]] <= _PLAIN_WORDS:
+        marked = layers[-1:]
     if not (readers := [x for x in layers if x not in marked]):
         return
     hidden = readers[0].in_features
@@ -116,7 +125,10 @@ def _in_order(layers: Sequence[Projection]) -> list[Sublayer]:
     columns: list[Projection] = []
     for i, layer in enumerate(layers):
         ends_parent = not any(later.parent == layer.parent for later in layers[i + 1 :])
-        if columns and _joins(columns, layer, ends_parent):
+        # A square layer is a gate if the next reads the channels from before it.
+        is_gate = len(columns) == 1 and not ends_parent and layer.in_features == columns[0].in_features
+        is_gate = is_gate and layers[i + 1].weight.shape == columns[0].weight.shape[::-1] != layer.weight.shape
+        if columns and not is_gate and _joins(columns, layer, ends_parent):
             found.append(Sublayer(columns, [layer]))
             columns = []
         elif not columns and ends_parent and found and _is_twin(found[-1].columns, layer):

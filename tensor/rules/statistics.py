@@ -77,6 +77,9 @@ def _dropped(x: Tensor, dims: list[int], get: Arguments) -> Tensor:
 def _total(op: Operator, x: Tensor, dims: list[int], get: Arguments) -> Any:
     """A scalar is reduced at once, so its partial values need not be rounded to 16 bits first."""
     dtype = get("dtype") or x.dtype
+    if x.ndim > 2 and get("keepdim") and [dim % x.ndim for dim in dims] == [x.ndim - 1]:
+        # Such a sum for each token is broadcast again, as in a norm's backward, and would be reduced at full width.
+        return without_partials(x.sum(dims, dtype=get("dtype"))).unsqueeze(-1).clone()
     if len(dims) < x.ndim or get("keepdim") or not dtype.is_floating_point or dtype.itemsize > 2:
         return NotImplemented
     return x.to(dtype).sum(dims, dtype=torch.float32).to(dtype)
