@@ -22,7 +22,14 @@ from meshwright.parallel.method_call import MethodCall
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.split_input import CompareInputs, SplitInput
 from meshwright.parallel.strategy import Strategy
-from meshwright.parallel.tensor_parallel.boundaries import column_parallel, reduced, row_parallel, shared_input
+from meshwright.parallel.tensor_parallel.boundaries import (
+    column_parallel,
+    input_of_whole_layer,
+    reduced,
+    replicated,
+    row_parallel,
+    shared_input,
+)
 from meshwright.tensor.compile.api import CompiledOrEager
 from meshwright.tensor.compile.opaque import GraphFunction, call_in_graph, graph_functions, run_opaque
 from meshwright.tensor.debug import warn_at_caller
@@ -169,6 +176,8 @@ def _traceable_version(wrapper: Any = None) -> Callable[..., Any] | None:
         return _casting_forward
     if wrapper is column_parallel:
         return _column_forward
+    if wrapper is replicated:
+        return _replicated_forward
     if isinstance(wrapper, partial) and wrapper.func is row_parallel:
         return _sequence_row_forward if wrapper.args[0] else _row_forward
     return _experts_forward if isinstance(wrapper, partial) and wrapper.func is run_local_experts else None
@@ -185,6 +194,11 @@ def _casting_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _column_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     shared = [call_in_graph("column input", x) if isinstance(x, Tensor) else x for x in _cast(self, args)]
+    return type(self).forward(self, *shared, **kwargs)
+
+
+def _replicated_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    shared = [call_in_graph("whole input", x) if isinstance(x, Tensor) else x for x in _cast(self, args)]
     return type(self).forward(self, *shared, **kwargs)
 
 
@@ -225,11 +239,14 @@ def _like_tokens(number: int, keywords: Sequence[str], *tensors: Tensor) -> Tens
     return tokens.contiguous() + sum(x.sum().to(tokens.dtype) for x in tensors if x.requires_grad)
 
 
-_OURS = _casting_forward, _column_forward, _row_forward, _sequence_row_forward, _experts_forward
+_OURS = _casting_forward, _column_forward, _replicated_forward, _row_forward, _sequence_row_forward, _experts_forward
 """They are bound only for the call, since a pickle could not find them on the module's class."""
 
 graph_functions |= {
     "column input": GraphFunction(lambda x: shared_input(x) if type(x) is DistTensor else x, lambda x: x.view_as(x)),
+    "whole input": GraphFunction(
+        lambda x: input_of_whole_layer(x) if type(x) is DistTensor else x, lambda x: x.view_as(x)
+    ),
     "row output": GraphFunction(reduced, lambda x, _: x.view_as(x)),
     "experts": GraphFunction(lambda n, names, *xs: run_opaque(partial(_run_experts, n, names), *xs), _like_tokens),
 }

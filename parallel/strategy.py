@@ -14,9 +14,10 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
 from meshwright.tensor.compile.options import CompileOptions
 
-ParallelStyle = Literal["colwise", "rowwise", "inner_rowwise", "experts", "expert_loop"]
+ParallelStyle = Literal["colwise", "replicated", "rowwise", "inner_rowwise", "experts", "expert_loop"]
 """How a module communicates: as a column-parallel layer, as a row-parallel one, or by routing tokens to experts.
 
+A replicated layer is whole, and shares the reduction of its input's gradient with column-parallel ones.
 An inner row-parallel layer gives a latent and not the hidden states, so sequence parallelism leaves its output whole.
 "experts" are fused behind one call, and an "expert_loop" is a module whose own code calls them one by one.
 """

@@ -33,7 +33,7 @@ from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.snapshot import Snapshot
 from meshwright.parallel.split_input import ModelInputs
 from meshwright.parallel.strategy import Strategy
-from meshwright.parallel.tensor_parallel.boundaries import column_parallel, row_parallel
+from meshwright.parallel.tensor_parallel.boundaries import column_parallel, replicated, row_parallel
 from meshwright.parallel.unsplit_work import UnsplitWarning
 from meshwright.tensor.dist_tensor import DistTensor
 
@@ -198,6 +198,8 @@ def _wrap_parallel_layers(model: nn.Module, strategy: Strategy, adapter: ModelAd
         match style:
             case "colwise":
                 wrap_method(module, "forward", column_parallel)
+            case "replicated":
+                wrap_method(module, "forward", replicated)
             case "rowwise" | "inner_rowwise":
                 wrap_method(module, "forward", partial(row_parallel, strategy.sequence_parallel and style == "rowwise"))
             case "experts":

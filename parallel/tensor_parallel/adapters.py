@@ -40,10 +40,10 @@ def with_adapter_styles(layers: Sequence[AdaptedLayer], styles: Iterable[StyledM
     """Add how the adapters' modules communicate to the `styles` of the base layers."""
     found = set(styles)
     for layer in layers:
-        if (layer.base, "colwise") in found:
-            found.add((layer.module, "colwise"))
-        for style in STYLES:
-            if style.endswith("rowwise") and (layer.base, style) in found:
+        for style in (style for style in STYLES if (layer.base, style) in found):
+            if style in ("colwise", "replicated"):
+                found.add((layer.module, style))
+            elif style in ("rowwise", "inner_rowwise"):
                 found.update((module, style) for module in layer.row_parallel)
         originals = dict(layer.base.named_modules())
         for name, module in (pair for copy in layer.copies for pair in copy.named_modules()):

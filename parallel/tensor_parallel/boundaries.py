@@ -28,6 +28,11 @@ def column_parallel(forward: Method, args: Args, kwargs: Kwargs) -> Any:
     return forward(*(shared_input(x) if type(x) is DistTensor else x for x in args), **kwargs)
 
 
+def replicated(forward: Method, args: Args, kwargs: Kwargs) -> Any:
+    """Run a whole layer that has the same input as column-parallel ones, as keys have where ranks share a KV head."""
+    return forward(*(input_of_whole_layer(x) if type(x) is DistTensor else x for x in args), **kwargs)
+
+
 def row_parallel(sequence_parallel: bool, forward: Method, args: Args, kwargs: Kwargs) -> Any:
     """Run a layer and all-reduce its output, or with `sequence_parallel` reduce-scatter it along the sequence."""
     out = forward(*args, **kwargs)
@@ -62,6 +67,30 @@ class _ReduceGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return reshard(grad, ctx.layout, _INPUT)
+
+
+def input_of_whole_layer(x: DistTensor) -> Tensor:
+    """Return the shared input, to whose gradient the layer adds a Partial sum. A replica would reduce it early."""
+    shared = shared_input(x)
+    if not (torch.is_grad_enabled() and shared.requires_grad):
+        return shared
+    own = _PartialGradient.apply(shared)
+    vars(own)[_CACHE] = (write_count(own), own._spec, True), None
+    return own
+
+
+class _PartialGradient(torch.autograd.Function):
+    """It is the identity in forward, and its backward keeps a gradient that is replicated over "tp" on one rank."""
+
+    @staticmethod
+    def forward(ctx: Any, x: DistTensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        if type(grad) is not DistTensor or "tp" not in grad.layout.replicated_axes:
+            return grad
+        return reshard(grad, grad.layout.with_partials([*grad.layout.partials, ("tp", "sum")]), _INPUT)
 
 
 @lru_cache(maxsize=1024)

@@ -150,8 +150,7 @@ def parallel_styles(
             module = layer.parent if isinstance(layer.parent, nn.MultiheadAttention) else layer.module
             yield module, "inner_rowwise" if beside and layer.out_features not in beside else "rowwise"
         elif layer.weight in plan and layer.in_features in beside and not sequence_parallel:
-            # Whole keys and values get a Partial gradient, which is then reduced together with the queries'.
-            yield layer.module, "colwise"
+            yield layer.module, "replicated"
     for module in model.modules():
         if isinstance(module, nn.Embedding) and any(splits(x, 0) for x in module.parameters(recurse=False)):
             yield module, "rowwise"

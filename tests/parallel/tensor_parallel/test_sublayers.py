@@ -22,7 +22,18 @@ from tests.parallel.tensor_parallel.test_tensor_parallel import Encoder, events
 
 long = pytest.mark.long
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "kimi_linear", "olmo_hybrid", "mamba2", "nemotron_h", "jamba", "lfm2"]
-OTHERS = ["deepseek_v3", "deepseek_v32", "minicpm3", "qwen2_moe", "olmo2", "falcon", "gpt_bigcode", "minimax", "t5", "persimmon"]
+OTHERS = [
+    "deepseek_v3",
+    "deepseek_v32",
+    "minicpm3",
+    "qwen2_moe",
+    "olmo2",
+    "falcon",
+    "gpt_bigcode",
+    "minimax",
+    "t5",
+    "persimmon",
+]
 
 
 def cases(kinds, *in_ci):
@@ -71,7 +82,7 @@ def test_other_meshes_and_options(kind, sizes, options):
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "mamba2", "jamba", "minicpm3", "falcon", "olmo2"])
 def test_compiled(kind):
     model, batch = build(kind)
-    assert_exact(model, batch | {"use_cache": False}, {"tp": 2}, compile={"backend": "aot_eager"})
+    assert_exact(model, batch | {"use_cache": False}, {"tp": 3}, compile={"backend": "aot_eager"})
 
 
 @long
@@ -80,7 +91,7 @@ def test_lora_on_every_linear_layer(kind):
     model, batch = build(kind)
     targets = [name for name, module in model.named_modules() if type(module) is nn.Linear and "layers" in name]
     model = peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=targets, init_lora_weights=False))
-    assert_exact(model, batch, {"tp": 2})
+    assert_exact(model, batch, {"tp": 3})
 
 
 @long
@@ -120,7 +131,8 @@ def real_layouts(kind, **changes):
     strategy, shapes = infer(model, mw.Mesh({"tp": 8}), WrapperOptions(), TransformersAdapter()), model.state_dict()
     found = ((x.name, x.unsharded, shapes[x.name].shape) for x in strategy.parameters() if ".0." in x.name)
     return {
-        name.split(".0.")[1].removesuffix(".weight"): max(prod(layout.local_shape(shape, r)) for r in range(8)) / prod(shape)
+        name.split(".0.")[1].removesuffix(".weight"): max(prod(layout.local_shape(shape, r)) for r in range(8))
+        / prod(shape)
         for name, layout, shape in found
         if layout.dims
     }
@@ -210,7 +222,7 @@ def test_an_attention_keeps_its_own_output_layer_beside_an_mlp_with_a_named_one(
 
 def test_whole_keys_add_no_collective_of_the_hidden_states():
     one, two = (events(families.build("Qwen3", num_hidden_layers=n), families.batch_for("Qwen3"), 3) for n in (1, 2))
-    assert sum(len(event.shape or ()) > 2 for event in two) - sum(len(event.shape or ()) > 2 for event in one) == 4
+    assert sum(event.shape == (3, 11, 12) for event in two) - sum(event.shape == (3, 11, 12) for event in one) == 4
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm(8), nn.RMSNorm(8), lambda x: x * x.square().mean(-1, True).rsqrt()])
@@ -227,7 +239,9 @@ def test_a_norm_over_split_channels_sends_only_statistics(norm):
     assert sizes == {10}
 
 
-@pytest.mark.parametrize(("groups", "repeats", "shares"), [(1, 8, [2, 2, 2, 2]), (2, 4, [2, 2, 2, 2]), (3, 2, [2, 2, 1, 1])])
+@pytest.mark.parametrize(
+    ("groups", "repeats", "shares"), [(1, 8, [2, 2, 2, 2]), (2, 4, [2, 2, 2, 2]), (3, 2, [2, 2, 1, 1])]
+)
 def test_repeated_groups_are_spread_over_the_ranks(groups, repeats, shares):
     def program():
         layout = mw.Layout(mw.Mesh({"tp": 4}), [mw.Shard(1, sizes=[3 * (i < groups) for i in range(4)])])
