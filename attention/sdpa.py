@@ -13,6 +13,7 @@ from meshwright.attention.attention_call import AttentionCall, call_for
 from meshwright.attention.context_parallel.layouts import AttentionSizes, QKVLayouts, nearest_layouts
 from meshwright.attention.executor import attend_with, in_layout, local_shard_like_q, report_attention, run
 from meshwright.base.errors import LayoutError
+from meshwright.base.kept_results import keeping_operators
 from meshwright.tensor.compile.opaque import is_recording
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dispatch.torch_function import autocasts, torch_function_override
@@ -113,7 +114,8 @@ def _local_sdpa(call: AttentionCall, layouts: QKVLayouts) -> Tensor:
         shards.append(mask)
     if all(shard.numel() for shard in shards):
         causal, grouped = call.mask.right == 0, q.shape[2] != k.shape[2]
-        out = F.scaled_dot_product_attention(*shards, is_causal=causal, scale=call.scale, enable_gqa=grouped)  # type: ignore[arg-type, misc]
+        with keeping_operators():
+            out = F.scaled_dot_product_attention(*shards, is_causal=causal, scale=call.scale, enable_gqa=grouped)  # type: ignore[arg-type, misc]
     else:
         # Still tied to every input, so that this rank's backward joins the same collectives as the others'.
         # It saves a tensor too, or under a checkpoint this rank alone would not repeat the forward.

@@ -215,6 +215,10 @@ def has_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
+def dispatch_modes() -> list[Any]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
 def constant_for_compiler(function: F) -> F:
     """Do what `torch.compiler.assume_constant_result` does, which would import the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
@@ -336,10 +340,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def hidden_from_checkpoints() -> AbstractContextManager[Any]:
     """Hide operators from selective checkpointing, which would keep results that a kernel goes on to change."""
-    selective = has_dispatch_mode() and any(
-        type(mode).__module__ == "torch.utils.checkpoint"
-        for mode in _python_dispatch._get_current_dispatch_mode_stack()
-    )
+    selective = has_dispatch_mode() and any(type(x).__module__ == "torch.utils.checkpoint" for x in dispatch_modes())
     return without_dispatch_modes_only() if selective else nullcontext()
 
 
@@ -486,6 +487,12 @@ cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_ba
 
 # Which kernel `scaled_dot_product_attention` would take. That depends on the GPU and on cuDNN's version.
 attention_choice = torch._fused_sdp_choice
+
+
+def fused_attention_operators() -> list[Operator]:
+    """Return the operators that `F.scaled_dot_product_attention` may choose on any device."""
+    kinds = "flash_attention_for_cpu flash_attention efficient_attention cudnn_attention fused_attention_overrideable"
+    return [getattr(torch.ops.aten, f"_scaled_dot_product_{kind}").default for kind in kinds.split()]
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

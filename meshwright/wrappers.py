@@ -19,6 +19,7 @@ from meshwright.parallel.blocks import Units
 from meshwright.parallel.expert_parallel.experts import expert_axes
 from meshwright.parallel.infer import WrapperOptions, infer, infer_fully_sharded
 from meshwright.parallel.meta_init import Device
+from meshwright.parallel.recompute_option import RecomputeOption
 from meshwright.parallel.wrapped_model import adopt_changes
 from meshwright.placement.mesh import Mesh
 
@@ -32,7 +33,7 @@ def parallelize(
     plan: Mapping[str, str] | None = None,
     sequence_parallel: bool = False,
     expert_mesh: Mesh | None = None,
-    recompute: bool = False,
+    recompute: RecomputeOption = False,
     batch: Any = None,
     memory: float | None = None,
     units: Units = None,
@@ -63,11 +64,10 @@ def parallelize(
             `{"*.up.weight": "tp, _"}`. They override the default tensor-parallel plan.
         sequence_parallel: Whether to split the sequence over "tp" between the tensor-parallel layers.
         expert_mesh: Another mesh of the same ranks, for the experts.
-        recompute: Whether to run each unit under activation checkpointing.
         batch: For "auto", an example of the whole batch.
         memory: For "auto", the bytes that each rank may use.
-        units, compute_dtype, cast_inputs, reshard_after_forward, device, compile, fused_loss: These are as in
-            `fully_shard`.
+        units, recompute, compute_dtype, cast_inputs, reshard_after_forward, device, compile, fused_loss: These are as
+            in `fully_shard`.
 
     Example:
         >>> def program(model, x):
@@ -123,6 +123,7 @@ def fully_shard(
     mesh: Mesh,
     *,
     units: Units = None,
+    recompute: RecomputeOption = False,
     compute_dtype: torch.dtype | None = None,
     cast_inputs: bool = True,
     reshard_after_forward: bool = True,
@@ -140,6 +141,9 @@ def fully_shard(
         mesh: A mesh of one axis, or one that shards over "fsdp" and replicates over "dp".
         units: The modules that gather their parameters together, by class, class name or name pattern. The default is
             the model's repeated blocks.
+        recompute: True runs each unit under activation checkpointing. "selective" keeps the results of communication,
+            of attention and of linear layers that do not widen, and recomputes the rest. A dict chooses by unit, with
+            keys as in `units`, such as `{"*": "selective", "layers.0": True}`. The last key that matches counts.
         compute_dtype: The dtype that parameters and float inputs are cast to. Shards and reductions stay in float32.
             So do parameters that the model or its library has made float32 on purpose.
         cast_inputs: If False, the caller's inputs keep their dtypes, until they reach one of torch's own layers.
@@ -160,11 +164,24 @@ def fully_shard(
     """
     _check_call("fully_shard", model, mesh)
     options = WrapperOptions(
-        units, compute_dtype, reshard_after_forward, cast_inputs=cast_inputs, compile=compile, fused_loss=fused_loss
+        units,
+        compute_dtype,
+        reshard_after_forward,
+        recompute=recompute,
+        cast_inputs=cast_inputs,
+        compile=compile,
+        fused_loss=fused_loss,
     )
     adapter = TransformersAdapter()
     adopt_changes(model)
-    apply(model, infer_fully_sharded(model, mesh, options, adapter), adapter, device)
+    strategy = infer_fully_sharded(model, mesh, options, adapter)
+    if recompute and len(strategy.units) == 1 and not strategy.model_recomputes:
+        warnings.warn(
+            f"recompute has no effect, since this {type(model).__name__} has no units in it. Give the option to the "
+            "fully_shard of the whole model, or choose units by units=.",
+            stacklevel=2,
+        )
+    apply(model, strategy, adapter, device)
     return model
 
 

@@ -19,6 +19,7 @@ from meshwright.parallel.expert_parallel.experts import expert_layout, stacked_p
 from meshwright.parallel.expert_parallel.forms import Experts, expert_loops, layouts_of
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.precision import Dtypes, compute_dtypes, input_dtypes
+from meshwright.parallel.recompute_option import RecomputeOption, recompute_by_unit
 from meshwright.parallel.strategy import ParallelStyle, ParamStrategy, Strategy, UnitStrategy
 from meshwright.parallel.tensor_parallel.adapters import STYLES, StyledModule, adapter_layouts, with_adapter_styles
 from meshwright.parallel.tensor_parallel.plan import (
@@ -40,7 +41,7 @@ _AXES = ("dp", "fsdp", "tp", "cp", "ep")
 
 @dataclass(frozen=True)
 class WrapperOptions:
-    """The options of `parallelize` that shape a strategy. `fully_shard` has the first three and the last two."""
+    """The options of `parallelize` that shape a strategy. `fully_shard` has those that need no other axis."""
 
     units: Units = None
     compute_dtype: torch.dtype | None = None
@@ -48,7 +49,7 @@ class WrapperOptions:
     plan: Mapping[str, str] | None = None
     sequence_parallel: bool = False
     expert_mesh: Mesh | None = None
-    recompute: bool = False
+    recompute: RecomputeOption = False
     cast_inputs: bool = True
     compile: bool | Mapping[str, Any] = False
     fused_loss: bool = False
@@ -87,7 +88,6 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
     styles = list(parallel_styles(model, layers, unsharded, options.sequence_parallel))
     styles += [(module, "experts") for module in experts]
     styles += [(module, "expert_loop") for module in loops]
-    recomputing = adapter.recomputing_models(model) if options.recompute else ()
     strategy = Strategy(
         mesh=mesh,
         units=(),
@@ -97,12 +97,11 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         styles=_by_name(model, with_adapter_styles(adapted, styles)),
         sequence_parallel=bool(options.sequence_parallel),
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
-        model_recomputes=bool(recomputing),
         compile=CompileOptions.of(options.compile),
         fused_loss=options.fused_loss,
     )
     # Experts run together, after their loop has called them all, so none can be a unit of its own.
-    units = {module: unit for module, unit in _empty_units(model, options, recomputing).items() if module not in listed}
+    units = {module: unit for module, unit in _empty_units(model, options, adapter).items() if module not in listed}
     return _with_parameters(strategy, model, units, unsharded, compute_dtypes(model, options.compute_dtype, adapter))
 
 
@@ -117,7 +116,7 @@ def infer_fully_sharded(model: nn.Module, mesh: Mesh, options: WrapperOptions, a
     strategy = replace(strategy, fused_loss=options.fused_loss)
     dtypes = compute_dtypes(model, options.compute_dtype, adapter)
     nested = {x for x in model.parameters() if isinstance(x, DistTensor)}
-    return _with_parameters(strategy, model, _empty_units(model, options), {}, dtypes, nested)
+    return _with_parameters(strategy, model, _empty_units(model, options, adapter), {}, dtypes, nested)
 
 
 def infer_changed(
@@ -182,19 +181,21 @@ def _by_name(model: nn.Module, styles: Collection[StyledModule]) -> tuple[tuple[
     return tuple((name, x) for name, module in model.named_modules() for x in STYLES if (module, x) in styles)
 
 
-def _empty_units(
-    model: nn.Module, options: WrapperOptions, recomputing: Sequence[nn.Module] = ()
-) -> dict[nn.Module, UnitStrategy]:
+def _empty_units(model: nn.Module, options: WrapperOptions, adapter: ModelAdapter) -> dict[nn.Module, UnitStrategy]:
     """Make the model and each of its blocks a unit, as yet without a name or parameters.
 
-    A block in or around one of the `recomputing` models leaves the recomputation to that model.
+    A block in or around a model with activation checkpointing of its own leaves the recomputation to that model.
     """
+    wanted = recompute_by_unit(model, chosen_blocks(model, options.units), options.recompute, adapter)
+    recomputing = adapter.recomputing_models(model) if any(wanted.values()) else ()
     covered = {module for part in recomputing for module in part.modules()}
     unit = UnitStrategy("", (), False, options.reshard_after_forward)
     return {
-        block: replace(unit, recompute=bool(options.recompute) and covered.isdisjoint(block.modules()))
-        for block in chosen_blocks(model, options.units)
-    } | {model: unit}
+        module: replace(unit, recompute=module is not model and how)
+        if covered.isdisjoint(module.modules())
+        else replace(unit, model_recompute=how)
+        for module, how in wanted.items()
+    }
 
 
 def _with_parameters(
@@ -223,7 +224,7 @@ def _with_parameters(
             strategies = tuple(parameters[x] for x in own if x in parameters)
             # A block without parameters, such as an activation in a Sequential, has nothing to gain by recomputing.
             gains = next(module.parameters(), None) is not None
-            found.append(replace(unit, name=name, parameters=strategies, recompute=unit.recompute and gains))
+            found.append(replace(unit, name=name, parameters=strategies, recompute=gains and unit.recompute))
     casts = input_dtypes(model, units, dtypes, strategy.compute_dtype, strategy.cast_inputs)
     return replace(strategy, units=tuple(found), input_dtypes=casts)
 

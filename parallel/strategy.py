@@ -22,6 +22,9 @@ An inner row-parallel layer gives a latent and not the hidden states, so sequenc
 "experts" are fused behind one call, and an "expert_loop" is a module whose own code calls them one by one.
 """
 
+Recompute = bool | Literal["selective"]
+"""Whether backward computes a forward again: not at all, all of it, or all but what is costly to make."""
+
 
 @dataclass(frozen=True)
 class ParamStrategy:
@@ -45,10 +48,12 @@ class UnitStrategy:
     """The module's name in `named_modules`. The model itself is the root unit, and is named ""."""
     parameters: tuple[ParamStrategy, ...]
     """The parameters below the module that belong to no inner unit. One that several units share is the root's."""
-    recompute: bool
+    recompute: Recompute
     """Whether its forward runs under activation checkpointing."""
     reshard_after_forward: bool
     """Whether its gathered parameters are freed after forward, and gathered again for backward."""
+    model_recompute: Recompute = False
+    """It is set in place of `recompute` if the unit is in or around a model that checkpoints by itself."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,6 @@ class Strategy:
     """Whether row-parallel layers leave their outputs split along the sequence."""
     expert_mesh: Mesh | None = None
     """The mesh that the experts are on, if it is not `mesh`."""
-    model_recomputes: bool = False
-    """Whether the model or parts of it use their own activation checkpointing, in place of their units'."""
     fused_loss: bool = False
     """Whether the head and its cross entropy are computed together, without whole logits."""
     compile: CompileOptions | None = field(default=None, repr=False)
@@ -82,6 +85,11 @@ class Strategy:
     @property
     def own_batches(self) -> bool:
         return self.input_layout is None
+
+    @property
+    def model_recomputes(self) -> bool:
+        """Whether the model or parts of it use their own activation checkpointing, in place of their units'."""
+        return any(unit.model_recompute for unit in self.units)
 
     def parameters(self) -> Iterator[ParamStrategy]:
         for unit in self.units:

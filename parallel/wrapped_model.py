@@ -159,7 +159,7 @@ class WrappedModel:
             )
         if self.strategy.model_recomputes and self.model.training and torch.is_grad_enabled():
             raise UnsupportedError(
-                "With recompute=True, this model's backward would no longer find the tensors that stand in for its "
+                "With recompute, this model's backward would no longer find the tensors that stand in for its "
                 "parameters, as in functional_call. Leave recompute off."
             )
         if self.inputs:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from meshwright.base.errors import UnsupportedError
 from meshwright.base.injection import injectable
+from meshwright.base.kept_results import begin_kept, current_pass
 from meshwright.comm.buffers import is_plain, new_buffer
 from meshwright.comm.collectives import post_collective
 from meshwright.comm.communicator import ACTIVATIONS, CollectiveCall, Communicator, Group, Message, Wait
@@ -90,6 +91,31 @@ def begin(
 
     That rest sends nothing. So ranks may call it at different times, and do other work with each other before.
     """
+    if current_pass() and not into and any(plan.rounds for plan in plans):
+        return _begin_kept(plans, shards, tag)
+    return _begin(plans, shards, into, tag)
+
+
+def _begin_kept(plans: Sequence[Plan], shards: Sequence[Tensor], tag: str) -> Callable[[], list[Tensor]]:
+    """Under selective checkpointing, send only in forward. Plans that send nothing run again in the recomputation."""
+    moving, staying = ([i for i, plan in enumerate(plans) if bool(plan.rounds) is sends] for sends in (True, False))
+
+    def start(numbers: list[int]) -> Callable[[], list[Tensor]]:
+        return _begin([plans[i] for i in numbers], [shards[i] for i in numbers], None, tag)
+
+    key = tag, *((plans[i].shape, plans[i].dtype, plans[i].src, plans[i].dst) for i in moving)
+    arrive, local = begin_kept(key, lambda: start(moving)), start(staying)() if staying else []
+
+    def finish() -> list[Tensor]:
+        results = dict(zip([*moving, *staying], [*arrive(), *local], strict=True))
+        return [results[i] for i in range(len(plans))]
+
+    return finish
+
+
+def _begin(
+    plans: Sequence[Plan], shards: Sequence[Tensor], into: Sequence[Tensor] | None, tag: str
+) -> Callable[[], list[Tensor]]:
     execution = Execution(plans, shards, into, tag)
     while execution.rounds_left:
         execution.advance()

@@ -13,6 +13,7 @@ from meshwright.attention.backends.block import Block, BlockMask, Gradients, Sco
 from meshwright.attention.backends.tiled import Tiled
 from meshwright.attention.context_parallel.schedule import KVChunk, RingSchedule
 from meshwright.base.errors import UnsupportedError
+from meshwright.base.kept_results import keep
 from meshwright.base.torch_compat import hidden_from_checkpoints
 from meshwright.comm.communicator import Group, Wait
 from meshwright.comm.p2p import post
@@ -69,7 +70,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ring: Ring, *inputs: Any) -> tuple[Tensor, Tensor]:
-        out, lse = run_opaque(_forward, ring, *inputs)
+        out, lse = run_opaque(_forward_once, ring, *inputs)
         ctx.save_for_backward(out, lse, *inputs)
         ctx.set_materialize_grads(False)
         ctx.ring = ring
@@ -84,6 +85,11 @@ class _RingAttention(torch.autograd.Function):
         with_bias, with_sink = ctx.needs_input_grad[4], inputs[4] is not None
         dq, dk, dv, *more = run_opaque(_backward, ctx.ring, with_bias, out, lse, grad, lse_grad, *inputs)
         return None, dq, dk, dv, more[0] if with_bias else None, more[-1] if with_sink else None
+
+
+def _forward_once(ring: Ring, *inputs: Any) -> Sequence[Tensor]:
+    """Run the ring, unless selective checkpointing has kept its result."""
+    return keep(("ring attention", inputs[0].shape, inputs[1].shape), lambda: _forward(ring, *inputs))
 
 
 def _forward(ring: Ring, *inputs: Any) -> tuple[Tensor, Tensor]:

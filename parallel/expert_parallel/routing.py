@@ -11,6 +11,7 @@ from torch import Tensor
 from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.base.injection import injectable
 from meshwright.base.integers import integer
+from meshwright.base.kept_results import keep
 from meshwright.comm.collectives import all_gather
 from meshwright.comm.communicator import Group
 from meshwright.comm.host_copy import to_device
@@ -68,7 +69,7 @@ class _SendRows(torch.autograd.Function):
         ctx.all_to_all, ctx.anchors = all_to_all, len(anchors)
         # Under a checkpoint, every rank must repeat the forward up to here, whatever else it has saved.
         ctx.save_for_backward(rows.new_empty(0))
-        return all_to_all.run(rows)
+        return keep((all_to_all.tag, rows.shape), lambda: [all_to_all.run(rows)])[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -269,7 +270,8 @@ def _shared_counts(choices: Tensor, total: int, ranks: Sequence[int]) -> Tensor:
 
     This is the one place where routing makes the host wait for the device: the sizes of the messages depend on it.
     """
-    counts = all_gather(count_choices(choices, total), ranks, ("counting tokens for experts", total))().cpu()
+    tag = "counting tokens for experts", total
+    [counts] = keep(tag, lambda: [all_gather(count_choices(choices, total), ranks, tag)().cpu()])
     if wrong := [rank for rank, count in zip(ranks, counts[:, total].tolist(), strict=True) if count]:
         raise LayoutError(f"Ranks {wrong} chose experts outside the {total} that there are.")
     return counts[:, :total]

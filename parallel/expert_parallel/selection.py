@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.base.kept_results import keep
 from meshwright.comm.collectives import all_gather
 from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
@@ -153,7 +154,8 @@ class Tokens:
         flat = (outer * self.count + own[tokens]) * after + inner
         # The hash shows two masks to be equal, as in `out[chosen == i] += expert(x[chosen == i])`.
         record = torch.stack([flat.new_full((), len(flat)), mixed(flat + 1).sum()])
-        table = all_gather(record, self.mesh.ranks, (CHOICES.tag, shape))().cpu().numpy()
+        tag = CHOICES.tag, shape
+        table = keep(tag, lambda: [all_gather(record, self.mesh.ranks, tag)().cpu()])[0].numpy()
         holders = partial(_holders_by_position, flat, table[:, 0], self.mesh)
         return Hits(Selection(self.mesh, table[:, 0], (table.tobytes(),), holders), shape, start, flat, tokens)
 

@@ -54,7 +54,7 @@ class ModelUnits:
                 owner=self.owner,
                 is_root=not name and self.prefix is None,
                 reshard_after_forward=plan.reshard_after_forward,
-                is_recomputed=plan.recompute or (strategy.model_recomputes and plan is not root),
+                is_recomputed=bool(plan.recompute or (plan.model_recompute and plan is not root)),
                 input_dtype=input_dtypes.get(name),
                 is_forward=True,
             )
@@ -63,7 +63,7 @@ class ModelUnits:
                     vars(found).update(vars(wanted))
                 else:
                     if method == "forward" and plan.recompute:
-                        wrap_method(module, method, partial(Unit.recompute, wanted, module))
+                        wrap_method(module, method, partial(Unit.recompute, wanted, module, plan.recompute))
                     wrap_method(module, method, found := wanted)
                 self.by_method[module, method] = found
                 # A rank must be able to name, and to take part in, a gather that it has never made itself.

@@ -18,6 +18,7 @@ from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.saved_tensors import SavedParameters
 from meshwright.parallel.fsdp.substitutes import unsharded_substitutes
+from meshwright.parallel.strategy import Recompute
 from meshwright.tensor.dist_tensor import DistTensor, local_of
 
 
@@ -76,12 +77,14 @@ class Unit:
         vars(twin).update(copy.deepcopy(dict(vars(twin)), memo))
         return twin
 
-    def recompute(self, module: torch.nn.Module, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+    def recompute(self, module: torch.nn.Module, how: Recompute, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         """Run the forward under activation checkpointing. The recomputation gathers the parameters again."""
         # Substitutes are gone from the module by the time of backward.
         if any(parameter.is_substituted for parameter in self.parameters):
             return forward(*args, **kwargs)
-        return checkpointed(module, partial(self._run_unsharded, forward), args, kwargs)
+        return checkpointed(
+            module, how, self.prefetcher.own_batches, partial(self._run_unsharded, forward), args, kwargs
+        )
 
     def _run_unsharded(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         needed = [parameter for parameter in self.parameters if not parameter.is_unsharded]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.base.kept_results import current_pass
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
@@ -44,12 +45,14 @@ def shared_input(x: DistTensor) -> Tensor:
     layout, tracked = _replicated_over_tp(x._spec.layout), torch.is_grad_enabled() and x.requires_grad
     if layout == x._spec.layout and not tracked:
         return x
-    state, (seen, shared) = (write_count(x), x._spec, tracked), vars(x).get(_CACHE, (None, x))
+    # Under selective checkpointing, a recomputation must ask for the same gathers as its forward did.
+    during = current.number if layout != x._spec.layout and (current := current_pass()) else None
+    state, (seen, shared) = (write_count(x), x._spec, tracked, during), vars(x).get(_CACHE, (None, x))
     if seen == state and shared is None:
         return x  # A layer with adapters passes its input on to its base layer.
     if seen != state:
         shared = _ReduceGradient.apply(x) if layout == x._spec.layout else reshard(x, layout, _INPUT)
-        vars(shared)[_CACHE] = (write_count(shared), shared._spec, tracked), None
+        vars(shared)[_CACHE] = (write_count(shared), shared._spec, tracked, None), None
         # A leaf outlives the step, and so would its cached copy.
         if not (x.is_leaf and x.requires_grad):
             vars(x)[_CACHE] = state, shared

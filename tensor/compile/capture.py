@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, fx
 
 from meshwright.base import dynamo_compat, torch_compat
 from meshwright.base.errors import UnsupportedError
+from meshwright.base.kept_results import current_pass, not_watching_operators
 from meshwright.tensor.compile.layout_methods import CONSTANT_CLASSES, MAY_ALIAS, METHODS, interned
 from meshwright.tensor.compile.lowering import LoweredGraph
 from meshwright.tensor.compile.opaque import Function, OpaqueTensor, Report, call_in_graph, capturing, substitutes
@@ -36,11 +38,18 @@ def call_compiled(
     Functions with the same code share their graphs. `report` is told the line and the cause if the graph turns out to
     run eagerly.
     """
+    with not_watching_operators():
+        return _call_compiled(function, args, kwargs, options, report)
+
+
+def _call_compiled(
+    function: Function, args: Sequence[Any], kwargs: dict[str, Any], options: CompileOptions, report: Report
+) -> Any:
     # A dispatch mode must see the operators on DistTensors, and torch 2.11 never compiles a frame that it has skipped.
     if torch_compat.has_dispatch_mode() or dynamo_compat.is_backend_replaced():
         raise NotTraced
     code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
-    entry, outer = _entry(code or type(function).__qualname__, options), capturing.report
+    entry, outer = _entry(code or type(function).__qualname__, options, bool(current_pass())), capturing.report
     start = f"At {code.co_filename}:{code.co_firstlineno}: " if code else ""
     capturing.active, capturing.report = True, lambda cause: report(start + cause)
     restore = dynamo_compat.set_capture_settings()
@@ -64,19 +73,29 @@ def _call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 
 @lru_cache(maxsize=256)
-def _entry(code: Any, options: CompileOptions) -> Function:
+def _entry(code: Any, options: CompileOptions, is_selective: bool) -> Function:
     """Return a compiled copy of `_call`. Dynamo keeps its graphs, and counts them against its limit, by code object."""
     scope = {"__name__": "compiled_function", "__builtins__": __builtins__, "torch": torch, "NotTraced": NotTraced}
     own = FunctionType(_call.__code__.replace(), scope)
-    return torch.compile(own, backend=partial(_backend, options), fullgraph=True, dynamic=options.dynamic)
+    return torch.compile(own, backend=partial(_backend, options, is_selective), fullgraph=True, dynamic=options.dynamic)
 
 
-def _backend(options: CompileOptions, graph: fx.GraphModule, examples: Sequence[Any]) -> Function:
-    """Lower a graph for each rank. One of plain tensors alone, as under `fully_shard`, goes right to the back end."""
+def _backend(options: CompileOptions, is_selective: bool, graph: fx.GraphModule, examples: Sequence[Any]) -> Function:
+    """Lower a graph for each rank. One of plain tensors alone, as under `fully_shard`, goes right to the back end.
+
+    Under selective checkpointing that too is lowered if it can be, since only a record can take kept results.
+    """
     is_plain = not any(isinstance(x, DistTensor | OpaqueTensor) for x in examples)
-    if is_plain and not any(node.target is call_in_graph for node in graph.graph.nodes):
-        backend = dynamo_compat.backend_for(options.as_dict())
-        return _not_capturing(without_zero_gradients(graph, partial(backend, graph, examples)))
+    if not is_plain or any(node.target is call_in_graph for node in graph.graph.nodes):
+        return _lowered(options, graph, examples)
+    if is_selective:
+        with suppress(UnsupportedError):
+            return _lowered(options, graph, examples)
+    backend = dynamo_compat.backend_for(options.as_dict())
+    return _not_capturing(without_zero_gradients(graph, partial(backend, graph, examples)))
+
+
+def _lowered(options: CompileOptions, graph: fx.GraphModule, examples: Sequence[Any]) -> Function:
     if dynamo_compat.has_read_watched_class():
         raise UnsupportedError("It asks whether a tensor is a DistTensor, which only the running program knows.")
     if operators := dynamo_compat.higher_order_operators(graph) - {"autograd_function_apply", "flex_attention"}:

@@ -1,7 +1,7 @@
 """What one rank does in a forward or backward: operators on its plain local tensors, and calls that run eagerly."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -126,6 +126,18 @@ class LocalGraph:
         tail.inputs = [value for value in dict.fromkeys(needed) if value not in made]
         outputs = [*self.outputs[late:], *tail.inputs]
         return replace(self, nodes=self.nodes[:count], outputs=outputs), tail
+
+    def returning(self, numbers: Collection[int]) -> "LocalGraph":
+        """Return the graph that also returns the results of these nodes, after its own."""
+        return replace(self, outputs=[*self.outputs, *self._results_of(numbers)])
+
+    def given(self, numbers: Collection[int]) -> "LocalGraph":
+        """Return the graph without these nodes. It takes their results after its own inputs."""
+        nodes = [node for i, node in enumerate(self.nodes) if i not in numbers]
+        return replace(self, inputs=[*self.inputs, *self._results_of(numbers)], nodes=nodes)
+
+    def _results_of(self, numbers: Collection[int]) -> list[Value]:
+        return [value for i in numbers for value in self.nodes[i].results if value]
 
     def statements(self, integer: Callable[[int], str], call: Callable[[Node, str, str], str]) -> list[str]:
         """Return the graph as lines of Python. The inputs and then the constants are named x0, x1 and so on.

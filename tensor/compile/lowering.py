@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meshwright.base import dynamo_compat, torch_compat
 from meshwright.base.errors import UnsupportedError
+from meshwright.base.kept_results import Pass, current_pass, running
 from meshwright.comm.world import communicator, known_rank
 from meshwright.tensor.compile.backend import Runner, compiled
 from meshwright.tensor.compile.detached_graph import DetachedGraph, spec_of, wrapped
@@ -35,6 +36,12 @@ class _Record:
     forward: Runner | None = None
     """It is None if the forward cannot be replayed."""
     recompute: "_Recompute | None" = None
+    kept: int = 0
+    """Under selective checkpointing, `forward` returns this many more tensors, for `from_kept`."""
+    from_kept: Runner | None = None
+    """This recomputation takes those after its inputs, and leaves out the operators that made them."""
+    unread: int = 0
+    """Of the calls whose results selective checkpointing keeps, a recomputation stops before this many."""
     results: Sequence[Any] = ()
     """It has a `_Result` for each tensor that the graph returns, and anything else itself."""
     watched: Sequence[int] = ()
@@ -67,7 +74,7 @@ class _Recompute:
         results = [torch.empty_like(x, device=device) for x, device in zip(self.results, self.devices, strict=True)]
 
         def finish() -> None:
-            with torch.no_grad(), torch_compat.without_autocast():
+            with torch.no_grad(), torch_compat.without_autocast(), running(None):
                 for result, value in zip(results, self.tail.replay()(state, found[count:]), strict=True):
                     result.data.copy_(value)
 
@@ -92,7 +99,7 @@ class LoweredGraph:
         with torch_compat.without_torch_function():
             tensors = [x for x in args if _is_operand(x)]
             writes = any(type(args[i]) is not Tensor or args[i].requires_grad for i in self.written)
-            key = self, known_rank(), torch.is_grad_enabled(), *map(_describe, args)
+            key = self, known_rank(), torch.is_grad_enabled(), bool(current_pass()), *map(_describe, args)
             trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if writes or (self.returns_graph and not trains):
             capturing.report("It writes to one of its arguments in place." if writes else "It turns gradients on.")
@@ -113,12 +120,52 @@ class LoweredGraph:
         """Return the call's record, whether it was replayed, and the local results followed by the saved tensors."""
         if (record := _records.pop(key, None)) and record.forward:
             _records[key] = record
-            run = record.recompute if record.recompute and torch_compat.in_backward() else record.forward
-            with torch_compat.without_autocast():
-                outputs = run(state, list(map(local_of, tensors)))
             for product in record.products if communicator().watchers else ():
                 report_product(product)
-            return record, True, outputs
+        else:
+            record = None
+        if outer := current_pass():
+            return self._selectively(outer, record, key, state, tensors, trains)
+        if not record:
+            record, outputs = self._record(key, state, tensors, trains)
+            return record, False, outputs
+        run = record.recompute if record.recompute and torch_compat.in_backward() else record.forward
+        return record, True, _replay(run, state, tensors)
+
+    def _selectively(
+        self,
+        outer: Pass,
+        record: _Record | None,
+        key: Hashable,
+        state: CallState,
+        tensors: Sequence[Tensor],
+        trains: Sequence[bool],
+    ) -> tuple[_Record, bool, list[Tensor]]:
+        """Do the work of `forward` under selective checkpointing. The eager calls keep their results by themselves."""
+        entry = outer.next_entry("a compiled call")
+        entry.inner = entry.inner or []
+        with running(Pass(entry.inner, is_repeat=outer.is_repeat, is_compiled=True)):
+            replayed = record is not None
+            if record is None:
+                record, outputs = self._record(key, state, tensors, trains)
+            # Another record, as one of a graph that has become dynamic since, may have other operators.
+            elif outer.is_repeat and entry.values and entry.values[0] is record:
+                return record, True, _replay(record.from_kept, state, [*tensors, *(entry.load() or ())[1:]])
+            elif outer.is_repeat and record.recompute:
+                return record, True, _replay(record.recompute, state, tensors)
+            else:
+                outputs = _replay(record.forward, state, tensors)
+        count = len(outputs) - record.kept
+        if not outer.is_repeat:
+            del entry.inner[max(len(entry.inner) - record.unread, 0) :]
+            if record.kept:
+                entry.store([record, *outputs[count:]])
+        return record, replayed, outputs[:count]
+
+    def _record(
+        self, key: Hashable, state: CallState, tensors: Sequence[Tensor], trains: Sequence[bool]
+    ) -> tuple[_Record, list[Tensor]]:
+        """Run a call and record it. Return the record, and what its `forward` would have returned."""
         record, recorder = _Record(self), Recorder(state)
         inputs, flags = iter([recorder.add_input(x) for x in tensors]), iter(trains)
         args = [(next(inputs), next(flags)) if _is_operand(x) else (x, False) for x in state.args]
@@ -136,16 +183,31 @@ class LoweredGraph:
         if recorder.failure:
             capturing.report(recorder.failure)
         else:
-            if saved and any(isinstance(node.target, int) for node in graph.nodes[recorder.saving_nodes :]):
-                head, tail = graph.split(recorder.saving_nodes, len(saved))
-                own = outputs[: len(tail.outputs)]
-                metas, devices = [torch.empty_like(x, device="meta") for x in own], [x.device for x in own]
-                record.recompute = _Recompute(self.runner(head, capturing.report), tail, metas, devices)
+            own, late = outputs[: len(outputs) - len(saved)], len(graph.nodes) - recorder.saving_nodes
+            record.recompute = self._stopping_early(graph, late, own)
+            if current := current_pass():
+                record.unread = len(current.entries) - recorder.saving_entries if record.recompute else 0
+                if kept := recorder.worth_keeping():
+                    shorter, graph = graph.given(kept), graph.returning(kept)
+                    record.from_kept = self._stopping_early(shorter, late, own) or self.runner(
+                        shorter, capturing.report
+                    )
+                    record.kept = sum(map(len, kept.values()))
+                    outputs += [x for results in kept.values() for x in results]
             record.forward = self.runner(graph, capturing.report)
         _records[key] = record
         if len(_records) > _MOST_RECORDS:
             del _records[next(iter(_records))]
-        return record, False, [x.detach() for x in outputs]
+        return record, [x.detach() for x in outputs]
+
+    def _stopping_early(self, graph: LocalGraph, late: int, results: Sequence[Tensor]) -> "_Recompute | None":
+        """Return a recomputation in two parts, if the `late` last nodes, which nothing saved needs, communicate."""
+        count, saved = len(graph.nodes) - late, len(graph.outputs) - len(results)
+        if not (saved and any(isinstance(node.target, int) for node in graph.nodes[count:])):
+            return None
+        head, tail = graph.split(count, saved)
+        metas, devices = [torch.empty_like(x, device="meta") for x in results], [x.device for x in results]
+        return _Recompute(self.runner(head, capturing.report), tail, metas, devices)
 
     def runner(self, graph: LocalGraph, report: Report) -> Runner:
         """Return the function that runs a record. Its code is made at its first call, which may never come."""
@@ -221,6 +283,12 @@ class _Run(torch.autograd.Function):
                 record.backwards[key] = record.lowered.runner(recorder.graph, ctx.report), kinds
             grads = iter(_results(kinds, (x.detach() for x in outputs)))
         return None, None, None, *(next(grads, None) if needed else None for needed in ctx.needs_input_grad[3:])
+
+
+def _replay(run: Runner | None, state: CallState, tensors: Sequence[Tensor]) -> list[Tensor]:
+    assert run
+    with torch_compat.without_autocast():
+        return run(state, list(map(local_of, tensors)))
 
 
 def _at_offset_0(x: Tensor) -> Tensor:

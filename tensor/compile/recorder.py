@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from meshwright.base import torch_compat
 from meshwright.base.injection import injectable, injected
+from meshwright.base.kept_results import current_pass, is_worth_keeping
 from meshwright.base.torch_compat import Operator
 from meshwright.comm.communicator import Communicator, Tag
 from meshwright.comm.order_check import agree_on_call
@@ -61,6 +62,11 @@ class Recorder(torch_compat.DispatchMode):
         """After this many of the graph's nodes, all that backward needs has been computed."""
         self.products: list[Product] = []
         """Watchers are told of these again at a replay. The eager calls report their own."""
+        self.saving_entries = 0
+        """By then, selective checkpointing had kept the results of this many calls."""
+        self._costly: dict[int, list[Any]] = {}
+        """It has the results of the operators that are worth keeping, by the numbers of their nodes."""
+        self._written: set[int | None] = set()
         self._values: dict[int, tuple[Value, Tensor]] = {}
         self._numbers = count()
         self._viewed: dict[Value, tuple[Value, int]] = {}
@@ -69,6 +75,15 @@ class Recorder(torch_compat.DispatchMode):
 
     def mark_save(self) -> None:
         self.saving_nodes = len(self.graph.nodes)
+        self.saving_entries = len(current.entries) if (current := current_pass()) else 0
+
+    def worth_keeping(self) -> dict[int, list[Tensor]]:
+        """Return the results that a recomputation should be given, by the numbers of their nodes."""
+        return {
+            number: results
+            for number, results in self._costly.items()
+            if number < self.saving_nodes and self._written.isdisjoint(map(torch_compat.memory_id, results))
+        }
 
     def add_input(self, x: Tensor) -> Any:
         """Return a new tensor for a plain one or a DistTensor, which shares its memory and is an input of the graph."""
@@ -154,12 +169,17 @@ class Recorder(torch_compat.DispatchMode):
             views = self.graph.views
             base = views.setdefault(operands[0], View(operands[0], tuple(args[0].shape), args[0].stride())).base
             views[values[0]] = View(base, tuple(result.shape), result.stride())
+        if is_worth_keeping(op, args, kwargs):
+            self._costly[len(self.graph.nodes)] = [x for x in results if isinstance(x, Tensor)]
         self.graph.nodes.append(Node(op, operands, options, values, isinstance(result, list | tuple)))
         return result
 
     def _check(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         given = dict(zip((x.name for x in torch_compat.arguments(op)), args, strict=False)) | kwargs
         written = [given.get(x.name) for x in torch_compat.arguments(op) if x.written]
+        for target in written:
+            targets = target if isinstance(target, list | tuple) else [target]
+            self._written.update(torch_compat.memory_id(x) for x in targets if isinstance(x, Tensor))
         # Indexing has a dynamic shape only with a mask.
         indices = args[1] if op is aten.index.Tensor else None
         by_integers = indices and all(x is None or x.dtype not in (torch.bool, torch.uint8) for x in indices)

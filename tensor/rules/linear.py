@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshwright.base import torch_compat
+from meshwright.base.kept_results import keeping_operators, misses_operators
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dispatch.flops import Product, report_product
@@ -34,6 +35,9 @@ class _LinearSpecs(NamedTuple):
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if type(input) is not DistTensor or type(weight) is not DistTensor or type(bias) not in (DistTensor, type(None)):
         return NotImplemented
+    if misses_operators():
+        with keeping_operators():
+            return F.linear(input, weight, bias)
     if weight._spec.split_dims and (sliced := _sliced_like_weight(input._spec, weight._spec)):
         return F.linear(reshard_for("linear", input, sliced), weight, bias)
     if not input._local.is_floating_point() or autocasts(input._local.device):

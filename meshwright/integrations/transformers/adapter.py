@@ -20,7 +20,7 @@ from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
 from meshwright.integrations.transformers.cache import keep_conv_states_split
 from meshwright.integrations.transformers.compile import call_compiled
-from meshwright.integrations.transformers.recompute import can_recompute, enable_recompute
+from meshwright.integrations.transformers.recompute import can_recompute, choices_of, enable_recompute
 from meshwright.integrations.transformers.resize import resize_whole_embeddings
 from meshwright.integrations.weights.save_pretrained import guard_save_pretrained
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
@@ -82,6 +82,8 @@ class TransformersAdapter:
     def check(self, model: nn.Module, strategy: Strategy) -> None:
         if not strategy.own_batches:
             check_attention(model)
+        for part in self.recomputing_models(model) if strategy.model_recomputes else ():
+            choices_of(part, model, strategy)
 
     def prepare_added(self, model: nn.Module, modules: Sequence[nn.Module], from_meta: Collection[str]) -> None:
         adapt_gathered_parameters(modules)
@@ -93,7 +95,7 @@ class TransformersAdapter:
         guard_save_pretrained(model)
         resize_whole_embeddings(model)
         for part in self.recomputing_models(model) if strategy.model_recomputes else ():
-            enable_recompute(part)
+            enable_recompute(part, model, strategy)
         watch_new_layers()
         if not strategy.own_batches:
             use_distributed_attention(model)

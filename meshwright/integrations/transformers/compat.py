@@ -51,6 +51,11 @@ def checkpointing_through(layer: Any, wrapper: Callable[..., Any]) -> Iterator[N
         vars(layer)["_gradient_checkpointing_func"] = own
 
 
+def checkpoint_with(module: Any, function: Callable[..., Any]) -> None:
+    """Set the function that a module checkpoints with. The public switch takes only options of torch's own."""
+    vars(module)["_gradient_checkpointing_func"] = function
+
+
 def attention_name(config: Any) -> str:
     """Return the name of the attention that a model was loaded with. Nothing public reads it."""
     return config._attn_implementation or "eager"

@@ -5,12 +5,17 @@ import threading
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
+from meshwright.base.errors import LayoutError
 from meshwright.integrations.transformers import compat
+from meshwright.parallel.activation_checkpoint import checkpoint_selectively
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method
+from meshwright.parallel.strategy import Recompute, Strategy
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 
@@ -27,15 +32,59 @@ def can_recompute(model: Any) -> bool:
     return bool(getattr(model, "supports_gradient_checkpointing", False) and _switch(model))
 
 
-def enable_recompute(model: Any) -> None:
+def choices_of(model: Any, wrapped: nn.Module, strategy: Strategy) -> dict[nn.Module, Recompute]:
+    """Return what the units ask of each module that can checkpoint in `model`, which is `wrapped` or a part of it."""
+    modules = dict(wrapped.named_modules())
+    units = {modules[unit.name]: unit.model_recompute for unit in strategy.units}
+    around: dict[nn.Module, Recompute] = {}
+    for unit, how in units.items():  # Outer ones come first.
+        around |= dict.fromkeys(unit.modules(), how)
+    found = {}
+    for module in filter(_can_checkpoint, model.modules()):
+        inside = {units[x] for x in module.modules() if x in units and x is not wrapped}
+        if module in units and module is not wrapped:
+            inside = {units[module]}
+        if len(inside) > 1 and not any(map(_can_checkpoint, list(module.modules())[1:])):
+            raise LayoutError(
+                f"recompute: {type(module).__name__} does its own activation checkpointing, in one way for all the "
+                "units in it. Give them the same value."
+            )
+        found[module] = "selective" if "selective" in inside else any(inside) if inside else around[module]
+    return found
+
+
+def enable_recompute(model: Any, wrapped: nn.Module, strategy: Strategy) -> None:
     """Make the model's layers recompute their activations in backward, in each call that allows it."""
+    choices = choices_of(model, wrapped, strategy)
+    if choices and not any(choices.values()):
+        return
     chosen_by_user, hooks = bool(_checkpointing(model)), compat.input_grad_hooks(model)
     _switch(model)({"use_reentrant": False})
     if compat.input_grad_hooks(model) is not hooks:
         # Only reentrant checkpointing needs them. With frozen embeddings they would prolong backward.
         model.disable_input_require_grads()
-    for part in () if chosen_by_user else compat.pretrained_models(model):
+    parts = compat.pretrained_models(model)
+    for part in () if chosen_by_user else parts:
         wrap_method(part, "forward", _UnlessCacheIsNeeded(part, [*inspect.signature(part.forward).parameters]))
+    if others := {module: how for module, how in choices.items() if how is not True}:
+        _set_choices(others, strategy.own_batches)
+        for part in parts or [model]:
+            own = {module: others[module] for module in part.modules() if module in others}
+            wrap_method(part, "forward", partial(_with_choices, own, strategy.own_batches))
+
+
+def _with_choices(choices: Mapping[Any, Recompute], plain: bool, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+    """Set the choices before each call, since trainers switch checkpointing on again, which resets all layers."""
+    _set_choices(choices, plain)
+    return forward(*args, **kwargs)
+
+
+def _set_choices(choices: Mapping[Any, Recompute], plain: bool) -> None:
+    for module, how in choices.items():
+        if how:
+            compat.checkpoint_with(module, partial(checkpoint_selectively, plain))
+        elif module.gradient_checkpointing:
+            module.gradient_checkpointing = False
 
 
 @dataclass(eq=False)
@@ -68,6 +117,10 @@ def _switch(model: Any) -> Any:
     """Return the method that switches checkpointing on, under its new name or its old one, or None."""
     old = getattr(model, "gradient_checkpointing_enable", None)
     return getattr(model, "activation_checkpointing_enable", old)
+
+
+def _can_checkpoint(module: nn.Module) -> bool:
+    return hasattr(module, "gradient_checkpointing")
 
 
 def _checkpointing(model: Any) -> list[Any]:

@@ -1,0 +1,366 @@
+"""`recompute` gives one device's gradients. "selective" repeats no communication and no attention."""
+
+import copy
+from collections import Counter
+from contextlib import nullcontext
+from math import prod
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+import meshwright as mw
+from benchmarks.memory_recompute import measure
+from tests.parallel.families import assert_same_step, batch_for, build, step
+from tests.parallel.test_compile import padded
+from tests.parallel.training import gradients
+
+COMPILED = {"compile": {"backend": "aot_eager", "fullgraph": True}}
+REPLAYED = {"compile": {"backend": "eager", "fullgraph": True}}
+INDUCTOR = {"compile": {"fullgraph": True}}
+OWN = {"own": 2}
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+def long(*case):
+    return pytest.param(*case, marks=pytest.mark.long)
+
+
+def wrap(model, sizes, **options):
+    """The axis "own" stands for `fully_shard`."""
+    return (mw.fully_shard if sizes == OWN else mw.parallelize)(model, mw.Mesh(sizes), **options)
+
+
+def run(program, sizes, *args):
+    return mw.simulate(program, prod(sizes.values()), *args)[-1]
+
+
+class Block(nn.Module):
+    """It writes in place to the results of a linear layer and of a row-parallel layer, which are both kept."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(8, 8, bias=False) for _ in range(4))
+        self.up, self.down, self.dropout = nn.Linear(8, 14), nn.Linear(14, 8), dropout
+
+    def forward(self, x):
+        q, k, v = self.q_proj(x).mul_(0.5), self.k_proj(x), self.v_proj(x)
+        heads = [each.unflatten(2, (-1, 2)).transpose(1, 2) for each in (q, k, v)]
+        out = F.scaled_dot_product_attention(*heads, dropout_p=self.dropout, is_causal=True)
+        x = F.dropout(self.o_proj(out.transpose(1, 2).flatten(2)).add_(x), self.dropout)
+        hidden = self.up(x.tanh()).sin()
+        return x + self.down(hidden + torch.rand_like(hidden) if self.dropout else hidden)
+
+
+class Model(nn.Module):
+    """It calls its first block twice."""
+
+    def __init__(self, dropout=0.0, block=Block):
+        super().__init__()
+        self.blocks = nn.ModuleList([block(dropout), block(dropout)])
+        self.double()
+
+    def forward(self, x):
+        return self.blocks[0](self.blocks[1](self.blocks[0](x)))
+
+
+X = torch.randn(3, 7, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+def two_backwards(model, x=X):
+    """The gradients of the second step, in which backward runs twice through one graph."""
+    for _ in range(2):
+        model.zero_grad()
+        out = model(x)
+        out.square().sum().backward(retain_graph=True)
+        out.sin().sum().backward()
+    return gradients(model)
+
+
+CASES = [
+    ({"tp": 2}, {}),
+    ({"cp": 2}, {}),
+    (OWN, {}),
+    slow({"tp": 2}, COMPILED),
+    slow(OWN, REPLAYED),
+    long({"tp": 2}, {"sequence_parallel": True}),
+    long({"fsdp": 2, "tp": 3, "cp": 2}, {"sequence_parallel": True}),
+    long({"fsdp": 4}, {}),
+    long({"cp": 2, "tp": 2}, COMPILED | {"sequence_parallel": True}),
+    long({"cp": 2, "tp": 2}, INDUCTOR),
+    long({"tp": 2}, INDUCTOR),
+    long(OWN, INDUCTOR),
+]
+
+
+@pytest.mark.parametrize(("sizes", "options"), CASES, ids=str)
+def test_writes_to_kept_results_a_unit_called_twice_and_a_second_backward(sizes, options):
+    model = Model()
+    found = run(lambda m: two_backwards(wrap(m, sizes, recompute="selective", **options)), sizes, model)
+    torch.testing.assert_close(found, two_backwards(model))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"), [*CASES[1:3], *(long(*getattr(x, "values", x)) for x in CASES[3:])], ids=str
+)
+def test_random_operators_draw_as_they_do_without_recomputation(sizes, options):
+    def program(model, recompute):
+        torch.manual_seed(1)
+        more = options if recompute else options | {"compile": False}
+        return two_backwards(wrap(model, sizes, recompute=recompute, **more)), torch.rand(1)
+
+    model = Model(0.3)
+    torch.testing.assert_close(run(program, sizes, model, "selective"), run(program, sizes, model, False))
+
+
+def steps(model, sizes, batch, options):
+    """The last step's results, and what it has sent besides parameters."""
+    wrap(model, sizes, **options)
+    for _ in range(1 + 2 * ("compile" in options)):
+        model.zero_grad()
+        with mw.trace() as trace:
+            loss = model(**batch)["loss"]
+            loss.backward()
+    model.zero_grad()
+    sent = [x.bytes_received for x in trace.events if "gathering" not in x.operator and "reducing" not in x.operator]
+    return step(model, batch), sorted(sent)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "options"),
+    [
+        ("Qwen3", {"tp": 2, "cp": 2}, {}),
+        slow("Qwen3-MoE", {"ep": 2}, {}),
+        slow("Llama", OWN, {}),
+        long("hand-written", {"tp": 2, "cp": 2}, {"sequence_parallel": True}),
+        long("Llama", {"tp": 3}, {"sequence_parallel": True}),
+        long("GptOss", {"ep": 2, "tp": 2, "cp": 2}, {}),
+        long("BERT", {"tp": 2, "fsdp": 2}, {"sequence_parallel": True}),
+        long("GPT-2", {"fsdp": 4}, {}),
+        long("Llama", {"tp": 2, "cp": 2}, COMPILED),
+        long("Llama", {"tp": 2}, COMPILED),
+        long("Qwen3-MoE", {"ep": 2, "tp": 2}, COMPILED),
+        long("Qwen3-MoE", OWN, COMPILED),
+        long("Llama", OWN, COMPILED),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("masked", [False, long(True)])
+def test_families_send_what_they_send_without_recomputation(family, sizes, options, masked):
+    model, batch = build(family), batch_for(family)
+    batch = padded(batch, 0) if masked and family != "hand-written" else batch
+    (found, sent), (_, usual) = (
+        run(steps, sizes, model, sizes, batch, options | {"recompute": how}) for how in ("selective", False)
+    )
+    assert_same_step(found, step(model, batch))
+    assert sent == usual
+
+
+class CountOperators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if mw.DistTensor in types:
+            return NotImplemented
+        self.counts[op.name()] += 1
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [({"tp": 1}, {}), slow(OWN, {}), slow({"tp": 1}, REPLAYED), long(OWN, COMPILED), long({"tp": 1}, INDUCTOR)],
+    ids=str,
+)
+def test_backward_repeats_no_attention_and_fewer_products(sizes, options):
+    sizes, model = dict.fromkeys(sizes, 1), Model()
+    wrapper = mw.fully_shard if "own" in sizes else mw.parallelize
+
+    def program(model, recompute):
+        wrapper(model, mw.Mesh(sizes), recompute=recompute, **options)
+        if not options:
+            loss = model(X).sum()
+            with CountOperators() as mode:
+                loss.backward()
+            return mode.counts
+        # A dispatch mode would keep the units from being compiled.
+        model(X).sum().backward()
+        loss = model(X).sum()
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        return Counter(event.name for event in profile.events())
+
+    whole, selective = (run(program, sizes, model, how) for how in (True, "selective"))
+    attention = "aten::_scaled_dot_product_flash_attention_for_cpu"
+    assert whole[attention] >= 3 and selective[attention] == 0
+    assert selective["aten::mm"] < whole["aten::mm"]
+
+
+def count_calls(modules):
+    calls = Counter()
+    for name, module in modules.items():
+        module.register_forward_pre_hook(lambda *_, name=name: calls.update([name]))
+    return calls
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 2}, slow(OWN)], ids=str)
+def test_a_dict_chooses_for_each_layer_of_a_transformers_model(sizes):
+    model, batch = build("Llama", num_hidden_layers=3), batch_for("Llama")
+
+    def program(model, recompute):
+        wrap(model, sizes, recompute=recompute)
+        model = copy.deepcopy(model)
+        if recompute:
+            model.activation_checkpointing_enable()  # As a trainer does.
+        calls = count_calls({i: layer.mlp for i, layer in enumerate(model.model.layers)})
+        with mw.trace() as trace:
+            found = step(model, batch)
+        return found, [calls[i] for i in range(3)], sum("row-parallel" in x.operator for x in trace.events)
+
+    found, calls, reductions = run(program, sizes, model, {"LlamaDecoderLayer": "selective", "*.1": False, "*.2": True})
+    assert calls == [2, 1, 2]
+    assert reductions == run(program, sizes, model, False)[2] + (sizes != OWN)
+    assert_same_step(found, step(model, batch))
+
+
+def test_a_dict_chooses_for_each_block_by_name_or_class():
+    def program(model, recompute):
+        calls = count_calls({i: block.up for i, block in enumerate(model.blocks)})
+        wrap(model, OWN, recompute=recompute)(X).sum().backward()
+        return [calls[0], calls[1]]
+
+    options = [{"blocks.1": "selective"}, {Block: True, "*.1": False}, {}, 1, None]
+    assert [run(program, OWN, Model(), option) for option in options] == [[2, 2], [4, 1], [2, 1], [4, 2], [2, 1]]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("selectiv", 'must be True, False or "selective", or a dict.*selectiv'),
+        (["blocks.0"], "must be True, False"),
+        ({"blocks.0": "all"}, "for 'blocks.0', not 'all'"),
+        ({"block.0": True}, "matches no unit.*blocks.0"),
+        ({"blocks.0.up": True}, "matches no unit"),
+        ({nn.Linear: True}, "no unit of the model is a Linear"),
+        ({0: True}, "a pattern is a string"),
+    ],
+    ids=str,
+)
+def test_a_bad_value_is_refused_before_the_model_changes(option, message):
+    def program(model):
+        for wrapper in (mw.parallelize, mw.fully_shard):
+            with pytest.raises(mw.LayoutError, match=message):
+                wrapper(model, mw.Mesh({"fsdp": 1}), recompute=option)
+        assert all(type(x) is nn.Parameter for x in model.parameters())
+
+    mw.simulate(program, 1, Model())
+
+
+def test_units_inside_one_layer_of_transformers_must_agree():
+    with pytest.raises(mw.LayoutError, match="LlamaDecoderLayer does its own activation checkpointing"):
+        options = {"units": ["*.mlp", "*.self_attn"], "recompute": {"*.mlp": True}}
+        run(lambda model: wrap(model, OWN, **options), OWN, build("Llama"))
+
+
+def test_fully_shard_says_if_it_has_nothing_to_recompute():
+    with pytest.warns(UserWarning, match="this Block has no units"):
+        mw.simulate(lambda: mw.fully_shard(Block(0.0), mw.Mesh({"fsdp": 1}), recompute=True) and None, 1)
+
+
+class Checkpointing(Block):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False).sin() + super().forward(x)
+
+
+class Compiling(Block):
+    def forward(self, x):
+        return super().forward(compiled_mixing(x, self.k_proj.weight))
+
+
+@torch.compile(backend="aot_eager")
+def compiled_mixing(x, weight):
+    return (x @ weight).sin() @ weight.t()
+
+
+class Caching(Block):
+    """Its first call alone makes a product, which is like the one after it."""
+
+    table = None
+
+    def forward(self, x):
+        with torch.no_grad():
+            if self.table is None:
+                self.table = torch.ones(8, 8) @ torch.eye(8)
+            shift = torch.eye(8) @ torch.eye(8)
+        return super().forward(x @ (self.table + shift).double())
+
+
+@pytest.mark.parametrize(
+    ("block", "sizes", "options", "around"),
+    [
+        (Block, {"tp": 2}, {}, lambda: set_checkpoint_early_stop(False)),
+        (Block, {"cp": 2}, {}, torch.autograd.graph.save_on_cpu),
+        slow(Checkpointing, {"tp": 2}, {}, nullcontext),
+        slow(Block, {"tp": 2}, {"units": [Block, nn.Linear]}, nullcontext),
+        long(Checkpointing, OWN, {}, nullcontext),
+        long(Compiling, OWN, {}, nullcontext),
+        long(Block, {"tp": 2}, COMPILED, lambda: set_checkpoint_early_stop(False)),
+        long(Block, {"tp": 2}, COMPILED | {"units": [Block, nn.Linear]}, nullcontext),
+    ],
+)
+def test_it_works_with_torchs_own_checkpoints_hooks_and_compiler(block, sizes, options, around):
+    def program(model):
+        with around():
+            return two_backwards(wrap(model, sizes, recompute="selective", **options))
+
+    model = Model(block=block)
+    with set_checkpoint_early_stop(True):  # Simulated ranks restore this flag of the process in the wrong order.
+        found = run(program, sizes, model)
+    torch.testing.assert_close(found, two_backwards(model))
+
+
+def test_a_forward_that_caches_a_kept_result_gets_an_error_and_not_another_result():
+    with pytest.raises(mw.UnsupportedError, match="more or less often"):
+        run(lambda model: two_backwards(wrap(model, OWN, recompute="selective")), OWN, Model(block=Caching))
+
+
+@pytest.mark.parametrize("sizes", [{"tp": 2}, OWN], ids=str)
+def test_under_autocast_it_equals_no_recomputation(sizes):
+    def program(model, recompute):
+        with torch.autocast("cpu"):
+            loss = wrap(model, sizes, recompute=recompute)(X.float()).float().square().sum()
+        loss.backward()
+        return gradients(model)
+
+    model = Model().float()
+    torch.testing.assert_close(*(run(program, sizes, model, how) for how in ("selective", False)), rtol=0, atol=0)
+
+
+def test_a_block_may_read_a_parameter_of_the_root():
+    class Reading(Block):
+        def forward(self, x):
+            return super().forward(x * self.root[0].scale)
+
+    model = Model(block=Reading)
+    model.scale = nn.Parameter(torch.rand(8).double())
+    for block in model.blocks:
+        block.root = [model]
+    expected = two_backwards(copy.deepcopy(model))
+    for sizes in (OWN, {"fsdp": 2}):
+        for how in (True, "selective"):
+            found = run(lambda m, sizes, how: two_backwards(wrap(m, sizes, recompute=how)), sizes, model, sizes, how)
+            torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.long
+def test_on_real_processes_it_saves_memory_and_sends_no_more():
+    found = mw.launch(measure, 2, "tp", False, 12, 512, 0)[0]
+    assert found[True][0] < found["selective"][0] <= 0.6 * found[False][0]
+    assert found["selective"][1] == found[False][1] < found[True][1]
