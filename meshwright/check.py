@@ -50,7 +50,10 @@ class Report:
     tolerance: float
     reference: str
     share: float | None = None
-    """The busiest rank's matrix products in forward, as a part of one device's. It is None if there are none."""
+    """The busiest rank's matrix products in forward, as a part of one device's. It is None if there are none.
+
+    Attention counts as if it had no mask, and experts as if all were chosen equally often. Recurrences do not count.
+    """
     unsplit: tuple[str, ...] = ()
     """For each mesh axis that leaves much of the work unsplit, a sentence that names the layer and the cause."""
 

@@ -38,14 +38,14 @@ def parameter_slots(module: nn.Module) -> list[tuple[nn.Module, str, Any]]:
     return [(m, *pair) for m in module.modules() for pair in m.named_parameters(recurse=False, remove_duplicate=False)]
 
 
-def report_experts(tokens: DistTensor, mesh: Mesh, multiplications: int) -> None:
+def report_experts(tokens: Layout, count: int, mesh: Mesh, multiplications: int) -> None:
     """Tell watchers of the experts' products. They count as if the router chose all experts equally often."""
-    own, rows = tokens.layout.mesh, tokens.layout.partitions(tokens.ndim)[0]
+    own, rows = tokens.mesh, dict(tokens.dims).get(0, WHOLE)
     if mesh != own or {*rows.axes} & {*expert_axes(mesh)}:
         rows = WHOLE
     others = [axis for axis in own.axes if axis not in rows.axes]
-    splits = (rows, len(tokens)), (Partition.chunks(others), own.count(others))
-    report_product(Product(2 * multiplications, own, splits, len(tokens)))
+    splits = (rows, count), (Partition.chunks(others), own.count(others))
+    report_product(Product(2 * multiplications, own, splits, count))
 
 
 def run_local_experts(module: Any, mesh: Mesh, token_mesh: Mesh, forward: Method, args: Args, kwargs: Kwargs) -> Any:
@@ -59,7 +59,8 @@ def run_local_experts(module: Any, mesh: Mesh, token_mesh: Mesh, forward: Method
     total = module.num_experts
     routed = dispatch_tokens(tokens, choices, total, mesh, expert_axes(mesh))
     slots, stacked, out = parameter_slots(module), set(stacked_parameters(module)), routed.tokens
-    report_experts(tokens, mesh, choices.numel() * sum(x.numel() for x in stacked if x.ndim > 2) // total)
+    each = sum(x.numel() for x in stacked if x.ndim > 2) // total
+    report_experts(tokens.layout, len(tokens), mesh, choices.numel() * each)
     try:
         for owner, name, x in slots:
             torch_compat.set_tensor(owner, name, routed.local(x) if x in stacked else routed._whole(x))

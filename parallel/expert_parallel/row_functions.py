@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meshwright.parallel.expert_parallel.experts import report_experts
 from meshwright.parallel.expert_parallel.lazy import (
     Function,
     LoopCall,
@@ -141,6 +142,7 @@ def product(call: LoopCall, rows: Rows, matrix: Weight, bias: Tensor | None = No
     dtype, other = (call.autocast if call.autocast and x.dtype != torch.float64 else x.dtype for x in (rows, matrix))
     if dtype != other:
         return NotImplemented
+    report_experts(call.tokens.given, call.tokens.count, call.schedule.mesh, rows.numel() * matrix.shape[1])
     node = Node(rows.node.selection, tuple(matrix.shape[1:]), dtype, matrix.expert)
     if not matrix.is_stacked:
         weights = [_shared(call, x, 2) for x in (matrix.transposed(), bias) if x is not None]

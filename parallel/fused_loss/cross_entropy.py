@@ -18,6 +18,7 @@ from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.tensor.convert import from_local
 from meshwright.tensor.dispatch.torch_function import autocasts
+from meshwright.tensor.dispatch.flops import Product, report_product
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_all_for
 from meshwright.tensor.rules.indexing import local_positions
@@ -43,6 +44,8 @@ def token_losses(
 
     rows, columns = (x.layout.partitions(2)[0] if isinstance(x, DistTensor) else WHOLE for x in (hidden, weight))
     columns = columns if {*columns.axes}.isdisjoint(rows.axes) else WHOLE
+    splits = (rows, len(hidden)), (columns, classes)
+    report_product(Product(2 * hidden.numel() * classes, mesh, splits, len(hidden)))
     by_row = Layout.of(mesh, [rows]), [(axis, "sum") for axis in columns.axes]
     by_class = Layout.of(mesh, [columns]), [(axis, "sum") for axis in rows.axes]
     wanted = [by_row, by_class, by_row, by_class][: len(tensors)]

@@ -247,3 +247,28 @@ def test_generating_from_a_padded_prompt(cache, on_device):
     model, options = build("Llama", tie_word_embeddings=False), {"max_new_tokens": 3, "cache_implementation": cache}
     batch = {"input_ids": batch_for("Llama", 2, 12)["input_ids"], "attention_mask": KEPT.sort().values.long()}
     assert_close(on_device(generated, model, {"tp": 2}, batch, options), model.generate(**batch, **options))
+
+
+def second_step_with(name, batch):
+    def program():
+        model = build("Llama")
+        model.config._attn_implementation = name
+        mw.parallelize(model.to(DEVICE), mw.Mesh({"cp": 2}))
+        for _ in range(2):
+            inputs = uploaded(batch)
+            with watch() as log:
+                (loss := model(**inputs).loss).backward()
+        return loss.item(), [wait for wait in log.waits if wait.in_library]
+
+    return mw.simulate(program, 2)[0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["flash_attention_2", "flex_attention"])
+def test_a_model_that_was_loaded_with_other_attention(on_device, name):
+    """Right padding changes nothing for the tokens before it."""
+    kept, ids = (torch.arange(11) < torch.tensor([[11], [8], [9]])).long(), batch_for("Llama")["input_ids"]
+    batch = {"input_ids": ids, "attention_mask": kept, "labels": ids.masked_fill(kept == 0, -100)}
+    loss, waits = on_device(second_step_with, name, batch)
+    assert loss == pytest.approx(build("Llama")(**batch).loss.item(), rel=1e-5)
+    assert not waits

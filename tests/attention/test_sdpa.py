@@ -137,3 +137,31 @@ def test_dropout_drops_weights_of_torchs_attention_alike_in_every_layout(options
         torch.testing.assert_close(mw.simulate(program, 2, notation)[1], found)
     torch.testing.assert_close(found, weights * (found != 0) / 0.75)
     assert 0.1 < (found[weights != 0] == 0).double().mean() < 0.4
+
+
+def test_a_sequence_that_one_rank_holds_sends_nothing():
+    """A vision tower that is split by whole images calls attention once for each."""
+    q = torch.randn(1, 4, 64, 8, dtype=torch.float64, requires_grad=True)
+
+    def program(q):
+        x = mw.distribute(q.detach(), mw.Layout(mw.Mesh({"fsdp": 2}), "_, _, fsdp[0, 64]")).requires_grad_()
+        with mw.trace() as trace:
+            out = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+            (out + mw.ring_attention(*[x.transpose(1, 2)] * 3, causal=True).transpose(1, 2)).backward(x.detach())
+        return out.full(), x.grad.full(), sum(event.bytes_received for event in trace.events if event.shape)
+
+    out = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    expected = out, *torch.autograd.grad(2 * out, q, q), 0
+    torch.testing.assert_close(mw.simulate(program, 2, q), [expected] * 2)
+
+
+def test_a_mask_that_is_split_by_queries_stays_so():
+    q, mask = torch.randn(2, 4, 13, 8), torch.randn(2, 1, 13, 13)
+
+    def program():
+        x, bias = (mw.distribute(x, mw.Layout(mw.Mesh({"cp": 2}), "_, _, zigzag(cp)")) for x in (q, mask))
+        with mw.trace() as trace:
+            out = F.scaled_dot_product_attention(x, x, x, bias)
+        return out.full(), sum(event.shape is not None for event in trace.events)
+
+    torch.testing.assert_close(mw.simulate(program, 2)[0], (F.scaled_dot_product_attention(q, q, q, mask), 0))

@@ -171,3 +171,11 @@ def count_warnings():
 @long
 def test_only_the_first_process_warns(four_processes):
     assert four_processes(count_warnings) == [1, 0, 0, 0]
+
+
+@long
+def test_a_fused_loss_counts_as_the_head_does():
+    def share(**options):
+        return mw.check(lambda: build("Llama"), batch_for("Llama"), mw.Mesh({"tp": 2}), **options).share
+
+    assert share(fused_loss=True, plan={"*.mlp.*": "_"}) == pytest.approx(share(plan={"*.mlp.*": "_"}), abs=0.01)

@@ -197,3 +197,14 @@ def test_the_trainer_on_packed_batches(name, tmp_path, four_processes):
     data = [{"input_ids": torch.randint(3, 37, (n,)).tolist()} for n in (5, 3, 7, 4, 6, 2, 8, 3)]
     found = four_processes(train_packed, name, data, tmp_path, {"fsdp": 2, "cp": 2})[0]
     assert found == pytest.approx(train_packed("sdpa", data, tmp_path), rel=1e-5)
+
+
+@long
+def test_sinks_are_dropped_for_a_kernel_without_them_as_transformers_drops_them(monkeypatch):
+    def without_sinks(q, k, v, cu_seqlens_q, cu_seqlens_k, window_size=(-1, -1), **options):
+        return varlen_kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, window_size, **options)
+
+    functions = kernel, without_sinks, None, flash_utils._pad_input, flash_utils._unpad_input
+    monkeypatch.setattr(flash_utils, "_lazy_imports", lambda *_, **__: functions)
+    expected = step(loaded("GptOss", HUB), batch("padded"))
+    assert_same_step(on_a_mesh(loaded("GptOss", HUB), {"cp": 2}, batch("padded")), expected)
