@@ -106,6 +106,15 @@ def test_any_mix_of_images_and_videos(kind, mix):
 
 
 @long
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen2_5_vl"])
+def test_flash_attention_takes_all_images_in_one_call(kind):
+    model, _ = build(kind)
+    expected = step(copy.deepcopy(model), batch := with_patches(model.config, MIXES["images and videos"]))
+    model.config.vision_config._attn_implementation = "flash_attention_2"
+    assert_same(mw.simulate(parallel_step, 4, model, {"fsdp": 2, "cp": 2}, batch, {})[0], expected)
+
+
+@long
 @pytest.mark.parametrize("kind", ["llava", "gemma3"])
 @pytest.mark.parametrize("places", [[(1, 2)], [(0, 0), (0, 6), (0, 11), (2, 3)], []])
 def test_rows_with_no_image_or_several(kind, places):
