@@ -99,7 +99,8 @@ def _around_outputs(module: nn.Module, layers: Sequence[Projection]) -> Iterator
         if is_narrow and down.parent == up.parent and down.hint != "colwise" and up.hint != "rowwise":
             latents[down] = up
     # A latent of the inner channels, such as a state-space layer's time step, is a sum over them.
-    rows += [x for x in rest if x.hint == "rowwise" or (x in latents and x.in_features == width != hidden)]
+    inner = [x for x in rest if x.in_features == width != hidden and x.out_features != width and x.hint != "colwise"]
+    rows += [x for x in rest if x.hint == "rowwise" or (x in inner and x not in latents.values())]
     if columns := [x for x in rest if x not in rows and x not in latents]:
         yield Sublayer(columns, rows, module, [x for x in latents if x not in rows])
 
