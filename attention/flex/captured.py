@@ -52,7 +52,7 @@ def with_local_tensors(mod: Mod, score: torch.dtype | None, device: torch.device
 @lru_cache(maxsize=256)
 def _function(source: str, names: tuple[tuple[str, Any], ...]) -> Mod:
     """Equal traces share one function, or torch would compile again at every call."""
-    scope = {"__name__": "traced_mod", **dict(names)}
+    scope = dict(names)
     exec(source, scope)
     return scope["forward"]
 

@@ -71,6 +71,9 @@ def local_call(
     Compiled kernels skip the blocks that a mask does not list, and eager ones know only its `mask_mod`. `reads_blocks`
     says which of those the caller has asked for, and `keeps_blocks` that an eager kernel must act as a compiled one.
     """
+    # torch's function always uses its compiler, which in 2.11 needs the care for threads that this module takes.
+    import meshwright.base.dynamo_compat  # noqa: F401
+
     _check(query, key, value, mask, grouped)
     q, k, v = (x.expand(len(query), -1, -1, -1).transpose(1, 2) for x in (query, key, value))
     argument_checks.check_shapes(q, k, v, None)

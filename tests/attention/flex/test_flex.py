@@ -84,7 +84,7 @@ def on_a_mesh(sizes, notation, tensors, documents, trains=True, function=attend)
     ("sizes", "notation", "shape", "gathers_keys"),
     [
         ({"cp": 2}, "_, _, zigzag(cp)", {"heads": 3, "kv_heads": 1, "length": 12}, True),
-        ({"dp": 2, "cp": 2}, "dp, _, zigzag(cp)", {"batch": 4}, False),
+        pytest.param({"dp": 2, "cp": 2}, "dp, _, zigzag(cp)", {"batch": 4}, False, marks=long),
         pytest.param({"dp": 2, "tp": 2}, "dp, tp", {}, False, marks=long),
         pytest.param({"tp": 3}, "_, tp", {}, False, marks=long),
         pytest.param({"dp": 4}, "dp", {}, False, marks=long),
@@ -199,7 +199,7 @@ def test_bad_calls_raise_on_every_rank():
     mw.simulate(program, 3)
 
 
-@pytest.mark.slow
+@long
 def test_plain_tensors_are_left_to_torch():
     assert list(inspect.signature(flex_attention).parameters)[:4] == ["query", "key", "value", "score_mod"]
     tensors, documents = problem()

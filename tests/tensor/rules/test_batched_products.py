@@ -90,6 +90,7 @@ def test_queries_stay_beside_other_keys(function, keys):
     assert not gathered
 
 
+@pytest.mark.long
 def test_compiled():
     tensors, weights, expected = problem(by_matmul, 7, 7)
 
