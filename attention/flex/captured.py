@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -60,7 +60,7 @@ def _function(source: str, names: tuple[tuple[str, Any], ...]) -> Mod:
 class _Proxy(fx.Proxy):
     @property
     def device(self) -> torch.device:
-        return self.tracer.device
+        return cast(_Tracer, self.tracer).device
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):

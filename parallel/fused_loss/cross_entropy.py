@@ -17,8 +17,8 @@ from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.tensor.convert import from_local
-from meshwright.tensor.dispatch.torch_function import autocasts
 from meshwright.tensor.dispatch.flops import Product, report_product
+from meshwright.tensor.dispatch.torch_function import autocasts
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard_all_for
 from meshwright.tensor.rules.indexing import local_positions
