@@ -17,6 +17,7 @@ from meshwright.comm.hardware import Profile
 from meshwright.example_step import call_model, loss_of
 from meshwright.integrations.transformers.adapter import TransformersAdapter
 from meshwright.parallel.blocks import repeated_blocks
+from meshwright.parallel.expert_parallel.forms import experts_in
 from meshwright.parallel.containers import tensor_paths
 from meshwright.placement.cost_model import KernelWork, kernel_seconds, transfer_seconds
 from meshwright.placement.mesh import Mesh
@@ -69,7 +70,8 @@ def totals_of(workload: Workload, rows: int, tokens: int) -> ModelTotals:
         return sum(map(Tensor.numel, {x: None for module in modules for x in module.parameters()}))
 
     source, blocks = workload.model, list(repeated_blocks(workload.model))
-    experts: list[Any] = [module for module in source.modules() if TransformersAdapter().is_fused_experts(module)]
+    fused: list[Any] = [module for module in source.modules() if TransformersAdapter().is_fused_experts(module)]
+    others = list(experts_in(source, TransformersAdapter()))
     count = max(elements(source), 1)
     with workload.wrapped(Mesh({"dp": 1}), False) as (model, backend):
         stored = max((x.itemsize for x in model.parameters()), default=4)
@@ -83,11 +85,11 @@ def totals_of(workload: Workload, rows: int, tokens: int) -> ModelTotals:
             loss.backward()
     return ModelTotals(
         count,
-        elements(*experts),
+        elements(*fused) + sum(x.numel() for experts in others for x, _ in experts.parameters()),
         max(map(elements, blocks), default=0),
         count - elements(*blocks),
         max(len(blocks), 1),
-        max((module.num_experts for module in experts), default=1),
+        max([1, *(module.num_experts for module in fused), *(experts.count for experts in others)]),
         stored,
         used,
         backend.computing / rows,

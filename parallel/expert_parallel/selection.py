@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -113,7 +113,7 @@ class Tokens:
         self.given = reshaped(Layout.of(mesh, partitions), shape, (self.count,)) or Layout.of(mesh)
         self.layout = on_one_rank_each(self.given)
         self._partition = self.layout.partitions(1)[0]
-        self._shards = np.array([mesh.index(self._partition.axes, rank) for rank in mesh.ranks])
+        self._shards = _shard_of_each_rank(self._partition.axes, mesh)
         self._selections: dict[int, Selection] = {}
         self._locals: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
 
@@ -146,10 +146,8 @@ class Tokens:
             return None
         before, after = prod(shape[:start]), prod(shape[start:]) // self.count
         apart = Layout.of(self.mesh).with_partition(1, self._partition)
-        if (layout := reshaped(apart, (before, self.count, after), shape)) is None:
-            return None
         own = indices(self._partition.span(self.count, self.mesh, communicator().rank), mask.device)
-        local = reshard(mask.detach(), layout, CHOICES).to_local().reshape(before, len(own), after)
+        local = reshard(mask.detach().reshape(before, self.count, after), apart, CHOICES).to_local()
         outer, tokens, inner = local.nonzero(as_tuple=True)
         flat = (outer * self.count + own[tokens]) * after + inner
         # The hash shows two masks to be equal, as in `out[chosen == i] += expert(x[chosen == i])`.
@@ -185,6 +183,11 @@ class Tokens:
         starts = range(split[0] + 1)
         exact = (start for start in starts if self.count in list(accumulate(shape[start:], mul))[split[-1] - start :])
         return next(exact, split[0] if shape[split[0]] % self.count == 0 else None)
+
+
+@lru_cache(maxsize=64)
+def _shard_of_each_rank(axes: tuple[str, ...], mesh: Mesh) -> Numbers:
+    return np.array([mesh.index(axes, rank) for rank in mesh.ranks])
 
 
 def _split_axes(mesh: Mesh) -> tuple[str, ...]:

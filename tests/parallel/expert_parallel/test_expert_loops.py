@@ -111,6 +111,11 @@ def test_recomputed_experts_on_a_mesh_of_their_own(form):
     compare(model_of(form, loops.by_one_hot)[:1], {"fsdp": 2, "tp": 2}, expert_mesh=expert_mesh, recompute=True)
 
 
+def test_tp_may_divide_the_tokens_inside_a_sequence():
+    with mw.strict():
+        compare(model_of(Listed, loops.by_where)[:1], {"ep": 2, "tp": 2}, inputs(2, 4))
+
+
 def test_dropout_in_the_experts_is_the_same_on_every_mesh():
     model = model_of(Listed, loops.by_where, partial(loops.Gated, 0.5))[:1]
     one, two = (mw.simulate(on_mesh, n, model, {"ep": n}, inputs(), {"recompute": n > 1})[0] for n in (1, 2))

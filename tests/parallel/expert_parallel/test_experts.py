@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from tests.layouts import on
-from tests.parallel.families import batch_for, build, compare
+from tests.parallel.families import assert_same_step, batch_for, build, compare, step
 
 
 def mixture(tokens, choices, weights, matrices, mesh):
@@ -114,7 +114,33 @@ def test_the_load_balancing_loss_and_transformers_default_experts():
     compare(model.float(), {"ep": 2}, batch_for("Qwen3-MoE"))
 
 
-def test_a_module_that_only_looks_like_fused_experts_is_left_as_it_is():
+@pytest.mark.parametrize("axis", ["ep", "cp"])
+def test_the_load_balancing_loss_of_a_padded_batch_gathers_no_choices(axis):
+    def program(model):
+        mw.parallelize(model, mw.Mesh({axis: 2}))
+        with mw.trace() as trace:
+            found = step(model, batch)
+        assert not [x for x in trace.events if "scatter_add" in x.operator and x.src.split_axes]
+        return found
+
+    model, batch = build("Qwen3-MoE", output_router_logits=True, router_aux_loss_coef=1.0), batch_for("Qwen3-MoE")
+    batch["attention_mask"] = (torch.arange(11) < torch.tensor([[11], [7], [9]])).long()
+    assert_same_step(mw.simulate(program, 2, model)[0], step(model, batch))
+
+
+def test_choices_are_counted_where_they_are():
+    def program():
+        split = mw.distribute(choices, on({"ep": 4}, "ep"))
+        with mw.strict(), pytest.raises(RuntimeError, match="negative"):
+            (split - 1).bincount()
+        with mw.strict():
+            return [split.bincount(minlength=least).tolist() for least in (0, 6)]
+
+    choices = torch.tensor([3, 0, 3, 1, 3])
+    assert mw.simulate(program, 4) == [[[1, 1, 0, 3], [1, 1, 0, 3, 0, 0]]] * 4
+
+
+def test_a_module_that_only_looks_like_fused_experts_keeps_its_meaning():
     class Alike(torch.nn.Module):
         def __init__(self):
             super().__init__()
