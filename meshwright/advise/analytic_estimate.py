@@ -17,8 +17,8 @@ from meshwright.comm.hardware import Profile
 from meshwright.example_step import call_model, loss_of
 from meshwright.integrations.transformers.adapter import TransformersAdapter
 from meshwright.parallel.blocks import repeated_blocks
-from meshwright.parallel.expert_parallel.forms import experts_in
 from meshwright.parallel.containers import tensor_paths
+from meshwright.parallel.expert_parallel.forms import experts_in
 from meshwright.placement.cost_model import KernelWork, kernel_seconds, transfer_seconds
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology

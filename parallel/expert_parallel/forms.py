@@ -6,7 +6,7 @@ wrong guess here costs messages and nothing else, since operators give the one-d
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -20,6 +20,7 @@ from meshwright.placement.partition import Partition, partition_of_sizes
 from meshwright.placement.region import length
 
 _COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts?")
+_NEED_TENSORS = "apply", "checkpoint", "dispatch_tokens", "local_map", "reshard", "to_local"
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +49,11 @@ def experts_in(module: nn.Module, adapter: ModelAdapter, name: str = "") -> Iter
     if stacked := _stacked(module, words):
         yield stacked
     children = dict(module.named_children())
-    has_router = any("router" in key or key in ("gate", "gating") for key in children)
+    routers = [child for key, child in children.items() if "router" in key or key in ("gate", "gating")]
+    scores = {size for router in routers for x in router.parameters() for size in x.shape}
     for key, child in children.items():
         named = "expert" in f"{key} {type(child).__name__}".lower() or "moe" in type(child).__name__.lower()
-        if (named or has_router) and "shared" not in key.lower() and (listed := _listed(child, must_match=not named)):
+        if (named or scores) and "shared" not in key.lower() and (listed := _listed(child, None if named else scores)):
             yield listed
         else:
             yield from experts_in(child, adapter, key)
@@ -70,9 +72,7 @@ def expert_loops(model: nn.Module, adapter: ModelAdapter) -> dict[nn.Module, lis
         own = {x for x, _ in experts.parameters()}
         while name and all(x in own or not x.ndim for x in modules[name].parameters()):
             name = name.rpartition(".")[0]
-        # Code that routes its tokens itself works on each rank's own, and must not be looked into.
-        kinds: set[type] = {type(part) for part in modules[name].modules()}
-        if not any("dispatch_tokens" in _names_in(kind) for kind in kinds):
+        if _can_be_put_off(modules[name], experts):
             found.setdefault(modules[name], []).append(experts)
     return found
 
@@ -107,35 +107,38 @@ def held_experts(count: int, mesh: Mesh) -> list[range]:
     return held
 
 
-def _listed(module: nn.Module, *, must_match: bool) -> Experts | None:
+def _listed(module: nn.Module, scores: Collection[int] | None) -> Experts | None:
+    """Return a list's experts. If only a router speaks for that, they are alike, and as many as one of `scores`."""
     if not isinstance(module, nn.ModuleList | nn.ModuleDict):
         return None
     members = tuple(child for child in module.children() if next(child.parameters(), None) is not None)
     parameters = [x for member in members for x in member.parameters()]
     if len(members) < 2 or len(set(parameters)) < len(parameters) or max(x.ndim for x in parameters) != 2:
         return None
-    if must_match and len({tuple(x.shape for x in member.parameters()) for member in members}) > 1:
+    shapes = {tuple(x.shape for x in member.parameters()) for member in members}
+    if scores is not None and (len(shapes) > 1 or len(members) not in scores):
         return None
-    kinds = {type(part) for member in members for part in member.modules()}
-    return Experts(module, len(members), members) if all(map(_works_on_rows, kinds)) else None
+    # Attention marks a list of layers.
+    names = {type(part).__name__.lower() for part in module.modules()}
+    return None if any("attention" in x or "attn" in x for x in names) else Experts(module, len(members), members)
+
+
+def _can_be_put_off(loop: nn.Module, experts: Experts) -> bool:
+    """Return whether no code of a loop or its experts shows that it needs real tensors, at the time of its call.
+
+    A router's may call an autograd function, since it runs before anything has been put off.
+    """
+    around = [part for part in loop.modules() if experts.module in part.modules()]
+    kinds: set[type] = {type(part) for part in (*around, *(x for member in experts.members for x in member.modules()))}
+    return all(_names_in(kind).isdisjoint(_NEED_TENSORS) for kind in kinds)
 
 
 @lru_cache(maxsize=1024)
 def _names_in(kind: type) -> frozenset[str]:
     """Return the attributes and global names that a module's methods use."""
-    bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
-    methods = [
-        inspect.unwrap(x)
-        for base in bases
-        for name, x in vars(base).items()
-        if name != "__init__" and inspect.isfunction(x)
-    ]
+    members = [x for base in kind.__mro__ if not base.__module__.startswith("torch.") for x in vars(base).values()]
+    methods = [inspect.unwrap(x) for x in members if inspect.isfunction(x) and x.__name__ != "__init__"]
     return frozenset(name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names)
-
-
-def _works_on_rows(kind: type) -> bool:
-    """Rule out attention, which marks a list of layers, and autograd functions, which must run when they are called."""
-    return not re.search("attention|attn", kind.__name__.lower()) and "apply" not in _names_in(kind)
 
 
 def _stacked(module: nn.Module, words: str) -> Experts | None:

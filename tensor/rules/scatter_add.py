@@ -46,7 +46,13 @@ def _into_vector(op: Operator, x: Tensor, dim: int, index: Tensor, source: Tenso
     """Each rank adds up its own sources, if the vector is shorter to reduce than they are to gather."""
     split = next((part for part in (index, source) if isinstance(part, DistTensor) and splits(part)), None)
     fits = dim in (0, -1) and index.ndim == 1 and index.shape == source.shape and x.dtype == source.dtype != torch.bool
-    if split is None or split._spec.own_batches or not fits or not 0 < len(x) <= 2 * len(index) or communicator().rank not in split.layout.mesh:
+    if (
+        split is None
+        or split._spec.own_batches
+        or not fits
+        or not 0 < len(x) <= 2 * len(index)
+        or communicator().rank not in split.layout.mesh
+    ):
         return NotImplemented
     totals = _totals(len(x), index, source, split.layout)
     return x + totals if op is aten.scatter_add.default else x.add_(totals)

@@ -168,19 +168,26 @@ def test_an_autograd_function_never_misses_the_gradient_of_work_that_was_put_off
         compare(model, {"fsdp": 2}, inputs(2, 1), plan={"*.experts.*": "_"})
 
 
-def test_lists_that_are_no_experts_are_left_whole():
-    model = nn.ModuleDict({name: nn.ModuleList(nn.Linear(2, 2) for _ in "ab") for name in ("layers", "shared_experts")})
-    with pytest.warns(UserWarning, match="no experts"):
-        mw.simulate(lambda model: mw.parallelize(model, mw.Mesh({"ep": 2})), 2, Holder(model))
-
-
-class Holder(nn.Module):
-    def __init__(self, parts):
-        super().__init__()
-        self.parts = parts
-
+class ScalesItsGradient(Listed):
     def forward(self, x):
-        return x
+        return Doubled.apply(super().forward(x))
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+def test_a_loop_that_shows_such_a_function_runs_as_it_is_written():
+    with pytest.warns(UserWarning, match="no experts"):
+        compare(model_of(ScalesItsGradient, loops.by_where)[:1], {"ep": 2}, inputs(2, 1))
+
+
+def test_a_list_is_taken_for_experts_by_its_name_or_its_routers_size():
+    def program(model):
+        mw.parallelize(model, mw.Mesh({"ep": 2}))
+        return [name for name in sizes if not len(getattr(model, name)[-1].weight.to_local())]
+
+    model, sizes = loops.Mixture(None), {"layers": 3, "shared_experts": 5, "mlps": 5, "experts": 2}
+    for name, size in sizes.items():
+        model.add_module(name, nn.ModuleList(nn.Linear(2, 2) for _ in range(size)))
+    assert mw.simulate(program, 2, model)[0] == ["mlps", "experts"]
 
 
 def on_real_processes():
