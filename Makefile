@@ -5,7 +5,7 @@ PIN := $(if $(TORCH),'torch==$(TORCH).*')
 VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 BIN := $(VENV)/bin
 
-.PHONY: demo setup test test-slow test-long test-gpu lint bench
+.PHONY: demo setup test test-slow test-long test-torchao test-gpu lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/meshwright demo $(ARGS)
@@ -17,6 +17,11 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+# transformers imports torchao wherever it is installed, and both then print warnings. So only this target sees it.
+test-torchao: setup
+	$(BIN)/pip install --upgrade --no-deps --target $(VENV)/torchao 'torchao>=0.18'
+	PYTHONPATH=$(VENV)/torchao $(BIN)/pytest --hypothesis-profile=long tests/integrations/optimizers -k 'quantized or 8bit' $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -n 2 --dist worksteal --hypothesis-profile=long $(ARGS)
@@ -45,6 +50,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.compile
 	$(BIN)/python -m benchmarks.advice
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.memory_optimizers
 	$(BIN)/python -m benchmarks.scaling
 
 $(BIN)/pip:

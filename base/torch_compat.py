@@ -1,5 +1,6 @@
 """Holds every use of a private name of torch, each with the reason why no public name serves."""
 
+import sys
 import traceback
 import weakref
 from collections import OrderedDict
@@ -151,6 +152,17 @@ def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Add a class to the two lists of types on which optimizers and gradient clipping use foreach operators."""
     _optimizer._foreach_supported_types.append(cls)
     _foreach_utils._foreach_supported_types.append(cls)
+
+
+# Muon has no public function for its step, nor for the two parts of it that are more than elementwise arithmetic.
+_muon: Any = sys.modules[torch.optim.Muon.step.__module__]
+orthogonalised = _muon._zeropower_via_newtonschulz
+muon_lr = _muon._adjust_lr
+
+
+def replace_muon(replacement: Callable[..., None]) -> None:
+    """Have Muon update each parameter group by `replacement`, which gets torch's own function as its first argument."""
+    _muon.muon = partial(replacement, _muon.muon)
 
 
 def keep_from_compiler(member: object, *, recursive: bool = True) -> None:
@@ -392,6 +404,11 @@ registries_of = attrgetter("_parameters", "_modules")
 def get_parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
     """Return what a module has in a parameter's place. `getattr` would first have to fail and call `__getattr__`."""
     return module._parameters.get(name)
+
+
+def steps_in_backward(tensor: torch.Tensor) -> bool:
+    """Return whether `_apply_optimizer_in_backward` was given a parameter. Only this attribute says so."""
+    return hasattr(tensor, "_in_backward_optimizers")
 
 
 def take_gradient_hooks(tensor: torch.Tensor) -> Callable[[torch.Tensor], None]:

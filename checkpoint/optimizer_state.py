@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -27,6 +27,26 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 """torch's optimizers keep these as plain 0-d tensors. For a 0-d parameter, only the name tells them from moments."""
 
 
+class OptimizerAdapter(Protocol):
+    """Knows the state of some optimizers, where that is more than tensors like their parameters."""
+
+    def serves(self, optimizer: Optimizer) -> bool: ...
+
+    def storable(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return one parameter's state as values that a checkpoint can hold."""
+
+    def lay_out(self, optimizer: Optimizer) -> None:
+        """Fit the state, which may come from another mesh, to the parameters' layouts. All ranks call it."""
+
+
+optimizer_adapters: list[OptimizerAdapter] = []
+"""Integrations add theirs here."""
+
+
+def _adapters(optimizer: Optimizer) -> list[OptimizerAdapter]:
+    return [adapter for adapter in optimizer_adapters if adapter.serves(optimizer)]
+
+
 def as_list(given: Optimizers) -> list[Optimizer]:
     found = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
     if not all(isinstance(optimizer, Optimizer) for optimizer in found):
@@ -45,6 +65,8 @@ def named_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
         for group in packed["param_groups"]
     ]
     state = {name: packed["state"][number] for number, name in names.items() if number in packed["state"]}
+    for adapter in _adapters(optimizer):
+        state = {name: adapter.storable(value) for name, value in state.items()}
     other = {key: value for key, value in packed["state"].items() if key not in names}
     return {"class": type(optimizer).__name__, "groups": groups, "state": state, "other": other}
 
@@ -55,6 +77,8 @@ def shard_plain_state(optimizer: Optimizer) -> None:
         if isinstance(parameter, DistTensor) and parameter.ndim:
             whole = {key: x for key, x in state.items() if type(x) is Tensor and x.shape == parameter.shape}
             state.update({key: distribute(x, parameter.layout) for key, x in whole.items()})
+    for adapter in _adapters(optimizer):
+        adapter.lay_out(optimizer)
 
 
 def saved_fields(encoded: Any) -> dict[str, Any]:
@@ -122,22 +146,31 @@ def prepare(
 
     def install() -> None:
         numbered = dict(parameters.values())
-        offered = {key: _without_arrays(value) if key in numbered else value for key, value in state.items()}
+        offered = {key: _offered(value) if key in numbered else value for key, value in state.items()}
         optimizer.load_state_dict({"state": offered, "param_groups": groups})
         for number, parameter in numbered.items():
             if number in state and parameter in optimizer.state:
                 optimizer.state[parameter] = _as_saved(optimizer.state[parameter], state[number])
+        for adapter in _adapters(optimizer):
+            adapter.lay_out(optimizer)
 
     return install
 
 
-def _without_arrays(value: Any) -> Any:
-    """Replace numpy arrays by None, since torch's `load_state_dict` fails on them. `_as_saved` puts them back."""
+def _offered(value: Any) -> Any:
+    """Replace by None what torch's `load_state_dict` must not see. `_as_saved` puts it back.
+
+    It fails on numpy arrays, and would cast all quantized state to floats at once.
+    """
     if isinstance(value, dict):
-        return {key: _without_arrays(item) for key, item in value.items()}
+        return {key: _offered(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_without_arrays, value))
-    return None if isinstance(value, np.ndarray) else value
+        return type(value)(map(_offered, value))
+    return None if _is_held_back(value) else value
+
+
+def _is_held_back(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.dtype == torch.uint8)
 
 
 def _as_saved(found: Any, saved: Any) -> Any:
@@ -148,7 +181,7 @@ def _as_saved(found: Any, saved: Any) -> Any:
         found.update({key: _as_saved(found[key], saved[key]) for key in found if key in saved and key != "step"})
     elif type(found) in (list, tuple) and type(found) is type(saved) and len(found) == len(saved):
         return type(found)(map(_as_saved, found, saved))
-    return saved if isinstance(saved, str | set | np.ndarray) else found
+    return saved if isinstance(saved, str | set) or _is_held_back(saved) else found
 
 
 def _parameters(model: nn.Module, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, tuple[int, Tensor]]:

@@ -18,6 +18,7 @@ from meshwright.comm.launch import launch
 from meshwright.comm.simulate import simulate
 from meshwright.comm.world import counters, rank, set_topology, world_size
 from meshwright.integrations.diffusers.format import DiffusersFormat as _DiffusersFormat
+from meshwright.integrations.optimizers.step_hook import adapt_optimizers as _adapt_optimizers
 from meshwright.integrations.peft.format import PeftFormat as _PeftFormat
 from meshwright.integrations.stock_trainers import refuse_stock_trainers as _refuse_stock_trainers
 from meshwright.integrations.transformers.format import TransformersFormat as _TransformersFormat
@@ -108,6 +109,7 @@ for _format in (_TransformersFormat, _DiffusersFormat, _PeftFormat):
     _register_format(_format)
 _register_weights_reader(_HuggingFaceWeights)
 _caller_checks.append(_refuse_stock_trainers)
+_adapt_optimizers()
 _install_import_hook()
 
 for _name in __all__:

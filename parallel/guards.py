@@ -41,9 +41,15 @@ def check_caller(model: nn.Module, mesh: Mesh) -> None:
 
 
 def check_parts(model: nn.Module) -> None:
-    """Raise if a model that is about to be wrapped is or has a DistributedDataParallel."""
+    """Raise if a model that is about to be wrapped is or has a DistributedDataParallel, or steps in backward."""
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise UnsupportedError(f"A model inside DistributedDataParallel cannot be put on a mesh. {_REMEDY}")
+    for name, x in model.named_parameters():
+        # Its hook is on the parameter's autograd node, which the shard does not get, so it would never step.
+        if torch_compat.steps_in_backward(x) and not isinstance(x, DistTensor):
+            raise UnsupportedError(
+                f'"{name}" has an optimizer from _apply_optimizer_in_backward. Call that after wrapping the model.'
+            )
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from meshwright.tensor.rules import (  # noqa: F401
     joins,
     linear,
     losses,
+    muon,
     normalisation,
     optimizer_math,
     picked_rows,

@@ -10,6 +10,7 @@ from meshwright.base.torch_compat import Operator, arguments
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.placement.mesh import Mesh
+from meshwright.placement.partition import WHOLE
 from meshwright.reshard.executor import execute
 from meshwright.reshard.planner.search import plan_for
 from meshwright.tensor.debug import ImplicitTag
@@ -47,11 +48,11 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # Each write to a copied view must reach its base before the next view of that base is read.
     if len(lists[0]) > 1 and op.overloadpacket.__name__.startswith("_foreach_") and _writes_to_copies(op, lists[0]):
         return _one_at_a_time(op, args, kwargs)
-    if not all(_same_layout(*row) for row in zip(*lists, strict=True)):
-        return _realigned(op, args, kwargs, lists)
+    fused = op.name().startswith("aten::_fused")
+    if not all(_aligned(*row, broadcasts=not fused) for row in zip(*lists, strict=True)):
+        return _realigned(op, args, kwargs, lists, broadcasts=not fused)
 
     # Fused kernels walk raw memory, but the shards of tensors with equal global strides need not have equal ones.
-    fused = op.name().startswith("aten::_fused")
     copies: dict[int, torch.Tensor] = {}
 
     def local(value: Any) -> Any:
@@ -99,20 +100,23 @@ def _one_at_a_time(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
         op(*(arg[i : i + 1] if cut else arg for arg, cut in zip(args, per_entry, strict=True)), **kwargs)
 
 
-def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]]) -> Any:
+def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]], *, broadcasts: bool) -> Any:
     """Run on copies that are laid out like the first list. Gradients that are still Partial need this, for example."""
     for first, *others in zip(*lists, strict=True):
         meshes = {x.layout.mesh for x in (first, *others) if isinstance(x, DistTensor)}
-        fit = all(other.shape == first.shape or _is_scalar(other) for other in others)
-        if meshes and not (isinstance(first, DistTensor) and fit and len(meshes) == 1):
+        if meshes and not (isinstance(first, DistTensor) and len(meshes) == 1):
+            return NotImplemented
+        if meshes and not all(_is_scalar(x) or _layout_beside(first, x, broadcasts) for x in others):
             return NotImplemented
 
     # A tensor that is listed twice has one copy, which gets both updates.
     copies: dict[tuple[int, Layout | None], torch.Tensor] = {}
-    layouts = [first.layout.with_partials() if isinstance(first, DistTensor) else None for first in lists[0]]
 
     def aligned(tensors: list[Any]) -> list[Any]:
-        keys = [(id(x), layout) for x, layout in zip(tensors, layouts, strict=True)]
+        keys = [
+            (id(x), _layout_beside(first, x, broadcasts) if isinstance(first, DistTensor) else None)
+            for x, first in zip(tensors, lists[0], strict=True)
+        ]
         for x, key in zip(tensors, keys, strict=True):
             if key not in copies:
                 copies[key] = x if key[1] is None or _is_scalar(x) else reshard_for(op, x, key[1])
@@ -128,15 +132,29 @@ def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists:
     return result
 
 
-def _same_layout(first: torch.Tensor, *others: torch.Tensor) -> bool:
+def _aligned(first: torch.Tensor, *others: torch.Tensor, broadcasts: bool) -> bool:
     if not isinstance(first, DistTensor):
         return not any(isinstance(other, DistTensor) for other in others)
     shape, layout = first._spec.shape, first._spec.layout
     return not layout.partials and all(
         (isinstance(other, DistTensor) and (other._spec.shape, other._spec.layout) == (shape, layout))
         or _is_scalar(other)
+        or (isinstance(other, DistTensor) and other._spec.layout == _layout_beside(first, other, broadcasts))
         for other in others
     )
+
+
+def _layout_beside(first: DistTensor, other: torch.Tensor, broadcasts: bool) -> Layout | None:
+    """Return the layout in which the shards of `other` fit those of `first`, or None if its shape does not."""
+    layout, added = first.layout.with_partials(), first.ndim - other.ndim
+    if other.shape == first.shape:
+        return layout
+    if not broadcasts or added < 0 or not other.ndim:
+        return None
+    dims = list(zip(other.shape, first.shape[added:], layout.partitions(first.ndim)[added:], strict=True))
+    if any(size not in (1, wanted) for size, wanted, _ in dims):
+        return None
+    return Layout.of(layout.mesh, [partition if size == wanted else WHOLE for size, wanted, partition in dims])
 
 
 def _is_scalar(x: torch.Tensor) -> bool:

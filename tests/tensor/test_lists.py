@@ -51,3 +51,14 @@ def calls(program, length):
 def test_five_times_the_tensors_take_five_times_the_calls(name):
     calls(PROGRAMS[name], 12)  # This makes the plans, whose number does not grow.
     assert calls(PROGRAMS[name], 120) < 6.5 * calls(PROGRAMS[name], 24)
+
+
+@pytest.mark.parametrize("second", ["x", "_, x", "_ | sum(x)"])
+@pytest.mark.parametrize("shape", [(3, 1), (1, 5), (1, 1)])
+def test_foreach_broadcasts_on_shards(shape, second):
+    def program():
+        x, y = mw.distribute(numbered((2, 3, 5)), on({"x": 4}, "_, x")), numbered(shape) + 1
+        torch._foreach_div_([x, x], [mw.distribute(y, on({"x": 4}, second)), y])
+        return x.full()
+
+    torch.testing.assert_close(mw.simulate(program, 4), [numbered((2, 3, 5)) / (numbered(shape) + 1) ** 2] * 4)

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import meshwright as mw
+from meshwright.base.torch_compat import orthogonalised
 from tests.layouts import on
 
 
@@ -23,19 +24,18 @@ def errors(program, notation, dtype=torch.bfloat16, exact=None):
 
 @pytest.mark.parametrize("notation", ["x", "_, x"])
 @pytest.mark.parametrize("shape", [(64, 128), (128, 64)])
-def test_muon(shape, notation):
+def test_newton_schulz_operator_by_operator(shape, notation):
+    """Other libraries' Muons run this way."""
+
     def update(place):
-        weight = torch.nn.Parameter(place(torch.zeros(shape)))
-        weight.grad = place(torch.randn(shape))
-        torch.optim.Muon([weight], lr=1, adjust_lr_fn="match_rms_adamw").step()
-        return weight
+        return orthogonalised(place(torch.randn(shape)), (3.4445, -4.775, 2.0315), 5, 1e-7)
 
     torch.manual_seed(0)
     x = torch.randn(shape).double()
     x = x / x.norm()
     for _ in range(5):
         x = 3.4445 * x + (-4.775 * (gram := x @ x.T) + 2.0315 * gram @ gram) @ x
-    sharded, alone = errors(update, notation, torch.float32, -0.2 * 128**0.5 * x)
+    sharded, alone = errors(update, notation, torch.float32, x)
     assert sharded < 1.2 * alone < 0.03
 
 
