@@ -100,7 +100,9 @@ def _one_at_a_time(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
         op(*(arg[i : i + 1] if cut else arg for arg, cut in zip(args, per_entry, strict=True)), **kwargs)
 
 
-def _realigned(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]], *, broadcasts: bool) -> Any:
+def _realigned(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], lists: list[list[Any]], *, broadcasts: bool
+) -> Any:
     """Run on copies that are laid out like the first list. Gradients that are still Partial need this, for example."""
     for first, *others in zip(*lists, strict=True):
         meshes = {x.layout.mesh for x in (first, *others) if isinstance(x, DistTensor)}

@@ -1,7 +1,7 @@
 """Runs torch's Muon so that each matrix is orthogonalised whole, by one rank, while other ranks take other matrices.
 
-Operator by operator, each of the Newton-Schulz iteration's fifteen products would communicate, and would round otherwise
-than on one device. Here a batch of matrices takes one round of messages to its owners, and one back.
+Operator by operator, each of the Newton-Schulz iteration's fifteen products would communicate, and round otherwise than
+on one device. Here a batch of matrices takes one round of messages to its owners, and one back.
 """
 
 import heapq
@@ -78,7 +78,7 @@ def _update(owners: list[Layout], options: dict[str, Any], *lists: list[Any]) ->
     momentum, nesterov = options["momentum"], options["nesterov"]
     layouts = [x.layout.with_partials() for x in params]
     spread = list(map(_without_replicas, layouts))
-    updates = []
+    updates: list[Any] = []
     for grad, buffer, layout in zip(grads, buffers, spread, strict=True):
         buffer.lerp_(grad, 1 - momentum)
         updates.append(reshard_for(_TAG, (grad.lerp(buffer, momentum) if nesterov else buffer), layout).bfloat16())

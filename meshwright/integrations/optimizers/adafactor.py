@@ -33,8 +33,8 @@ class AdafactorAdapter:
 
     def lay_out(self, optimizer: Optimizer) -> None:
         for parameter, state in optimizer.state.items():
-            for key, dim in _AVERAGED_DIMS.items() if isinstance(parameter, DistTensor) else ():
-                if isinstance(x := state.get(key), Tensor):
+            for key, dim in _AVERAGED_DIMS.items():
+                if isinstance(parameter, DistTensor) and isinstance(x := state.get(key), Tensor):
                     spec = _averaged(parameter, dim, keepdim=x.ndim == parameter.ndim)
                     if not isinstance(x, DistTensor) or x.layout != spec.layout:
                         state[key] = wrap(local_of(reshard(x, spec.layout)), spec)

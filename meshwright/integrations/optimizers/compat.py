@@ -35,20 +35,20 @@ def _example(kind: Any, signed: bool, dtype: torch.dtype, device: torch.device) 
     return kind._subclass_zeros(torch.empty(2, dtype=dtype, device=device), signed, 2)
 
 
-def quantized(optimizer: Optimizer, signed: bool, dtype: torch.dtype, codes: Tensor, scales: Tensor) -> Any:
+def quantized(optimizer: Any, signed: bool, dtype: torch.dtype, codes: Tensor, scales: Tensor) -> Any:
     """Return the library's moment around these bytes, and one scale for each block of them. Nothing is copied."""
-    example = _example(type(optimizer), signed, dtype, codes.device)
+    example = _example(optimizer.__class__, signed, dtype, codes.device)
     names, attributes = example.__tensor_flatten__()
     parts = {name: getattr(example, name) for name in names}
     parts |= {"codes": codes.view(example.codes.dtype), "scale": scales}
     return type(example).__tensor_unflatten__(parts, attributes, None, None)
 
 
-def code_of_zero(optimizer: Optimizer, signed: bool) -> int:
-    return _code_of_zero(type(optimizer), signed)
+def code_of_zero(optimizer: Any, signed: bool) -> int:
+    return _code_of_zero(optimizer.__class__, signed)
 
 
 @lru_cache(maxsize=64)
-def _code_of_zero(kind: type, signed: bool) -> int:
+def _code_of_zero(kind: Any, signed: bool) -> int:
     table = getattr(_example(kind, signed, torch.float32, torch.device("cpu")), "qmap", None)
     return 0 if table is None else int(table.abs().argmin())

@@ -52,7 +52,9 @@ class QuantizedAdamAdapter:
             )
         for x in sharded:
             if not optimizer.state.get(x) and _is_packed(compat.moment_on_meta(optimizer, x)):
-                raise UnsupportedError(f"{name} packs several elements in a byte, which shards may part. Use AdamW8bit.")
+                raise UnsupportedError(
+                    f"{name} packs several elements in a byte, which shards may part. Use AdamW8bit."
+                )
         twin: Any = object.__new__(type(optimizer))
         vars(twin).update(vars(optimizer), state={})
         twin.param_groups = _local_groups(optimizer, twin.state)
@@ -98,7 +100,9 @@ def _make_state(optimizer: Any, parameter: DistTensor, state: dict[str, Any], am
     quantizes = _has_byte_codes(compat.moment_on_meta(optimizer, parameter))
     state["step"] = torch.tensor(0.0)
     for key in list(_SIGNED)[: 3 if amsgrad else 2]:
-        state[key] = quantized_state.zeros(parameter, optimizer.block_size) if quantizes else torch.zeros_like(parameter)
+        state[key] = (
+            quantized_state.zeros(parameter, optimizer.block_size) if quantizes else torch.zeros_like(parameter)
+        )
 
 
 @contextmanager

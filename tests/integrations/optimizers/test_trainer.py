@@ -1,4 +1,4 @@
-"""The optimizers that transformers' Trainer makes by name train on a mesh, and resume from either kind of checkpoint."""
+"""The optimizers that transformers' Trainer makes by name train on a mesh, and resume from any checkpoint."""
 
 import pytest
 import torch

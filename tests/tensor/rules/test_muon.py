@@ -1,4 +1,4 @@
-"""torch's Muon orthogonalises each matrix on one rank, and so gives one device's bits."""
+"""torch's Muon orthogonalises each matrix on one rank, and so gives one device's updates."""
 
 from collections import Counter
 from math import prod
