@@ -53,7 +53,7 @@ KINDS = "llava gemma3 qwen2_5_vl qwen3_vl bart t5 siglip clip vit whisper wav2ve
 PAIRS = [(kind, axis) for kind in KINDS for axis in ("fsdp", "cp")]
 
 
-@pytest.mark.parametrize(("kind", "axis"), on_request(PAIRS, ("gemma3", "fsdp"), ("siglip", "cp"), ("bart", "fsdp")))
+@pytest.mark.parametrize(("kind", "axis"), on_request(PAIRS, ("gemma3", "fsdp"), ("bart", "cp")))
 def test_a_rank_does_its_share_of_every_tower(kind, axis):
     outcome = measure(*on_one_device(kind), axis)
     assert (outcome.fault, outcome.causes) == (None, [])
@@ -293,7 +293,7 @@ def test_a_decoder_whose_sequence_comes_first(axis):
         (lambda: nn.Conv1d(6, 2, 3, 2), (2, 6, 10), (2, 6, 6)),
         (lambda: nn.Conv2d(3, 2, 4, 4), (2, 3, 12, 8), (2, 3, 8, 8)),
         (lambda: nn.Conv3d(5, 2, 2, 2), (2, 5, 2, 4, 4), (2, 5, 2, 2, 4)),
-        (lambda: nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(24, 2, 1)), (2, 6, 4, 4), (2, 6, 2, 4)),
+        (lambda: nn.Sequential(nn.ZeroPad3d((0, 0, 0, 0, 0, 2)), nn.Conv2d(8, 2, 1)), (2, 6, 4, 4), (2, 6, 2, 4)),
         (lambda: nn.Linear(8, 2), (2, 3, 8, 8), (2, 3, 4, 8)),
         (lambda: nn.Linear(8, 2), (2, 4, 8), (2, 2, 8)),
     ],
