@@ -61,6 +61,8 @@ def _repeat_split_dims(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
     if len(own) < x.ndim or 0 in repeats or not any(times > 1 and splits(x, dim) for dim, times in enumerate(own)):
         return NotImplemented
     apart = x.reshape([n for size in x.shape for n in (1, size)])
+    if any(times > 1 and splits(apart, 2 * dim) for dim, times in enumerate(own)):
+        return NotImplemented  # The split of a dim of size 1 has gone to the dim for its copies.
     copies = op(apart, [*new, *(n for times in own for n in (times, 1))])
     return copies.view([*new, *(times * size for times, size in zip(own, x.shape, strict=True))])
 

@@ -58,6 +58,7 @@ WITH_RULES = {
     "reshape": (lambda a: a.reshape(6, 4).t().reshape(2, 12).flatten(), (2, 3, 4)),
     "size_one_dims": (lambda a: a.squeeze().unsqueeze(1).expand(-1, 2, -1), (3, 1, 4)),
     "one_element": (lambda a: a.squeeze() * 2, (1, 1)),
+    "repeat_one_row": (lambda a: a[1:].repeat(3, 2), (2, 3)),
     "repeat_interleave": (lambda a: a.repeat_interleave(3, 1) + torch.repeat_interleave(a[:, :1], 6, -2), (3, 2, 3)),
     "empty": (lambda a: a.reshape(3, 0).sum(1) + a.sum(), (0, 3)),
     "permute": (lambda a: a.permute(2, 0, 1).transpose(0, -1).contiguous(), (2, 3, 4)),
