@@ -105,12 +105,14 @@ def test_a_models_own_grouped_products_leave_the_experts_where_they_are():
         compare(model, {"ep": 2}, inputs().float())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", [Listed, Stacked])
 def test_recomputed_experts_on_a_mesh_of_their_own(form):
     expert_mesh = mw.Mesh({"ep": 2, "fsdp": 2})
     compare(model_of(form, loops.by_one_hot)[:1], {"fsdp": 2, "tp": 2}, expert_mesh=expert_mesh, recompute=True)
 
 
+@pytest.mark.long
 def test_tp_may_divide_the_tokens_inside_a_sequence():
     with mw.strict():
         compare(model_of(Listed, loops.by_where)[:1], {"ep": 2, "tp": 2}, inputs(2, 4))
@@ -123,6 +125,7 @@ def test_dropout_in_the_experts_is_the_same_on_every_mesh():
     assert not torch.allclose(one["out"], model.eval()(inputs()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", [Listed, Stacked])
 def test_autocast_and_inference_mode(form):
     def program(model):
@@ -135,6 +138,7 @@ def test_autocast_and_inference_mode(form):
     torch.testing.assert_close(found[0], program(model), rtol=0, atol=2**-5 if form is Stacked else 1e-6)
 
 
+@pytest.mark.long
 def test_a_model_that_is_only_the_loop():
     torch.manual_seed(0)
     compare(Listed(loops.by_where).double(), {"ep": 2})
