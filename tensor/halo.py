@@ -29,7 +29,7 @@ _FEW = 8
 """Up to this many ranges are copied one by one. For more, one kernel reads a tensor of indices."""
 
 
-class Selection:
+class HaloParts:
     """Picks ranges along a dim from tensors of these `sizes`. Each range comes with the number of its tensor.
 
     The ranges may come in any order, and may overlap.
@@ -101,7 +101,7 @@ class _DimHalo:
         )
         self.selections = cache(self._selections)
 
-    def _selections(self, rank: int) -> tuple[Selection, Selection]:
+    def _selections(self, rank: int) -> tuple[HaloParts, HaloParts]:
         """Return what a rank sends, and how its wanted span is put together from its shard and what arrives."""
         shard = self._mesh.index(self._partition.axes, rank)
         held, arrived = self._held[shard], 0
@@ -114,7 +114,7 @@ class _DimHalo:
             by_start[each.start] = 1, range(arrived, arrived + len(each))
             arrived += len(each)
         joined = [by_start[start] for start in sorted(by_start)]
-        return Selection([length(held)], sent), Selection([length(held), arrived], joined)
+        return HaloParts([length(held)], sent), HaloParts([length(held), arrived], joined)
 
 
 _dim_halo = lru_cache(maxsize=256)(_DimHalo)

@@ -41,7 +41,7 @@ class KernelDims:
     """These keywords cut the batch into packed sequences, so it must be whole if one is given."""
 
 
-class _Operand(NamedTuple):
+class _KernelTensor(NamedTuple):
     dims: str
     shape: Shape
     layout: Layout
@@ -76,7 +76,7 @@ def run_on_shards(
     given = {key: values[key] for key in keys}
     whole = Layout.of(next(x.layout.mesh for x in values.values() if isinstance(x, DistTensor)))
     operands = [
-        _Operand(letters[key], tuple(x.shape), x.layout if isinstance(x, DistTensor) else whole)
+        _KernelTensor(letters[key], tuple(x.shape), x.layout if isinstance(x, DistTensor) else whole)
         for key, x in given.items()
     ]
     splits = _splits(tuple(operands), packed=not dims.offsets.isdisjoint(keys))
@@ -102,7 +102,7 @@ def run_on_shards(
 
 
 @lru_cache(maxsize=1024)
-def _splits(operands: tuple[_Operand, ...], *, packed: bool) -> _Splits:
+def _splits(operands: tuple[_KernelTensor, ...], *, packed: bool) -> _Splits:
     main, mesh = operands[0], operands[0].layout.mesh
     own = dict(zip(main.dims, main.layout.partitions(len(main.shape)), strict=False))
     sizes = {d: n for x in reversed(operands) for d, n in zip(x.dims, x.shape, strict=False)}

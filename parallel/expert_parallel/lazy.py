@@ -13,7 +13,7 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
-from meshwright.parallel.expert_parallel.schedule import Expert, Node, Schedule
+from meshwright.parallel.expert_parallel.schedule import Expert, RowNode, Schedule
 from meshwright.parallel.expert_parallel.selection import Tokens
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
@@ -129,13 +129,13 @@ class Lazy(Tensor):
 class Rows(Lazy):
     """Selected rows of the tokens, or what has been computed from each. Its dims in `lead` count them."""
 
-    _node: Node | None
+    _node: RowNode | None
     lead: Shape
     _views: "WeakValueDictionary[int, Rows]"
     """All that would share its memory on one device."""
 
     @classmethod
-    def of(cls, call: LoopCall, node: Node, lead: Shape | None = None, base: "Rows | None" = None) -> "Rows":
+    def of(cls, call: LoopCall, node: RowNode, lead: Shape | None = None, base: "Rows | None" = None) -> "Rows":
         lead = (node.selection.size,) if lead is None else lead
         rows = cls.empty(call, (*lead, *node.row_shape), node.dtype)
         rows._node, rows.lead, rows._views = node, lead, WeakValueDictionary() if base is None else base._views
@@ -143,14 +143,14 @@ class Rows(Lazy):
         return rows
 
     @property
-    def node(self) -> Node:
+    def node(self) -> RowNode:
         if self._node is None:
             raise UnsupportedError(
                 f"Inside a loop over experts, selected rows were read after a write to another view of them. {_REMEDY}"
             )
         return self._node
 
-    def assign(self, node: Node) -> "Rows":
+    def assign(self, node: RowNode) -> "Rows":
         self.before_write()
         self._node = node
         return self

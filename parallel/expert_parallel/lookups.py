@@ -13,7 +13,7 @@ from torch import Tensor
 
 from meshwright.parallel.expert_parallel.lazy import Lazy, LoopCall, Rows, computed, unseen_use
 from meshwright.parallel.expert_parallel.row_functions import node_of, subscript
-from meshwright.parallel.expert_parallel.schedule import Node, Step
+from meshwright.parallel.expert_parallel.schedule import RowNode, RowStep
 from meshwright.parallel.expert_parallel.selection import CHOICES, Hits, Selection
 from meshwright.placement.layout import Layout
 from meshwright.tensor.aliasing import AliasSet
@@ -26,7 +26,7 @@ class Lookups:
 
     def __init__(self, call: LoopCall) -> None:
         self.call, self.tokens = call, call.tokens
-        self._written: dict[AliasSet, tuple[Tensor, Node]] = {}
+        self._written: dict[AliasSet, tuple[Tensor, RowNode]] = {}
         """It has each tensor with writes to come, by its memory, and the node of its rows after them."""
 
     def waits(self, x: Tensor) -> bool:
@@ -46,7 +46,7 @@ class Lookups:
                 for target, node in written:
                     target.copy_(Rows.of(self.call, node).joined().reshape(target.shape))
 
-    def abandon(self) -> list[tuple[Tensor, Node]]:
+    def abandon(self) -> list[tuple[Tensor, RowNode]]:
         written, self._written = self._written, {}
         for memory in written:
             memory.refuse_reads(None)
@@ -59,7 +59,7 @@ class Lookups:
             return NotImplemented
         if as_tuple:
             return tuple(self._coordinate(hits, dim) for dim in range(mask.ndim))
-        node = Node(hits.selection, (mask.ndim,), torch.int64, coordinate=(hits, 0) if mask.ndim == 1 else None)
+        node = RowNode(hits.selection, (mask.ndim,), torch.int64, coordinate=(hits, 0) if mask.ndim == 1 else None)
         return Rows.of(self.call, node.set(torch.stack([hits.coordinate(dim) for dim in range(mask.ndim)], 1)))
 
     def read(self, x: Tensor, index: Any) -> Any:
@@ -73,8 +73,8 @@ class Lookups:
             return NotImplemented
         selection, positions, dims = found
         shape = tuple(x.shape[dims:])
-        step = Step(
-            Node(selection, shape, x.dtype), [self._rows_of(x, dims)], lambda own: _merged(own, shape)[positions]
+        step = RowStep(
+            RowNode(selection, shape, x.dtype), [self._rows_of(x, dims)], lambda own: _merged(own, shape)[positions]
         )
         rows = Rows.of(self.call, self.call.schedule.add(step), (1, selection.size) if lifted else None)
         return subscript(self.call, rows, (*[slice(None)] * (1 + lifted), *rest)) if rest else rows
@@ -95,9 +95,9 @@ class Lookups:
         self.finish_for(values, *([] if in_place else [x]))
         source = values.node if isinstance(values, Rows) and is_aligned else node_of(values, selection, shape)
 
-        def then(function: Callable[..., Tensor], *inputs: Node) -> Node:
-            result = Node(self.tokens.all(prod(x.shape[:dims])), shape, x.dtype)
-            return self.call.schedule.add(Step(result, inputs, function))
+        def then(function: Callable[..., Tensor], *inputs: RowNode) -> RowNode:
+            result = RowNode(self.tokens.all(prod(x.shape[:dims])), shape, x.dtype)
+            return self.call.schedule.add(RowStep(result, inputs, function))
 
         def written(own: Tensor, rows: Tensor) -> Tensor:
             own = _merged(own, shape)
@@ -115,10 +115,10 @@ class Lookups:
         return x
 
     def _coordinate(self, hits: Hits, dim: int) -> Rows:
-        node = Node(hits.selection, (), torch.int64, coordinate=(hits, dim))
+        node = RowNode(hits.selection, (), torch.int64, coordinate=(hits, dim))
         return Rows.of(self.call, node.set(hits.coordinate(dim)))
 
-    def _rows_of(self, x: Tensor, dims: int) -> Node:
+    def _rows_of(self, x: Tensor, dims: int) -> RowNode:
         """Return a node of all this rank's rows of x, as the writes so far have left them."""
         selection = self.tokens.all(prod(x.shape[:dims]))
         if isinstance(x, Rows) and x.node.selection.layouts:
@@ -128,7 +128,7 @@ class Lookups:
             if target is x:
                 return node
             self.finish()
-        return Node(selection, tuple(x.shape[dims:]), x.dtype).set(self.tokens.local(computed(x), dims))
+        return RowNode(selection, tuple(x.shape[dims:]), x.dtype).set(self.tokens.local(computed(x), dims))
 
     def _located(self, x: Tensor, indices: Sequence[Any]) -> tuple[Selection, Tensor, int] | None:
         """Return the rows that indices select, their places among this rank's, and how many dims of x they take."""

@@ -26,7 +26,7 @@ from meshwright.parallel.expert_parallel.lazy import (
     tensors_of,
     writes,
 )
-from meshwright.parallel.expert_parallel.schedule import Expert, Node, Step
+from meshwright.parallel.expert_parallel.schedule import Expert, RowNode, RowStep
 from meshwright.parallel.expert_parallel.selection import Selection
 from meshwright.parallel.forward_wrapper import Args, Kwargs
 from meshwright.placement.layout import Layout, Shape
@@ -114,7 +114,10 @@ def row_by_row(call: LoopCall, function: Function, args: Args, kwargs: Kwargs) -
         _node_of(call, x, first) if has_rows else _shared(call, x, tail)
         for x, has_rows in zip(tensors, by_row, strict=True)
     ]
-    nodes, rest = [x for x in operands if isinstance(x, Node)], [None if isinstance(x, Node) else x for x in operands]
+    nodes, rest = (
+        [x for x in operands if isinstance(x, RowNode)],
+        [None if isinstance(x, RowNode) else x for x in operands],
+    )
 
     def compute(number: int, *values: Tensor) -> Tensor:
         supply = iter(values)
@@ -123,7 +126,7 @@ def row_by_row(call: LoopCall, function: Function, args: Args, kwargs: Kwargs) -
 
     results = [
         call.schedule.add(
-            Step(Node(first.node.selection, tuple(x.shape[1:]), x.dtype, expert), nodes, partial(compute, i))
+            RowStep(RowNode(first.node.selection, tuple(x.shape[1:]), x.dtype, expert), nodes, partial(compute, i))
         )
         for i, x in enumerate(outputs)
     ]
@@ -143,12 +146,12 @@ def product(call: LoopCall, rows: Rows, matrix: Weight, bias: Tensor | None = No
     if dtype != other:
         return NotImplemented
     report_experts(call.tokens.given, call.tokens.count, call.schedule.mesh, rows.numel() * matrix.shape[1])
-    node = Node(rows.node.selection, tuple(matrix.shape[1:]), dtype, matrix.expert)
+    node = RowNode(rows.node.selection, tuple(matrix.shape[1:]), dtype, matrix.expert)
     if not matrix.is_stacked:
         weights = [_shared(call, x, 2) for x in (matrix.transposed(), bias) if x is not None]
-        return Rows.of(call, call.schedule.add(Step(node, [rows.node], lambda x: F.linear(x, *weights))), rows.lead)
+        return Rows.of(call, call.schedule.add(RowStep(node, [rows.node], lambda x: F.linear(x, *weights))), rows.lead)
     matrices = call.derived(_own_matrices, matrix, dtype)
-    out = Rows.of(call, call.schedule.add(Step(node, [rows.node], None, matrices)), rows.lead)
+    out = Rows.of(call, call.schedule.add(RowStep(node, [rows.node], None, matrices)), rows.lead)
     return out if bias is None else row_by_row(call, _plus_bias, (out, bias), {})
 
 
@@ -214,13 +217,15 @@ def _fits(x: Tensor, rows: Rows) -> bool:
     return x.ndim <= rows.ndim and (prod(lead) == 1 or (lead == rows.lead and not isinstance(x, Weight)))
 
 
-def _node_of(call: LoopCall, x: Tensor, like: Rows) -> Node:
+def _node_of(call: LoopCall, x: Tensor, like: Rows) -> RowNode:
     return x.node if isinstance(x, Rows) else node_of(x, like.node.selection, tuple(x.shape[len(like.lead) :]))
 
 
-def node_of(x: Tensor, selection: Selection, row_shape: Shape) -> Node:
+def node_of(x: Tensor, selection: Selection, row_shape: Shape) -> RowNode:
     """Return a copy of a tensor that has one row for each of the selection."""
-    return Node(selection, row_shape, x.dtype).set(selection.local(computed(x), (selection.size, *row_shape)).clone())
+    return RowNode(selection, row_shape, x.dtype).set(
+        selection.local(computed(x), (selection.size, *row_shape)).clone()
+    )
 
 
 def _along_dim(call: LoopCall, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -257,8 +262,8 @@ def _reshape(call: LoopCall, function: Function, args: Args, kwargs: Kwargs) -> 
     if (shape := tuple(meta.shape[lead:])) != node.row_shape:
         if prod(shape) != prod(node.row_shape):
             return NotImplemented
-        result = Node(node.selection, shape, node.dtype, node.expert, coordinate=node.coordinate)
-        node = call.schedule.add(Step(result, [node], lambda x: x.reshape(len(x), *shape)))
+        result = RowNode(node.selection, shape, node.dtype, node.expert, coordinate=node.coordinate)
+        node = call.schedule.add(RowStep(result, [node], lambda x: x.reshape(len(x), *shape)))
     return Rows.of(call, node, tuple(meta.shape[:lead]), rows)
 
 
@@ -268,8 +273,8 @@ def sections(call: LoopCall, rows: Rows, edges: Sequence[int]) -> tuple[Rows, ..
     before = np.concatenate([[0], (selection.holders == selection.place).cumsum()])
     found = []
     for start, stop in pairwise(edges):
-        part = Node(Selection.of(selection.holders[start:stop], selection.mesh), node.row_shape, node.dtype)
-        step = Step(part, [node], itemgetter(slice(int(before[start]), int(before[stop]))))
+        part = RowNode(Selection.of(selection.holders[start:stop], selection.mesh), node.row_shape, node.dtype)
+        step = RowStep(part, [node], itemgetter(slice(int(before[start]), int(before[stop]))))
         found.append(Rows.of(call, call.schedule.add(step), base=rows))
     return tuple(found)
 
@@ -279,8 +284,8 @@ def _cat(call: LoopCall, tensors: Sequence[Tensor], dim: int = 0, **others: Any)
     if others or dim or len(parts) < len(tensors) or len({(x.node.row_shape, x.dtype) for x in parts}) > 1:
         return NotImplemented
     selection = Selection.of(np.concatenate([x.node.selection.holders for x in parts]), call.tokens.mesh)
-    result = Node(selection, parts[0].node.row_shape, parts[0].dtype)
-    return Rows.of(call, call.schedule.add(Step(result, [x.node for x in parts], lambda *values: torch.cat(values))))
+    result = RowNode(selection, parts[0].node.row_shape, parts[0].dtype)
+    return Rows.of(call, call.schedule.add(RowStep(result, [x.node for x in parts], lambda *values: torch.cat(values))))
 
 
 def _dropout(call: LoopCall, rows: Rows, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -291,6 +296,8 @@ def _dropout(call: LoopCall, rows: Rows, p: float = 0.5, training: bool = True, 
     kept = ones(
         (node.selection.size, *node.row_shape), layout=node.selection.layout, dtype=node.dtype, device=rows.device
     )
-    mask = Node(node.selection, node.row_shape, node.dtype).set(local_of(F.dropout(kept, p)))
-    result = call.schedule.add(Step(Node(node.selection, node.row_shape, node.dtype, node.expert), [node, mask], mul))
+    mask = RowNode(node.selection, node.row_shape, node.dtype).set(local_of(F.dropout(kept, p)))
+    result = call.schedule.add(
+        RowStep(RowNode(node.selection, node.row_shape, node.dtype, node.expert), [node, mask], mul)
+    )
     return rows.assign(result) if inplace else Rows.of(call, result, rows.lead)

@@ -29,7 +29,7 @@ class Expert(NamedTuple):
 
 
 @dataclass(eq=False)
-class Node:
+class RowNode:
     """A tensor of selected rows, which may not have been computed yet.
 
     Its rows are at home, on their tokens' ranks, or else on the ranks of one expert.
@@ -46,10 +46,10 @@ class Node:
     """How many steps at the expert lead to it."""
     coordinate: tuple[Hits, int] | None = None
     """If it is a result of `nonzero`, these are the mask's hits and the dim that it indexes."""
-    moved: "dict[Expert | None, Node] | None" = None
+    moved: "dict[Expert | None, RowNode] | None" = None
     """The same rows in other places."""
 
-    def set(self, value: Tensor | None) -> "Node":
+    def set(self, value: Tensor | None) -> "RowNode":
         self.value, self.is_ready = value, True
         return self
 
@@ -59,11 +59,11 @@ class Node:
         return self.value
 
 
-class Step(NamedTuple):
+class RowStep(NamedTuple):
     """Computes a node from others. If it has no function, it multiplies by its expert's matrix among `matrices`."""
 
-    result: Node
-    inputs: Sequence[Node]
+    result: RowNode
+    inputs: Sequence[RowNode]
     function: Callable[..., Tensor] | None
     matrices: Tensor | None = None
 
@@ -75,10 +75,10 @@ class Schedule:
         self.mesh, self.device, rank = expert_mesh, device, communicator().rank
         self._ranks = expert_mesh.group(expert_axes(expert_mesh), rank)
         self._place, self._places = self._ranks.index(rank), [token_mesh.place(peer) for peer in self._ranks]
-        self._sends: list[tuple[Node, Node]] = []
-        self._at_experts: list[Step] = []
-        self._returns: list[tuple[Node, Node]] = []
-        self._at_home: list[Step] = []
+        self._sends: list[tuple[RowNode, RowNode]] = []
+        self._at_experts: list[RowStep] = []
+        self._returns: list[tuple[RowNode, RowNode]] = []
+        self._at_home: list[RowStep] = []
         self._parameters: dict[tuple[int, Layout], tuple[Tensor, Tensor]] = {}
         self._anchors: list[Tensor] = []
 
@@ -92,7 +92,7 @@ class Schedule:
             self._anchors.append(self._parameters[key][1])
         return self._parameters[key][1]
 
-    def add(self, step: Step) -> Node:
+    def add(self, step: RowStep) -> RowNode:
         """Note a step, whose inputs are first brought to the place of its result. One at home may run at once."""
         result = step.result
         step = step._replace(inputs=[self.move(x, result.expert) for x in step.inputs])
@@ -105,7 +105,7 @@ class Schedule:
             self._at_home.append(step)
         return result
 
-    def move(self, node: Node, expert: Expert | None) -> Node:
+    def move(self, node: RowNode, expert: Expert | None) -> RowNode:
         """Return a node's rows at an expert, or with None at home."""
         if node.expert == expert:
             return node
@@ -114,7 +114,7 @@ class Schedule:
             source = self.move(node, None) if expert else node
             if expert and not source.is_ready:
                 self.run()
-            node.moved[expert] = Node(node.selection, node.row_shape, node.dtype, expert)
+            node.moved[expert] = RowNode(node.selection, node.row_shape, node.dtype, expert)
             (self._sends if expert else self._returns).append((source, node.moved[expert]))
         return node.moved[expert]
 
@@ -140,8 +140,8 @@ class Schedule:
     def _holds(self, expert: Expert | None) -> bool:
         return expert is not None and expert.number in self.own_experts(expert.total)
 
-    def _run_at_experts(self, steps: Sequence[Step]) -> None:
-        products: dict[tuple[int, int], dict[int, Step]] = defaultdict(dict)
+    def _run_at_experts(self, steps: Sequence[RowStep]) -> None:
+        products: dict[tuple[int, int], dict[int, RowStep]] = defaultdict(dict)
         for step in steps:
             expert = step.result.set(None).expert
             if expert and self._holds(expert):
@@ -162,14 +162,14 @@ class Schedule:
             for number, step in group.items():
                 step.result.set(results[number])
 
-    def _route(self, away: Sequence[Node]) -> Route:
+    def _route(self, away: Sequence[RowNode]) -> Route:
         """Return the route of nodes that are sorted by their experts. To it, each node is an expert of its own."""
         experts = [node.expert for node in away if node.expert]
         sizes = [sum(x.number in own for x in experts) for own in held_experts(experts[0].total, self.mesh)]
         counts = np.stack([node.selection.counts[self._places] for node in away], 1)
         return Route(self._ranks, torch.from_numpy(counts), sizes, self.device)
 
-    def _send(self, moves: Sequence[tuple[Node, Node]]) -> None:
+    def _send(self, moves: Sequence[tuple[RowNode, RowNode]]) -> None:
         if len(self._ranks) == 1:
             for source, target in moves:
                 target.set(source.value)
@@ -179,7 +179,7 @@ class Schedule:
         for number, rows in zip(route.experts, arrived.split(route.counts) if route.counts else (), strict=True):
             moves[number][1].set(rows)
 
-    def _send_back(self, moves: Sequence[tuple[Node, Node]]) -> None:
+    def _send_back(self, moves: Sequence[tuple[RowNode, RowNode]]) -> None:
         if len(self._ranks) == 1:
             for source, target in moves:
                 target.set(source.value)
@@ -193,18 +193,18 @@ class Schedule:
             target.set(part)
 
 
-def _compute(step: Step) -> None:
+def _compute(step: RowStep) -> None:
     assert step.function
     step.result.set(step.function(*(x.local for x in step.inputs)))
 
 
-def _batches(moves: Sequence[tuple[Node, Node]]) -> list[list[tuple[Node, Node]]]:
+def _batches(moves: Sequence[tuple[RowNode, RowNode]]) -> list[list[tuple[RowNode, RowNode]]]:
     """Group the moves that can share an all-to-all, and sort each group by expert."""
 
-    def expert(move: tuple[Node, Node]) -> Expert:
+    def expert(move: tuple[RowNode, RowNode]) -> Expert:
         return next(node.expert for node in move if node.expert)
 
-    batches: dict[Hashable, list[tuple[Node, Node]]] = defaultdict(list)
+    batches: dict[Hashable, list[tuple[RowNode, RowNode]]] = defaultdict(list)
     for move in sorted(moves, key=expert):
         batches[move[0].row_shape, move[0].dtype, expert(move).total].append(move)
     return list(batches.values())

@@ -36,7 +36,7 @@ _MOST_RANGES = 2**16
 """A layout of more ranges takes longer to plan with than its tensor takes to gather."""
 
 
-class _Rows:
+class _PickedRows:
     """Some rows of `x`, whose first `dims` dims count as one. `numbers` are their places in that dim."""
 
     def __init__(self, name: str, x: DistTensor, dims: int, numbers: Numbers) -> None:
@@ -79,7 +79,7 @@ def _merged(x: DistTensor, dims: int) -> Layout:
 
 
 def _can_pick(x: Any, dims: int, *others: Any) -> bool:
-    """Return whether `_Rows` applies. If not, the call goes to the operator, which also reports any mistake in it."""
+    """Return whether `_PickedRows` applies. If not, the call goes to the operator, which reports any mistake in it."""
     if not splits(x) or not x.numel() or x._spec.own_batches or communicator().rank not in (mesh := x.layout.mesh):
         return False
     if is_recording() or torch_compat.in_function_transform() or torch_compat.in_forward_mode():
@@ -94,8 +94,8 @@ def _on_host(name: str, x: Tensor) -> np.ndarray:
     return (whole(name, x) if isinstance(x, DistTensor) else x).cpu().numpy()
 
 
-def _masked(name: str, x: DistTensor, mask: Tensor) -> _Rows:
-    return _Rows(name, x, mask.ndim, np.flatnonzero(_on_host(name, mask)))
+def _masked(name: str, x: DistTensor, mask: Tensor) -> _PickedRows:
+    return _PickedRows(name, x, mask.ndim, np.flatnonzero(_on_host(name, mask)))
 
 
 def _leading_indices(x: Tensor, key: Any) -> list[Tensor]:
@@ -153,7 +153,7 @@ def _reordered(x: DistTensor, index: Tensor) -> Any:
     numbers, size = _on_host("indexing", index).astype(np.int64), len(x)
     if numbers.min() < -size or numbers.max() >= size:
         return NotImplemented
-    rows, before = _Rows("indexing", x, 1, numbers % size), x.layout.partitions(1)[0].runs(size, x.layout.mesh)
+    rows, before = _PickedRows("indexing", x, 1, numbers % size), x.layout.partitions(1)[0].runs(size, x.layout.mesh)
     stays = np.array_equal(rows.runs.edges, before.edges) and np.array_equal(rows.runs.shards, before.shards)
     return rows.read() if stays else NotImplemented
 

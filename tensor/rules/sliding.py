@@ -14,7 +14,7 @@ from meshwright.placement.region import Span, length
 from meshwright.tensor.debug import ImplicitTag
 from meshwright.tensor.dispatch.call import Kernel, OpCall, Operand, OpStrategy, as_list, tensors_in
 from meshwright.tensor.dispatch.signature import Derived, Labels
-from meshwright.tensor.halo import Halo, Selection
+from meshwright.tensor.halo import Halo, HaloParts
 from meshwright.tensor.windows import Window, inputs_of_shards, own_results, result_partition
 
 Windows = Mapping[int, Window]
@@ -99,13 +99,13 @@ class SplitImage:
             x = selection.pick(dim, x)
         return x
 
-    def _find_own_results(self, rank: int) -> dict[int, Selection]:
+    def _find_own_results(self, rank: int) -> dict[int, HaloParts]:
         found = {}
         for dim, inputs in self.inputs(rank).items():
             (window, partition), size = self._dims[dim], self.shape[dim]
             results = result_partition(window, size, self._mesh, partition).span(window.results(size), self._mesh, rank)
             ranges = [(0, part) for part in own_results(window, size, inputs, results)]
-            found[dim] = Selection([window.results(length(inputs))], ranges)
+            found[dim] = HaloParts([window.results(length(inputs))], ranges)
         return found
 
     def _is_idle(self, args: list[Any]) -> bool:
