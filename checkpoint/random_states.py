@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from meshwright.parallel.compute_device import compute_device
+
 
 def random_state(model: nn.Module) -> dict[str, Any]:
     version, words, gauss = random.getstate()
@@ -31,5 +33,5 @@ def set_random_state(model: nn.Module, state: dict[str, Any]) -> None:
 
 def _accelerators(model: nn.Module) -> dict[str, torch.device]:
     return {
-        device.type: device for device in {x.device for x in model.parameters()} if device.type not in ("cpu", "meta")
+        device.type: device for device in map(compute_device, model.parameters()) if device.type not in ("cpu", "meta")
     }

@@ -95,6 +95,12 @@ def bytes_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     return first.as_strided((size,), (1,)).view(torch.uint8)
 
 
+def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a flat view of all the bytes of a tensor's storage."""
+    memory = tensor.untyped_storage()
+    return tensor.new_empty(0, dtype=torch.uint8).set_(memory, 0, (memory.nbytes(),), (1,))
+
+
 def _new(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Allocate a CPU tensor. A large one asks Linux for huge pages, as numpy's arrays do.
 

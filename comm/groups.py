@@ -6,7 +6,7 @@ straight from its back end, under keys in the job's store that only its members 
 Direct sends on the CPU share the default gloo group, with a tag for each group.
 
 On an accelerator, a wait only orders streams. NCCL's `wait(timeout)` would block the host, so the watchdog's thread
-keeps the time, by an event after each wait. Nothing uses a side stream or `record_stream`: a call's tensors are held
+keeps the time, by an event after each wait. No call uses a side stream or `record_stream`: a call's tensors are held
 until its wait.
 """
 

@@ -17,7 +17,7 @@ from meshwright.integrations.transformers.adapter import TransformersAdapter
 from meshwright.parallel.apply import apply
 from meshwright.parallel.blocks import Units
 from meshwright.parallel.expert_parallel.experts import expert_axes
-from meshwright.parallel.infer import WrapperOptions, infer, infer_fully_sharded
+from meshwright.parallel.infer import Offload, WrapperOptions, infer, infer_fully_sharded
 from meshwright.parallel.meta_init import Device
 from meshwright.parallel.recompute_option import RecomputeOption
 from meshwright.parallel.wrapped_model import adopt_changes
@@ -43,6 +43,7 @@ def parallelize(
     device: Device = None,
     compile: bool | Mapping[str, Any] = False,
     fused_loss: bool = False,
+    offload: Offload = None,
 ) -> Model:
     """Parallelize a model over a mesh, in place. Every rank passes the whole batch, and gets the one-device result.
 
@@ -66,8 +67,8 @@ def parallelize(
         expert_mesh: Another mesh of the same ranks, for the experts.
         batch: For "auto", an example of the whole batch.
         memory: For "auto", the bytes that each rank may use.
-        units, recompute, compute_dtype, cast_inputs, reshard_after_forward, device, compile, fused_loss: These are as
-            in `fully_shard`.
+        units, recompute, compute_dtype, cast_inputs, reshard_after_forward, device, compile, fused_loss, offload: These
+            are as in `fully_shard`.
 
     Example:
         >>> def program(model, x):
@@ -103,6 +104,7 @@ def parallelize(
         cast_inputs,
         compile,
         fused_loss=fused_loss,
+        offload=offload,
     )
     strategy = infer(model, mesh, options, adapter)
     has_ep = "ep" in expert_axes(strategy.expert_mesh or mesh)
@@ -130,6 +132,7 @@ def fully_shard(
     device: Device = None,
     compile: bool | Mapping[str, Any] = False,
     fused_loss: bool = False,
+    offload: Offload = None,
 ) -> Model:
     """Shard a model's parameters in place. Each rank then passes its own batch, and gradients are averaged.
 
@@ -149,8 +152,12 @@ def fully_shard(
         cast_inputs: If False, the caller's inputs keep their dtypes, until they reach one of torch's own layers.
         reshard_after_forward: If False, gathered parameters are kept until backward, which saves an all-gather and
             costs memory.
-        device: The device on which a model that was built on meta gets its memory.
+        device: The device on which a model that was built on meta gets its memory. With offloaded parameters, it is
+            the one to compute on, and the model may come from the CPU.
         compile: True, or a dict of `torch.compile`'s options, to run each unit as one compiled graph.
+        offload: What to keep in pinned host memory: "parameters", "activations", or a tuple of both. With "parameters",
+            shards and gradients are on the CPU, where the optimizer then steps, and `model.to(device)` chooses where
+            the model computes. "activations" are the tensors saved for backward. On the CPU it changes nothing.
         fused_loss: Whether to compute a language model's own loss without whole logits. A call that is given labels
             then returns None for its logits.
 
@@ -171,6 +178,7 @@ def fully_shard(
         cast_inputs=cast_inputs,
         compile=compile,
         fused_loss=fused_loss,
+        offload=offload,
     )
     adapter = TransformersAdapter()
     adopt_changes(model)

@@ -5,10 +5,11 @@ from torch import nn
 from meshwright.base import torch_compat
 from meshwright.parallel.first_rank import take_first_ranks_seed, warn_of_own_seeds
 from meshwright.parallel.forward_wrapper import wrap_method
+from meshwright.parallel.fsdp.offload_parameters import KeepOnHost
 from meshwright.parallel.fsdp.unsharded_parameters import watch_optimizers
 from meshwright.parallel.fused_loss.head import head_layers
 from meshwright.parallel.guards import check_caller, check_parts, guard
-from meshwright.parallel.meta_init import Device, device_for_meta_tensors
+from meshwright.parallel.meta_init import Device, model_device
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.strategy import Strategy
 from meshwright.parallel.wrapped_model import WrappedModel, require_same_model
@@ -21,7 +22,7 @@ def apply(model: nn.Module, strategy: Strategy, adapter: ModelAdapter, device: D
     Tensors on the meta device get their memory on `device`. A wrapper that is added later runs outside an earlier one,
     so a call of the model meets them in the reverse of their order here.
     """
-    device, modules = device_for_meta_tensors(model, device), list(model.modules())
+    device, modules = model_device(model, strategy, device), list(model.modules())
     check_parts(model)
     check_caller(model, strategy.mesh)
     adapter.check(model, strategy)
@@ -32,10 +33,12 @@ def apply(model: nn.Module, strategy: Strategy, adapter: ModelAdapter, device: D
         warn_of_own_seeds(strategy.mesh)
         watch_optimizers()
     devices = [device if x.is_meta else x.device for x in model.parameters() if not isinstance(x, DistTensor)]
-    take_first_ranks_seed(strategy.mesh, devices)
+    take_first_ranks_seed(strategy.mesh, [*devices, device] if "parameters" in strategy.offload else devices)
 
     wrapped = WrappedModel(model, strategy, adapter)
     wrapped.shard_and_wrap(device, modules)
     adapter.prepare(model, strategy)
     wrap_method(model, torch_compat.CALL_WITH_HOOKS, wrapped)
+    if "parameters" in strategy.offload:
+        wrap_method(model, torch_compat.APPLY_TO_TENSORS, KeepOnHost(model))
     guard(model, strategy.mesh)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from meshwright.parallel.expert_parallel.forms import Experts, expert_loops, lay
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.precision import Dtypes, compute_dtypes, input_dtypes
 from meshwright.parallel.recompute_option import RecomputeOption, recompute_by_unit
-from meshwright.parallel.strategy import ParallelStyle, ParamStrategy, Strategy, UnitStrategy
+from meshwright.parallel.strategy import Offloaded, ParallelStyle, ParamStrategy, Strategy, UnitStrategy
 from meshwright.parallel.tensor_parallel.adapters import STYLES, StyledModule, adapter_layouts, with_adapter_styles
 from meshwright.parallel.tensor_parallel.plan import (
     biases,
@@ -38,6 +38,8 @@ from meshwright.tensor.dist_tensor import DistTensor
 
 _AXES = ("dp", "fsdp", "tp", "cp", "ep")
 
+Offload = Offloaded | Sequence[Offloaded] | None
+
 
 @dataclass(frozen=True)
 class WrapperOptions:
@@ -53,6 +55,7 @@ class WrapperOptions:
     cast_inputs: bool = True
     compile: bool | Mapping[str, Any] = False
     fused_loss: bool = False
+    offload: Offload = None
 
     def __post_init__(self) -> None:
         dtype = self.compute_dtype
@@ -97,6 +100,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         styles=_by_name(model, with_adapter_styles(adapted, styles)),
         sequence_parallel=bool(options.sequence_parallel),
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
+        offload=_offloaded(options.offload),
         compile=CompileOptions.of(options.compile),
         fused_loss=options.fused_loss,
     )
@@ -111,7 +115,13 @@ def infer_fully_sharded(model: nn.Module, mesh: Mesh, options: WrapperOptions, a
     if len(mesh.axes) > 1 and set(mesh.axes) != {"dp", "fsdp"}:
         raise LayoutError(f'fully_shard takes a mesh of one axis, or of "dp" and "fsdp", not {mesh}. See parallelize.')
     strategy = Strategy(
-        mesh, (), None, options.compute_dtype, options.cast_inputs, compile=CompileOptions.of(options.compile)
+        mesh,
+        (),
+        None,
+        options.compute_dtype,
+        options.cast_inputs,
+        offload=_offloaded(options.offload),
+        compile=CompileOptions.of(options.compile),
     )
     strategy = replace(strategy, fused_loss=options.fused_loss)
     dtypes = compute_dtypes(model, options.compute_dtype, adapter)
@@ -175,6 +185,13 @@ def _expert_loops(
     loops = expert_loops(model, adapter) if mesh.size > 1 else {}
     named = planned_parameters(model, plan, adapter) if loops and isinstance(plan, Mapping) else set()
     return {m: found for m, found in loops.items() if named.isdisjoint(x for own in found for x, _ in own.parameters())}
+
+
+def _offloaded(offload: Offload) -> tuple[Offloaded, ...]:
+    given = [] if offload is None else offload if isinstance(offload, tuple | list | set | frozenset) else [offload]
+    if not all(isinstance(x, str) and x in get_args(Offloaded) for x in given):
+        raise LayoutError(f'offload must be "parameters", "activations", a tuple of both, or None, not {offload!r}.')
+    return tuple(x for x in get_args(Offloaded) if x in given)
 
 
 def _by_name(model: nn.Module, styles: Collection[StyledModule]) -> tuple[tuple[str, ParallelStyle], ...]:

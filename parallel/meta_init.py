@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError
+from meshwright.comm.communicator import CPU
 from meshwright.comm.process_group import rank_device
 from meshwright.comm.world import communicator
 from meshwright.parallel.blocks import named_parameters
+from meshwright.parallel.compute_device import compute_device
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.strategy import Strategy
@@ -22,13 +24,15 @@ from meshwright.tensor.spec import spec_for
 Device = torch.device | str | int | None
 
 
-def device_for_meta_tensors(model: nn.Module, device: Device) -> torch.device:
-    """Return `device` if it is given, or else the device of the model's other tensors, or else the rank's."""
-    real = [x.device for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
+def model_device(model: nn.Module, strategy: Strategy, device: Device) -> torch.device:
+    """Return where the model computes: on `device` if it is given, or else with its other tensors, or on the rank's."""
+    real = [compute_device(x) for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
+    if "parameters" in strategy.offload:  # What is on the CPU may stay there.
+        real = [x for x in real if x.type != "cpu"] or (real if device is None else [])
     chosen = torch.device(device) if device is not None else real[0] if real else rank_device()
     if chosen.type == "meta" or (device is not None and any(found.type != chosen.type for found in real)):
         raise LayoutError(f"device={device!r} is where meta tensors get memory. Move the others there with model.to().")
-    return chosen
+    return torch.empty(0, device=chosen).device if strategy.offload else chosen  # A copy stream needs its number.
 
 
 def materialize(
@@ -36,7 +40,8 @@ def materialize(
 ) -> dict[Tensor, Tensor]:
     """Allocate the model's meta tensors on `device`, and let the model's own methods initialize them.
 
-    Buffers are put in the model. Parameters are returned as sharded DistTensors, keyed by the meta parameters.
+    Buffers are put in the model. Parameters are returned as sharded DistTensors, keyed by the meta parameters. Those to
+    be offloaded are on the CPU from the start.
 
     Those methods see each tensor in its first module only. In place of all others they see meta tensors, so that they
     change neither loaded values nor a tied weight.
@@ -51,7 +56,8 @@ def materialize(
     try:
         for module, name, x in slots:
             if x.is_meta and x not in made:
-                made[x], first_slots[x] = _allocate(x, layouts.get(x), device), (module, name)
+                on = CPU if x in layouts and "parameters" in strategy.offload else device
+                made[x], first_slots[x] = _allocate(x, layouts.get(x), on), (module, name)
                 torch_compat.set_tensor(module, name, made[x])
             else:
                 torch_compat.set_tensor(module, name, torch.empty(x.shape, dtype=x.dtype, device="meta"))

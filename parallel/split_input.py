@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import LayoutError
+from meshwright.parallel.compute_device import compute_device
 from meshwright.parallel.containers import Path, substituted, tensor_paths
 from meshwright.parallel.data import plain
 from meshwright.parallel.first_rank import take_first_ranks_seed
@@ -66,7 +67,7 @@ class ModelInputs:
         """Run `generate` with plain logits and the first rank's random state, so all ranks pick the same tokens."""
         args, kwargs = plain((args, kwargs))
         self.compare(f"{type(model).__name__}.generate", argument_names(generate), args, kwargs, may_wait=True)
-        own_seeds = take_first_ranks_seed(self.layout.mesh, {x.device for x in model.parameters()})
+        own_seeds = take_first_ranks_seed(self.layout.mesh, set(map(compute_device, model.parameters())))
         before, self.is_generating = self.is_generating, True
         try:
             return generate(*args, **kwargs)

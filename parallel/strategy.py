@@ -25,6 +25,9 @@ An inner row-parallel layer gives a latent and not the hidden states, so sequenc
 Recompute = bool | Literal["selective"]
 """Whether backward computes a forward again: not at all, all of it, or all but what is costly to make."""
 
+Offloaded = Literal["parameters", "activations"]
+"""What may be kept in host memory: the shards with their gradients, and the tensors that are saved for backward."""
+
 
 @dataclass(frozen=True)
 class ParamStrategy:
@@ -79,6 +82,8 @@ class Strategy:
     """The mesh that the experts are on, if it is not `mesh`."""
     fused_loss: bool = False
     """Whether the head and its cross entropy are computed together, without whole logits."""
+    offload: tuple[Offloaded, ...] = ()
+    """What is kept in host memory while the model computes on an accelerator."""
     compile: CompileOptions | None = field(default=None, repr=False)
     """How the innermost units are compiled. Ranks may differ in it, so it is left out of the text that they compare."""
 

@@ -19,6 +19,8 @@ from meshwright.parallel.expert_parallel.experts import run_local_experts
 from meshwright.parallel.first_rank import take_first_ranks_buffers
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, wrap_method, wrappers_of
 from meshwright.parallel.fsdp.attach import ModelUnits
+from meshwright.parallel.fsdp.master_weights import narrow_frozen
+from meshwright.parallel.fsdp.offload_parameters import move_buffers
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.shard import shard_parameters
@@ -27,7 +29,7 @@ from meshwright.parallel.fsdp.unit import Unit
 from meshwright.parallel.fused_loss.head import fuse_loss
 from meshwright.parallel.guards import check_caller
 from meshwright.parallel.infer import infer_changed
-from meshwright.parallel.meta_init import RequireValues, device_for_meta_tensors, materialize, uninitialized_names
+from meshwright.parallel.meta_init import RequireValues, materialize, model_device, uninitialized_names
 from meshwright.parallel.methods import own_methods
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.snapshot import Snapshot
@@ -50,6 +52,7 @@ class WrappedModel:
         self.inputs = None if layout is None else ModelInputs(layout, UnsplitWarning(model, mesh))
         self.parameters: list[ShardedParam] = []
         self._has_warned = strategy.compile is not None
+        self._has_run = False
         self._nested: list[WrappedModel] = []
         """These are the parts of the model that were wrapped on their own."""
         self._snapshot = Snapshot(model)
@@ -72,13 +75,28 @@ class WrappedModel:
             check_caller(self.model, self.strategy.mesh)
             self.adopt_changes()
         self._entered.add(unit)
+        if not self._has_run:
+            for wrapped in (self, *self._nested):
+                wrapped._before_first_call()
+
+    def _before_first_call(self) -> None:
+        """Drop the master weights of what has been frozen since wrapping.
+
+        Later, a graph may still refer to a shard that is frozen only for a moment, as a GAN's critic is.
+        """
+        has_run, self._has_run = self._has_run, True
+        if not has_run and not self.units.prefetcher.uneven:  # There, not all ranks may make this call.
+            with torch.inference_mode(False), torch_compat.hidden_from_checkpoints():
+                narrow_frozen((x.shard for x in self.parameters), self.strategy.mesh.ranks)
 
     def shard_and_wrap(self, device: torch.device, new: list[nn.Module]) -> None:
         """Carry out the strategy. Of the modules, only those that are `new` have not been through this before."""
         model, strategy = self.model, self.strategy
+        if "parameters" in strategy.offload:
+            move_buffers(new, device)
         take_first_ranks_buffers(new, strategy.mesh)
         from_meta = [name for name, x in (*named_parameters(model).items(), *model.named_buffers()) if x.is_meta]
-        self.parameters = shard_parameters(model, strategy, materialize(model, strategy, self.adapter, device))
+        self.parameters = shard_parameters(model, strategy, materialize(model, strategy, self.adapter, device), device)
         self.adapter.prepare_added(model, new, from_meta)
         compiled = compile_units(model, strategy, self.adapter)
         if strategy.fused_loss:
@@ -127,7 +145,7 @@ class WrappedModel:
         new = [module for module in model.modules() if module not in names]
         require_same_model(model, strategy, new, "All must change the model in the same way, before the same call.")
         self.strategy = strategy
-        self.shard_and_wrap(device_for_meta_tensors(model, None), new)
+        self.shard_and_wrap(model_device(model, strategy, None), new)
 
     def _attach_units(self) -> None:
         """Attach the model's units. Parts that were wrapped on the same mesh share its prefetcher from now on."""

@@ -33,6 +33,8 @@ def checks() -> dict[str, Check]:
         "parallelize, fsdp, recompute": _wrapper(mw.parallelize, partial(line, "fsdp"), recompute=True),
         "parallelize, dp x cp": _wrapper(mw.parallelize, partial(grid, "dp", "cp")),
         "parallelize, fsdp x tp, bfloat16": _wrapper(mw.parallelize, partial(grid, "fsdp", "tp"), **mixed),
+        "fully_shard, offloaded parameters": _wrapper(mw.fully_shard, fsdp, offload="parameters"),
+        "parallelize, fsdp, offloaded activations": _wrapper(mw.parallelize, fsdp, offload="activations"),
         "fully_shard, compiled": _compiled(mw.fully_shard, fsdp),
         "parallelize, tp, compiled": _compiled(mw.parallelize, partial(group, "tp")),
         "parallelize, cp, compiled": _compiled(mw.parallelize, partial(group, "cp")),
@@ -151,7 +153,7 @@ def _weights(model: nn.Module, when: str) -> dict[str, Tensor]:
 
 def _compared(found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float) -> Findings:
     for name, whole in _gathered(found).items():
-        yield Comparison(name, whole, expected[name], tolerance)
+        yield Comparison(name, whole.to(expected[name].device), expected[name], tolerance)
 
 
 def _gathered(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

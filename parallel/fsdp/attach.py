@@ -36,6 +36,7 @@ class ModelUnits:
         """Give each module its units, or update those that it has. The modules in `nested` are another model's."""
         modules = dict(model.named_modules())
         planned = {modules[unit.name]: unit for unit in strategy.units}
+        self.prefetcher.offloads |= "parameters" in strategy.offload
         root, input_dtypes = planned[model], dict(strategy.input_dtypes)
         by_name = {parameter.name: parameter for parameter in sharded}
         by_tensor: dict[Tensor, ShardedParam] = {parameter.shard: parameter for parameter in sharded}
@@ -55,6 +56,7 @@ class ModelUnits:
                 is_root=not name and self.prefix is None,
                 reshard_after_forward=plan.reshard_after_forward,
                 is_recomputed=bool(plan.recompute or (plan.model_recompute and plan is not root)),
+                offloads_activations="activations" in strategy.offload,
                 input_dtype=input_dtypes.get(name),
                 is_forward=True,
             )

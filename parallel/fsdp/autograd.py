@@ -17,6 +17,7 @@ from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
 from meshwright.comm.agreement import require_same
 from meshwright.comm.fingerprint import digest
+from meshwright.parallel.compute_device import COMPUTE_DEVICE, compute_device, is_offloaded
 from meshwright.parallel.fsdp.collectives import GradReduction
 from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
@@ -26,7 +27,7 @@ from meshwright.tensor.spec import spec_for
 
 _BETWEEN = "Do that between calls of the model."
 
-_OWN_ATTRIBUTES = frozenset([*DistTensor.__annotations__, "_is_param"])
+_OWN_ATTRIBUTES = frozenset([*DistTensor.__annotations__, "_is_param", COMPUTE_DEVICE])
 """Any other attribute of a shard was set by the user or a library."""
 
 
@@ -46,9 +47,12 @@ class UnshardedParams:
         """Whether the forward has written to any of them."""
 
     @property
-    def communicates(self) -> bool:
+    def are_copies(self) -> bool:
+        """Whether gathering them takes messages or copies from the host, so that it is worth freeing them."""
         pairs = zip(self.group.parameters, self.shards, strict=True)
-        return any(parameter.unsharded_layout != shard._spec.layout for parameter, shard in pairs)
+        return any(
+            parameter.unsharded_layout != shard._spec.layout or is_offloaded(shard) for parameter, shard in pairs
+        )
 
     def frozen(self, unsharded: Sequence[Tensor]) -> list[Tensor]:
         """Return those of the gathered parameters whose shards do not train."""
@@ -122,6 +126,10 @@ class UnshardedParams:
         token = _WaitForReduction.apply(self, *self.shards)
         if token.grad_fn and not torch_compat.in_backward():
             self.prefetcher.delay_wait(token.grad_fn)
+            if self.prefetcher.offloads and not token.is_cpu:
+                # Autograd would run the shards' nodes and hooks on this thread, and all others at the same time on the
+                # device's. Ranks would then start their calls in different orders.
+                torch.autograd.set_multithreading_enabled(False)
         return _Unshard.apply(self, token)
 
 
@@ -132,7 +140,7 @@ class _WaitForReduction(torch.autograd.Function):
     def forward(ctx: Any, params: UnshardedParams, *shards: DistTensor) -> Tensor:
         ctx.params = params
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=shards[0]._local.device)
+        return torch.empty(0, device=compute_device(shards[0]))
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Any, ...]:

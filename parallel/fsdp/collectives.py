@@ -9,9 +9,12 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.comm.buffers import is_plain
+from meshwright.comm.communicator import CPU
+from meshwright.comm.copy_stream import AsyncCopy
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
+from meshwright.parallel.compute_device import compute_device, is_offloaded
 from meshwright.parallel.fsdp.flat import BufferEntry, FlatBuffer, cast, flat_buffers, sharded_axes
 from meshwright.parallel.fsdp.param import ParamGroup
 from meshwright.parallel.fsdp.writes import write_state
@@ -51,12 +54,14 @@ class _Packing(NamedTuple):
 
 
 class AllGather:
-    """An all-gather of a unit's parameters, which casts them to their compute dtypes. It starts when it is made."""
+    """An all-gather of a unit's parameters, which casts them to their compute dtypes. It starts when it is made.
 
-    def __init__(self, group: ParamGroup, channel: str) -> None:
+    `local_tensors` are the local shards, on their compute devices.
+    """
+
+    def __init__(self, group: ParamGroup, local_tensors: Sequence[Tensor], channel: str) -> None:
         here, shards = communicator(), [parameter.shard for parameter in group.parameters]
         self.group, self._shards = group, shards
-        local_tensors = list(map(local_of, shards))
         self._state = list(map(write_state, shards))
         facts = tuple(
             (shard._spec, parameter.unsharded_layout, parameter.compute_dtype or local.dtype, local.device)
@@ -115,21 +120,22 @@ class GradReduction:
     """
 
     def __init__(self, group: ParamGroup, grads: Mapping[int, Tensor | None], own_batches: bool) -> None:
-        self.group, self._results = group, dict[int, Tensor]()
+        self.group, self._results = group, dict[int, DistTensor]()
         self._grads = {i: grad for i, grad in grads.items() if own_batches or grad is not None}
         self._shards = [group.parameters[i].shard for i in self._grads]
         self.used = [grad is not None for grad in self._grads.values()]
         """For each parameter that trains, this says whether this rank has a gradient."""
         self.used_anywhere = self.used if all(self.used) else None
         """This says whether any rank has one, if that is known without reading the buffer."""
-        self.device = group.parameters[0].shard._local.device
+        self.device = compute_device(group.parameters[0].shard)
+        self._downloads: list[AsyncCopy] = []
         facts = tuple(
             (
                 i,
                 shard._spec,
                 grad._spec if isinstance(grad, DistTensor) else None,
                 shard._local.dtype,
-                shard._local.device,
+                compute_device(shard),
             )
             for (i, grad), shard in zip(self._grads.items(), self._shards, strict=True)
         )
@@ -145,7 +151,7 @@ class GradReduction:
         packing, specs, scalars, flag_rows, unmoved, _ = self._packing
         like = next((local_of(grad) for grad in self._grads.values() if grad is not None), None)
         local_tensors = [
-            shard._local.new_zeros(spec.shape, dtype=None if like is None else like.dtype)
+            torch.zeros(spec.shape, dtype=(shard if like is None else like).dtype, device=compute_device(shard))
             if grad is None
             else local_of(grad)
             for grad, shard, spec in zip(self._grads.values(), self._shards, specs, strict=True)
@@ -180,11 +186,29 @@ class GradReduction:
                 local = found[number].sum() if number in scalars else found[number]
                 self._results[i] = wrap(cast(local, shard._local.dtype), spec)
         del self.execution
+        self._start_downloads()
+
+    def _start_downloads(self) -> None:
+        """Start to copy the gradients of offloaded shards to the host."""
+        places: dict[torch.device, list[int]] = {}
+        for i, shard in zip(self._grads, self._shards, strict=True):
+            if i in self._results and is_offloaded(shard):
+                places.setdefault(compute_device(shard), []).append(i)
+        for own in places.values():
+            self._downloads.append(copy := AsyncCopy([self._results[i]._local for i in own], CPU))
+            self._results |= {i: wrap(x, self._results[i]._spec) for i, x in zip(own, copy.targets, strict=True)}
+
+    def free_device_memory(self) -> None:
+        """After `finish`, let go of the gradients that are on their way to the host. The host does not wait."""
+        for copy in self._downloads:
+            copy.wait()
 
     def take(self) -> dict[int, Tensor]:
         """After `finish`, return the sharded gradients by their places. A parameter that no rank used has none."""
+        while self._downloads:
+            self._downloads.pop().synchronize()  # Autograd adds to `.grad` and calls hooks on the host.
         results, self._results = self._results, {}
-        return results
+        return dict(results)
 
 
 def _owns_memory(x: Tensor) -> bool:

@@ -32,7 +32,7 @@ def narrow_frozen(shards: Iterable[DistTensor], ranks: Sequence[int]) -> None:
     lossy = [i for i, x in enumerate(frozen) if not _fits(local_of(x), vars(x)[_OWN_DTYPE])]
     kept = {i for numbers, _ in distinct_values(lossy, ranks, "narrowing frozen parameters") for i in numbers}
     for shard in (x for i, x in enumerate(frozen) if i not in kept):
-        _cast(shard, vars(shard).pop(_OWN_DTYPE))
+        convert_shard(shard, vars(shard).pop(_OWN_DTYPE))
         vars(shard)[_MARK] = True
 
 
@@ -45,12 +45,13 @@ def _fits(x: Tensor, dtype: torch.dtype) -> bool:
 def _convert(shard: DistTensor, requires_grad: bool = True) -> Any:
     if requires_grad and vars(shard).get(_MARK) and isinstance(shard, torch.nn.Parameter):
         vars(shard).update({_MARK: False, _OWN_DTYPE: shard.dtype})
-        _cast(shard, torch.promote_types(shard.dtype, torch.float32))
+        convert_shard(shard, torch.promote_types(shard.dtype, torch.float32))
     return NotImplemented
 
 
-def _cast(shard: DistTensor, dtype: torch.dtype) -> None:
+def convert_shard(shard: DistTensor, to: torch.dtype | torch.device) -> None:
+    """Give a shard and its gradient another dtype or device, in place."""
     grad, shard.grad, uninitialized = shard.grad, None, shard._aliases.uninitialized and not write_count(shard)
-    shard.data = shard.detach().to(dtype)
+    shard.data = shard.detach().to(to)
     shard._aliases.uninitialized = uninitialized
-    shard.grad = None if grad is None else grad.to(dtype)
+    shard.grad = None if grad is None else grad.to(to)

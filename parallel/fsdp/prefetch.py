@@ -27,6 +27,8 @@ from meshwright.comm.recorded_order import OrderEvent
 from meshwright.parallel.fsdp.collectives import AllGather, GradReduction, add_to_grads
 from meshwright.parallel.fsdp.events import ACTIONS, Action, event_of, key_of, priority
 from meshwright.parallel.fsdp.first_step import FirstStepCheck
+from meshwright.parallel.fsdp.offload_activations import ActivationOffload
+from meshwright.parallel.fsdp.offload_parameters import Uploads
 from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
 from meshwright.parallel.fsdp.shard_use import InsideModel
 from meshwright.parallel.fsdp.uneven import UnevenCalls
@@ -50,6 +52,12 @@ class Prefetcher:
     """How many units are being called."""
     deferred: dict[ParamGroup, dict[int, Tensor | None]] | None = None
     """Under `defer_reduction`, these are the sums of the gradients that are not reduced yet."""
+    activations: ActivationOffload = field(default_factory=ActivationOffload)
+    offloads: bool = False
+    """Whether any of the model's parameters was wrapped under `offload="parameters"`."""
+    _uploads: Uploads = field(default_factory=Uploads)
+    _finished: GradReduction | None = None
+    """The last reduction of this pass that has ended. Its gradients may be on their way to the host."""
     _sequence_numbers: list[int] = field(default_factory=list)
     """For each unit that this pass has called, this has autograd's sequence number just before it."""
     _gather_rounds: int = 1
@@ -172,7 +180,7 @@ class Prefetcher:
         """Wait for a reduction, and return its gradients. Earlier ones end first, so all ranks send in one order."""
         with self._buffers.activated():
             while reduction in self._reductions:
-                self._reductions.popleft().finish()
+                self._finish_reduction()
         return reduction.take()
 
     def reduce_deferred(self, sums: Mapping[ParamGroup, Mapping[int, Tensor | None]]) -> None:
@@ -266,16 +274,24 @@ class Prefetcher:
         self._share_use(reduction)
         # Earlier ones have had this unit's backward for their last round.
         while self._reductions and not self._reductions[0].execution.rounds_left:
-            self._reductions.popleft().finish()
+            self._finish_reduction()
         for earlier in self._reductions:
             earlier.execution.advance()
         reduction.start(self._gradients)
         self._reductions.append(reduction)
-        self._reduce_rounds = max(self._reduce_rounds, reduction.execution.rounds_left + 1)
+        # The copy to the host is one more round to hide.
+        downloads = self.offloads and reduction.device.type != "cpu"
+        self._reduce_rounds = max(self._reduce_rounds, reduction.execution.rounds_left + 1 + downloads)
         self._has_reduced = True
         # Ranks that run different units would ask for the result at different times, so no round is left until then.
         while self.uneven and reduction.execution.rounds_left:
             reduction.execution.advance()
+
+    def _finish_reduction(self) -> None:
+        if self._finished:
+            self._finished.free_device_memory()
+        self._finished = self._reductions.popleft()
+        self._finished.finish()
 
     def _share_use(self, reduction: GradReduction) -> None:
         """Find out which parameters no rank has used, since those get no gradient.
@@ -299,7 +315,7 @@ class Prefetcher:
             torch_compat.after_backward(self._end_pass)
 
     def _start_gather(self, group: ParamGroup) -> AllGather:
-        gather = AllGather(group, self._gathers)
+        gather = AllGather(group, self._uploads.take(group) if self.offloads else _local_shards(group), self._gathers)
         self._gather_rounds = max(self._gather_rounds, gather.execution.rounds_left + 1)
         return gather
 
@@ -310,6 +326,8 @@ class Prefetcher:
                 self._prefetched.append(self._start_gather(group))
             while self._prefetched[place].execution.rounds_left > place:
                 self._prefetched[place].execution.advance()
+        if self.offloads:  # The copy from the host is a round before the first.
+            self._uploads.prefetch(islice(self._predicted_gathers(), len(self._prefetched), self._gather_rounds + 1))
 
     def _predicted_gathers(self) -> Iterator[ParamGroup]:
         for event in recorded_order(self._ranks).upcoming():
@@ -349,8 +367,16 @@ class Prefetcher:
         self._has_reduced = False
         self._drop_prefetched()
         while self._reductions:
-            self._reductions.popleft().finish()
+            self._finish_reduction()
+        if self._finished:
+            self._finished.free_device_memory()
+            self._finished = None
+        self._uploads.end_pass()
         self._buffers.clear()
+
+
+def _local_shards(group: ParamGroup) -> list[Tensor]:
+    return [local_of(parameter.shard) for parameter in group.parameters]
 
 
 def _accumulate(sums: dict[int, Tensor | None], grads: Mapping[int, Tensor | None]) -> None:

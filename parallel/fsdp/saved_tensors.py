@@ -15,6 +15,7 @@ from torch import Tensor
 
 from meshwright.base import torch_compat
 from meshwright.parallel.fsdp.autograd import UnshardedParams
+from meshwright.parallel.fsdp.offload_activations import ActivationOffload
 from meshwright.tensor.aliasing import AliasSet
 from meshwright.tensor.dist_tensor import DistTensor, local_of, wrap, write_count
 from meshwright.tensor.spec import Spec
@@ -34,11 +35,11 @@ class _UnshardedRef:
 
 
 class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
-    """The saved-tensor hooks of one forward of a unit."""
+    """The saved-tensor hooks of one forward of a unit. Any other tensor goes to `offload`, if there is one."""
 
-    def __init__(self, params: UnshardedParams, unsharded: Sequence[Tensor]) -> None:
+    def __init__(self, params: UnshardedParams, unsharded: Sequence[Tensor], offload: ActivationOffload | None) -> None:
         super().__init__(self._pack, lambda unpack: unpack())
-        self._group, self._prefetcher = params.group, params.prefetcher
+        self._group, self._prefetcher, self._offload = params.group, params.prefetcher, offload
         refs = [_UnshardedRef(whole, x, write_count(x)) for whole, x in zip(unsharded, params.shards, strict=True)]
         self._refs = list(map(weakref.ref, refs))
         self._by_memory = {torch_compat.memory_id(whole): ref for whole, ref in zip(unsharded, refs, strict=True)}
@@ -97,7 +98,7 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
         spec, local = (tensor._spec, tensor._local) if type(tensor) is DistTensor else (None, tensor)
         ref = self._by_memory.get(torch_compat.memory_id(local))
         if ref is None or ref.whole is None or local.dtype != ref.whole.dtype or local.is_conj():
-            return _checked(tensor)
+            return self._offload.pack(tensor, _checked(tensor)) if self._offload else _checked(tensor)
         place = None if local is ref.whole else (local.shape, local.stride(), local.storage_offset())
         return partial(self._find_again, ref, place, spec)
 

@@ -13,6 +13,7 @@ from meshwright.base import torch_compat
 from meshwright.parallel.blocks import named_parameters
 from meshwright.parallel.first_rank import from_first_rank
 from meshwright.parallel.fsdp.master_weights import keep_in_float32_once_trained, narrow_frozen
+from meshwright.parallel.fsdp.offload_parameters import offload, pin
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.meta_init import is_uninitialized
 from meshwright.parallel.strategy import ParamStrategy, Strategy
@@ -23,10 +24,13 @@ from meshwright.tensor.redistribute import reshard
 from meshwright.tensor.spec import spec_for
 
 
-def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Tensor, Tensor]) -> list[ShardedParam]:
+def shard_parameters(
+    model: nn.Module, strategy: Strategy, materialized: dict[Tensor, Tensor], device: torch.device
+) -> list[ShardedParam]:
     """Replace each parameter of the strategy by its shard of the first rank's values, unless it is that already.
 
-    A parameter on the meta device takes its shard out of `materialized` instead.
+    A parameter on the meta device takes its shard out of `materialized` instead. If parameters are offloaded,
+    those on the CPU will be gathered on `device`.
     """
     slots: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
@@ -38,6 +42,8 @@ def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Te
         parameter = parameters.pop(planned.name)
         own_slots = slots.pop(parameter)
         shard = _sharded(parameter, planned, materialized.pop(parameter, None), strategy.own_batches, collect_once)
+        if "parameters" in strategy.offload:
+            offload(shard, device)
         if planned.compute_dtype:
             keep_in_float32_once_trained(shard)
         _keep_gradient_layout(shard)
@@ -45,6 +51,8 @@ def shard_parameters(model: nn.Module, strategy: Strategy, materialized: dict[Te
         found.append(ShardedParam(planned.name, shard, own_slots, unsharded, planned.compute_dtype))
         found[-1].install(shard)
     narrow_frozen((x.shard for x in found), strategy.mesh.ranks)
+    for sharded in found:
+        pin(sharded.shard)
     return found
 
 

@@ -39,7 +39,9 @@ class InsideModel:
         self._agree(
             f"gathering an operand of {name}", {f"the shape of an operand of {name}": str(tensor.shape)}, remedy
         )
-        found = whole(name, tensor)
+        # It may be an offloaded shard, or have been computed from one.
+        device = next((x.device for x in plain if not x.is_cpu), None) if tensor.is_cpu else None
+        found = whole(name, tensor) if device is None else whole(name, tensor).to(device)
         casts = self.compute_dtype and found.is_floating_point() and any(x.dtype == self.compute_dtype for x in plain)
         return found.to(self.compute_dtype) if casts else found
 

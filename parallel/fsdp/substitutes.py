@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from meshwright.base import torch_compat
+from meshwright.parallel.compute_device import compute_device, is_offloaded
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.tensor.dist_tensor import DistTensor
 from meshwright.tensor.redistribute import reshard
@@ -39,6 +40,8 @@ def unsharded_substitutes(parameters: Sequence[ShardedParam], own_batches: bool)
 
 
 def _unsharded(x: Tensor, parameter: ShardedParam, own_batches: bool) -> Tensor:
+    if is_offloaded(parameter.shard):
+        x = x.to(compute_device(parameter.shard))
     if isinstance(x, DistTensor) and own_batches:
         x = x.full()
     elif isinstance(x, DistTensor) and x.shape == parameter.shard.shape:

@@ -14,6 +14,7 @@ from meshwright.parallel.activation_checkpoint import checkpointed
 from meshwright.parallel.containers import substituted, tensor_paths
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, refuse_function_transform
 from meshwright.parallel.fsdp.autograd import UnshardedParams
+from meshwright.parallel.fsdp.offload_activations import ActivationOffload
 from meshwright.parallel.fsdp.param import ShardedParam
 from meshwright.parallel.fsdp.prefetch import Prefetcher
 from meshwright.parallel.fsdp.saved_tensors import SavedParameters
@@ -49,6 +50,7 @@ class Unit:
     is_root: bool
     reshard_after_forward: bool
     is_recomputed: bool
+    offloads_activations: bool
     input_dtype: torch.dtype | None
     """The dtype for float inputs. It must not depend on which unit gathers, or a recomputation would differ."""
     is_forward: bool
@@ -103,10 +105,12 @@ class Unit:
         params = UnshardedParams(self.prefetcher.group(self.name, parameters), self.prefetcher)
         recomputed = self.is_recomputed and torch.is_grad_enabled()
         with params.installed(thorough=first, recomputed=recomputed, in_forward=self.is_forward) as unsharded:
-            if not self.prefetcher.gathers or not SavedParameters.can_apply():
+            offload = self._offload_for(unsharded)
+            copies = self.prefetcher.gathers or (self.prefetcher.offloads and params.are_copies)
+            if not (copies or offload) or not SavedParameters.can_apply():
                 return forward()
             local_tensors = [local_of(x) if type(x) is DistTensor else x.detach() for x in unsharded]
-            with (saved := SavedParameters(params, local_tensors)):
+            with (saved := SavedParameters(params, local_tensors, offload)):
                 output = forward()
         if params.written:
             saved.keep_as_saved()
@@ -115,6 +119,15 @@ class Unit:
             outputs = [tensor for _, tensor in tensor_paths(output)]
             if self.is_root:
                 saved.start_backward_at(outputs)
-            elif params.communicates and not params.written:
+            elif params.are_copies and not params.written:
                 saved.reshard_until(outputs, None if self.reshard_after_forward else local_tensors)
         return output
+
+    def _offload_for(self, unsharded: Sequence[torch.Tensor]) -> ActivationOffload | None:
+        """Begin this call's activations, if they are offloaded. What a recomputation saves is needed at once."""
+        if not self.offloads_activations or not torch.is_grad_enabled() or torch_compat.in_backward():
+            return None
+        if unsharded and all(local_of(x).is_cpu for x in unsharded):
+            return None
+        self.prefetcher.activations.start_unit(map(local_of, unsharded), outermost=self.prefetcher.depth == 1)
+        return self.prefetcher.activations

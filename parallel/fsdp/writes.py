@@ -31,9 +31,10 @@ def equals_shard(whole: Tensor, shard: DistTensor, thorough: bool) -> bool:
     On an accelerator that makes the host wait, so there it is done only if `thorough`.
     """
     local = shard._local
-    if isinstance(whole, DistTensor) or not local.numel() or not (thorough or local.is_cpu):
+    if isinstance(whole, DistTensor) or not local.numel() or not (thorough or whole.is_cpu):
         return True
     part, local = get_slice(_own_slice(shard._spec, communicator().rank), whole.detach()), cast(local, whole.dtype)
+    local = local if whole.is_cpu else local.to(whole.device)
     return torch.equal(part, local) or torch.allclose(part, local, rtol=0, atol=0, equal_nan=True)
 
 
@@ -43,9 +44,9 @@ def write_back(whole: Tensor, before: WriteState, shard: DistTensor) -> None:
     if isinstance(whole, DistTensor) and whole._aliases is shard._aliases:
         return
     if whole.shape != shard.shape:
-        shard.data = whole.to(shard.dtype, copy=True)
+        shard.data = whole.to(shard.device, shard.dtype, copy=True)
         return
-    value: Tensor = reshard(whole.detach(), shard.layout)
+    value: Tensor = reshard(whole.detach(), shard.layout).to(shard.device)
     if value.dtype != shard.dtype:
         # An element that was left alone keeps the digits that the compute dtype lacks.
         value = torch.where(value == shard.to(value.dtype), shard, value.to(shard.dtype))

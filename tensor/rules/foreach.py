@@ -52,6 +52,12 @@ def _foreach(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not all(_aligned(*row, broadcasts=not fused) for row in zip(*lists, strict=True)):
         return _realigned(op, args, kwargs, lists, broadcasts=not fused)
 
+    # For offloaded gradients, GradScaler copies its scale and its flag to the host, and does not wait for the copies.
+    if op.name().startswith(("aten::_fused", "aten::_amp")) and any(
+        type(x) is torch.Tensor and x.is_cpu and x.is_pinned() for x in singles
+    ):
+        torch.accelerator.synchronize()
+
     # Fused kernels walk raw memory, but the shards of tensors with equal global strides need not have equal ones.
     copies: dict[int, torch.Tensor] = {}
 

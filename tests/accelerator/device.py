@@ -1,8 +1,8 @@
 """An accelerator written in Python, for testing without a GPU what only shows on one.
 
 Its tensors hold real values, in host memory, and each operator runs torch's CPU kernel on them. As on CUDA, an operator
-refuses tensors of two devices. `watch` tells which kernels were launched, and where a CUDA host would have waited. The
-device has one stream, on which everything ends at once, so it cannot show a race.
+refuses tensors of two devices. `watch` tells which kernels were launched, and where a CUDA host would have waited. Its
+main stream ends everything at once. A copy on another stream runs as late as it may, so a missing wait for it shows.
 
 `install` changes torch for the rest of the process: `torch.accelerator` names the device, pinned memory belongs to it,
 and no other back end, such as Ascend's, can take its place. So tests reach it through the `on_device` fixture.
@@ -11,6 +11,7 @@ and no other back end, such as Ascend's, can take its place. So tests reach it t
 import sys
 import threading
 import traceback
+import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ class Log:
 
 class _Open(threading.local):
     logs = ()
+    stream = None
+    """The current stream, unless that is the main one."""
 
 
 _open = _Open()
@@ -156,9 +159,28 @@ def _is_here(x):
     return isinstance(x, torch.Tensor) and x.device.type == DEVICE
 
 
+@dataclass
+class _Memory:
+    """The bytes on the device, of all simulated ranks together. Set `peak` to `live` to begin a measurement."""
+
+    live: int = 0
+    peak: int = 0
+
+    def add(self, nbytes):
+        self.live += nbytes
+        self.peak = max(self.peak, self.live)
+
+
+memory = _Memory()
+
+
 def _device_storage(host):
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(DEVICE, 0), host.nbytes())
     storage.host = host
+    if not hasattr(host, "counted"):
+        host.counted = True
+        memory.add(host.nbytes())
+        weakref.finalize(host, memory.add, -host.nbytes())
     return storage
 
 
@@ -219,6 +241,9 @@ def _launch(op, *args, **kwargs):
     if not name.startswith(("empty", "resize_", "_local_scalar_dense")):
         for log in _open.logs:
             log.launches[name] += 1
+
+    if _open.stream and name == "copy_":
+        return _open.stream.queue_copy(*args[:2])
 
     hosts = {key: _as_host(x) if _is_here(x) else x for key, x in tensors.items()}
     given = {id(host): tensors[key] for key, host in hosts.items()}
@@ -282,7 +307,40 @@ def _operators_with_kernels():
 # The device's module, `torch.pyacc`
 
 
+class _LateCopy:
+    """A copy on a side stream. It reads when the device first waits for it, and shows when the host waits."""
+
+    def __init__(self, target, source):
+        self.to_host, on_device = target.is_cpu, source if target.is_cpu else target
+        self.on_host, self.value, self.has_run = target if self.to_host else source, None, False
+        self.device_memory = weakref.ref(on_device.untyped_storage().host)
+        self.place = on_device.dtype, (on_device.storage_offset(), on_device.shape, on_device.stride())
+        (target if self.to_host else _as_host(target)).untyped_storage().fill_(255)  # NaN in any float dtype.
+        if self.to_host:
+            target.untyped_storage().arriving = weakref.ref(self)
+
+    def run(self):
+        if not self.has_run:
+            assert self.device_memory() is not None, "Device memory was freed while a copy was still to use it."
+            self.has_run = True
+            data = torch.empty(0, dtype=self.place[0], device="cpu").set_(self.device_memory(), *self.place[1])
+            if self.to_host:
+                self.value = data.clone()
+            else:
+                if earlier := getattr(self.on_host.untyped_storage(), "arriving", lambda: None)():
+                    assert earlier.has_run, "A copy reads host memory that another stream has yet to write."
+                    earlier.show()
+                data.copy_(self.on_host)
+
+    def show(self):
+        if self.value is not None:
+            self.on_host.data.copy_(self.value)
+        self.value = None
+
+
 class _Event:
+    copies = ()
+
     def __init__(self, *args, **kwargs):
         pass
 
@@ -297,20 +355,39 @@ class _Event:
 
     def synchronize(self):
         _wait("synchronize")
+        self.run(show=True)
+
+    def run(self, show):
+        with torch.inference_mode(), torch._C._DisableTorchDispatch():
+            for copy in filter(None, [ref() for ref in self.copies]):
+                copy.run()
+                if show:
+                    copy.show()
 
 
 class _Stream(torch.cpu.Stream):
     def __init__(self, *args, **kwargs):
-        pass
+        self.copies = []
+
+    def queue_copy(self, target, source):
+        with torch.inference_mode():
+            self.copies.append(_LateCopy(target, source))
+        return target
 
     def record_event(self, event=None):
-        return event or _Event()
+        event = event or _Event()
+        self.copies = [x for x in self.copies if not x.has_run or x.value is not None]
+        event.copies = list(map(weakref.ref, self.copies))
+        return event
 
     def wait_event(self, event):
-        pass
+        event.run(show=False)
 
     def synchronize(self):
         _wait("synchronize")
+
+
+_MAIN_STREAM = _Stream()
 
 
 class _Module(backend_registration._DummyBackendModule):
@@ -330,10 +407,15 @@ class _Module(backend_registration._DummyBackendModule):
         return [torch.bfloat16, torch.float16]
 
     def current_stream(self, device=None):
-        return _Stream()
+        return _open.stream or _MAIN_STREAM
 
+    @contextmanager
     def stream(self, stream):
-        return nullcontext()
+        outer, _open.stream = _open.stream, None if stream is _MAIN_STREAM else stream
+        try:
+            yield
+        finally:
+            _open.stream = outer
 
     def device(self, device):
         return nullcontext()

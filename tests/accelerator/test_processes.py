@@ -49,6 +49,15 @@ def trained(model, device):
     return {name: None if x is None else x.cpu() for name, x in gradients(model).items()}, log.waits
 
 
+def clipped(model, device):
+    if mw.world_size() > 1:
+        model = mw.parallelize(model, mw.Mesh({"fsdp": 2}), offload=("parameters", "activations"), device=device)
+    for _ in range(3):
+        model(BATCH.to(device)).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    return gradients(model)
+
+
 def moves():
     for src, dst in [("x", "_"), ("x", "_, x"), ("| sum(x)", "x"), ("| sum(x)", "_")]:
         for whole in (numbered((4, 6)), numbered((5, 3))):
@@ -73,6 +82,7 @@ def with_a_device_each(_, model, folder):
     with pytest.raises(RuntimeError):
         dist.all_reduce(torch.ones(1))
     found["theirs"] = trained(model(), DEVICE)
+    found["offloaded"] = clipped(model(), DEVICE)
     moves()
     mw.save(folder / "run", saved := mw.fully_shard(model().to(DEVICE), mw.Mesh({"fsdp": 2})), progress=False)
     mw.load(folder / "run", saved, progress=False)
@@ -113,6 +123,10 @@ def test_a_steady_step_never_waits_whoever_has_started_the_group(ranks, group):
     for grads, waits in (found[group] for found in ranks):
         torch.testing.assert_close(grads, expected)
         assert waits == []
+
+
+def test_offloaded_gradients_are_clipped_although_the_programs_group_serves_no_cpu_tensors(ranks):
+    torch.testing.assert_close([found["offloaded"] for found in ranks], [clipped(model(), "cpu")] * 2)
 
 
 def test_an_accelerator_uses_native_collectives_by_default(ranks):

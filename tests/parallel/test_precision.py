@@ -32,6 +32,24 @@ def test_a_layer_that_is_unfrozen_later_trains_as_if_never_frozen(wrap, unfreeze
     assert torch.equal(late, always) and (late != model.weight).all()
 
 
+@on_both_wrappers
+def test_a_layer_that_is_frozen_between_wrapping_and_the_first_call_has_no_master_copy(wrap):
+    def program(model):
+        wrap(model, PAIR, compute_dtype=torch.bfloat16)[0].requires_grad_(False)
+        first = model(x).sum()
+        model[1].requires_grad_(False)  # The graph of `first` still needs this one as it is.
+        model(x)
+        dtypes = [layer.weight.dtype for layer in model]
+        model.requires_grad_()
+        first.backward()
+        return dtypes, model[0].weight.full(), model[1].weight.grad.dtype
+
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).bfloat16(), torch.randn(4, 4)
+    dtypes, unfrozen, grad_dtype = mw.simulate(program, 2, model)[0]
+    assert [*dtypes, grad_dtype] == [torch.bfloat16, torch.float32, torch.float32]
+    torch.testing.assert_close(unfrozen, model[0].weight.float(), rtol=0, atol=0)
+
+
 class TimeBlock(nn.Module):
     def __init__(self):
         super().__init__()

@@ -210,9 +210,11 @@ class MeshStrategy(compat.LaunchingStrategy):
         """Wrap the module, unless an earlier run has, or the loading of this run's checkpoint."""
         module, device = self._module, self.root_device
         self.precision_plugin.convert_module(module)
-        compat.convert_tensors(module, lambda x: x if x.is_meta else x.to(device))
+        # Real weights are sharded where they are, so that the device never holds them whole.
+        if has_meta := any(x.is_meta for x in (*module.parameters(), *module.buffers())):
+            compat.convert_tensors(module, lambda x: x if x.is_meta else x.to(device))
         if (wrapped := next(wrapped_models(module), None)) is None:
-            parallelize(module, self.mesh, device=device, **self.wrapper_options)
+            parallelize(module, self.mesh, device=device if has_meta else None, **self.wrapper_options)
             _options_of[module] = self.wrapper_options
         elif wrapped.model is not module or wrapped.strategy.own_batches or wrapped.strategy.mesh != self.mesh:
             raise LayoutError(

@@ -20,6 +20,7 @@ from meshwright.integrations.transformers import compat
 from meshwright.integrations.transformers.attention import check_attention, use_distributed_attention
 from meshwright.integrations.transformers.cache import keep_conv_states_split
 from meshwright.integrations.transformers.compile import call_compiled
+from meshwright.integrations.transformers.offload import report_compute_device
 from meshwright.integrations.transformers.recompute import can_recompute, choices_of, enable_recompute
 from meshwright.integrations.transformers.resize import resize_whole_embeddings
 from meshwright.integrations.weights.save_pretrained import guard_save_pretrained
@@ -97,6 +98,8 @@ class TransformersAdapter:
         for part in self.recomputing_models(model) if strategy.model_recomputes else ():
             enable_recompute(part, model, strategy)
         watch_new_layers()
+        if "parameters" in strategy.offload:
+            report_compute_device(model)
         if not strategy.own_batches:
             use_distributed_attention(model)
             give_kernels_shards(model)
