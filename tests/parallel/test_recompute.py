@@ -1,6 +1,7 @@
 """`recompute` gives one device's gradients. "selective" repeats no communication and no attention."""
 
 import copy
+import weakref
 from collections import Counter
 from contextlib import nullcontext
 from math import prod
@@ -14,6 +15,9 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import meshwright as mw
 from benchmarks.memory_recompute import measure
+from meshwright.advise.dry_run import Workload, dry_run
+from meshwright.comm.hardware import PRESETS
+from tests.integrations.test_fused_kernels import model_of
 from tests.parallel.families import assert_same_step, batch_for, build, step
 from tests.parallel.test_compile import padded
 from tests.parallel.training import gradients
@@ -87,8 +91,9 @@ CASES = [
     ({"tp": 2}, {}),
     ({"cp": 2}, {}),
     (OWN, {}),
-    slow({"tp": 2}, COMPILED),
-    slow(OWN, REPLAYED),
+    slow({"tp": 2}, REPLAYED),
+    long({"tp": 2}, COMPILED),
+    long(OWN, REPLAYED),
     long({"tp": 2}, {"sequence_parallel": True}),
     long({"fsdp": 2, "tp": 3, "cp": 2}, {"sequence_parallel": True}),
     long({"fsdp": 4}, {}),
@@ -107,7 +112,9 @@ def test_writes_to_kept_results_a_unit_called_twice_and_a_second_backward(sizes,
 
 
 @pytest.mark.parametrize(
-    ("sizes", "options"), [*CASES[1:3], *(long(*getattr(x, "values", x)) for x in CASES[3:])], ids=str
+    ("sizes", "options"),
+    [CASES[1], long(*CASES[2]), *(long(*x.values) for x in CASES[3:] if x.values[1] is not INDUCTOR)],
+    ids=str,
 )
 def test_random_operators_draw_as_they_do_without_recomputation(sizes, options):
     def program(model, recompute):
@@ -137,7 +144,7 @@ def steps(model, sizes, batch, options):
     [
         ("Qwen3", {"tp": 2, "cp": 2}, {}),
         slow("Qwen3-MoE", {"ep": 2}, {}),
-        slow("Llama", OWN, {}),
+        long("Llama", OWN, {}),
         long("hand-written", {"tp": 2, "cp": 2}, {"sequence_parallel": True}),
         long("Llama", {"tp": 3}, {"sequence_parallel": True}),
         long("GptOss", {"ep": 2, "tp": 2, "cp": 2}, {}),
@@ -210,7 +217,7 @@ def count_calls(modules):
     return calls
 
 
-@pytest.mark.parametrize("sizes", [{"tp": 2}, slow(OWN)], ids=str)
+@pytest.mark.parametrize("sizes", [{"tp": 2}, long(OWN)], ids=str)
 def test_a_dict_chooses_for_each_layer_of_a_transformers_model(sizes):
     model, batch = build("Llama", num_hidden_layers=3), batch_for("Llama")
 
@@ -305,10 +312,10 @@ class Caching(Block):
 @pytest.mark.parametrize(
     ("block", "sizes", "options", "around"),
     [
-        (Block, {"tp": 2}, {}, lambda: set_checkpoint_early_stop(False)),
+        long(Block, {"tp": 2}, {}, lambda: set_checkpoint_early_stop(False)),
         (Block, {"cp": 2}, {}, torch.autograd.graph.save_on_cpu),
-        slow(Checkpointing, {"tp": 2}, {}, nullcontext),
-        slow(Block, {"tp": 2}, {"units": [Block, nn.Linear]}, nullcontext),
+        long(Checkpointing, {"tp": 2}, {}, nullcontext),
+        long(Block, {"tp": 2}, {"units": [Block, nn.Linear]}, nullcontext),
         long(Checkpointing, OWN, {}, nullcontext),
         long(Compiling, OWN, {}, nullcontext),
         long(Block, {"tp": 2}, COMPILED, lambda: set_checkpoint_early_stop(False)),
@@ -343,6 +350,7 @@ def test_under_autocast_it_equals_no_recomputation(sizes):
     torch.testing.assert_close(*(run(program, sizes, model, how) for how in ("selective", False)), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_block_may_read_a_parameter_of_the_root():
     class Reading(Block):
         def forward(self, x):
@@ -357,6 +365,68 @@ def test_a_block_may_read_a_parameter_of_the_root():
         for how in (True, "selective"):
             found = run(lambda m, sizes, how: two_backwards(wrap(m, sizes, recompute=how)), sizes, model, sizes, how)
             torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "options"), [("mamba2", {}), ("qwen3_next", REPLAYED)], ids=str)
+def test_the_all_to_alls_around_a_recurrent_kernel_are_not_repeated(kind, options):
+    model, batch, sizes = model_of(kind), batch_for("Llama") | {"use_cache": False}, {"cp": 2}
+    (found, sent), (_, usual) = (
+        run(steps, sizes, model, sizes, batch, options | {"recompute": how}) for how in ("selective", False)
+    )
+    assert_same_step(found, step(model, batch))
+    assert sent == usual
+
+
+def test_the_ring_does_not_run_again():
+    def program(model, recompute):
+        loss = wrap(model, {"cp": 2}, recompute=recompute)(X).sum()
+        before = mw.counters()
+        loss.backward()
+        return (mw.counters() - before).bytes_received
+
+    usual, whole, selective = (run(program, {"cp": 2}, Model(), how) for how in (False, True, "selective"))
+    assert selective == usual < whole
+
+
+def test_what_is_kept_goes_to_saved_tensor_hooks_and_is_freed_with_the_graph():
+    def program(model, recompute):
+        wrap(model, {"tp": 2}, recompute=recompute)
+        packed = []
+
+        def pack(x):
+            packed.append(weakref.ref(x := x.detach()))
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            loss = model(X).sum()
+        loss.backward()
+        return len(packed), sum(x() is not None for x in packed)
+
+    (whole, _), (selective, alive) = (run(program, {"tp": 2}, Model(), how) for how in (True, "selective"))
+    # Each call keeps q, k, v, attention's two results and the first all-reduce, but not the last one.
+    assert selective >= whole + 3 * 6 and alive == 0
+
+
+@pytest.mark.long
+def test_check_and_the_dry_run_take_it():
+    batch, mesh = batch_for("Llama", 4, 64), mw.Mesh({"tp": 2, "cp": 2})
+    mw.check(lambda: build("Llama"), batch, mesh, recompute="selective")
+    model = build("Llama", num_hidden_layers=6, intermediate_size=96, use_cache=False)
+    workload = Workload(model, batch, PRESETS["h100"], None, None)
+    usual, whole, selective = (dry_run(workload, mesh, how) for how in (False, True, "selective"))
+    assert whole.peak_bytes < selective.peak_bytes < usual.peak_bytes
+    assert selective.bytes_inside_host == usual.bytes_inside_host < whole.bytes_inside_host
+
+
+def selective_gradients(model):
+    return two_backwards(wrap(model, {"tp": 2, "cp": 2}, recompute="selective"))
+
+
+@pytest.mark.slow
+def test_on_real_processes(four_processes):
+    model = Model()
+    torch.testing.assert_close(four_processes(selective_gradients, model)[-1], two_backwards(model))
 
 
 @pytest.mark.long

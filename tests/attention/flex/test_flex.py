@@ -171,7 +171,9 @@ class Net(nn.Module):
 
 @long
 @pytest.mark.filterwarnings("error:.*eagerly")
-@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"compile": {"backend": "aot_eager"}}])
+@pytest.mark.parametrize(
+    "options", [{}, {"recompute": True}, {"recompute": "selective"}, {"compile": {"backend": "aot_eager"}}]
+)
 def test_in_a_parallelized_model(cpu_backward, options):
     def program(model, wraps):
         model = mw.parallelize(model, mw.Mesh({"fsdp": 2, "cp": 2}), **options) if wraps else model

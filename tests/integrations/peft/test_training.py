@@ -61,6 +61,7 @@ CASES = [
     ("ViT", {"target_modules": ["projection"], "modules_to_save": ["classifier"]}, {"fsdp": 3}, {}),
     ("Llama", {}, {"tp": 2, "fsdp": 2}, {"compile": {"backend": "eager"}}),
     ("Qwen3-MoE", EXPERTS, {"ep": 2}, {"compile": {"backend": "eager"}}),
+    ("Llama", {}, {"tp": 2, "cp": 2}, SEQUENCE | {"recompute": {"*": "selective", "model.layers.1": True}}),
 ]
 
 

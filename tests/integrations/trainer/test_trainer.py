@@ -57,6 +57,15 @@ def test_training_evaluation_and_prediction(four_processes, tmp_path, axes, args
         assert sorted(i for rank in own for i in rank["own reads"]) == sorted([*range(19)] * readers)
 
 
+def with_selective_recomputation(run):
+    return trained(language_trainer(run, options={"recompute": "selective"}, count=9, activation_checkpointing=True))
+
+
+@long
+def test_selective_recomputation(four_processes, tmp_path):
+    compare(four_processes, tmp_path, {"fsdp": 2, "tp": 2}, with_selective_recomputation)
+
+
 def with_fused_loss(run):
     options = {"fused_loss": True}
     trainer = language_trainer(run, options=options, count=9, gradient_accumulation_steps=2, eval_strategy="epoch")

@@ -118,6 +118,17 @@ def test_tp_may_divide_the_tokens_inside_a_sequence():
         compare(model_of(Listed, loops.by_where)[:1], {"ep": 2, "tp": 2}, inputs(2, 4))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("form", "loop"), [(Listed, loops.by_where), (Stacked, loops.by_one_hot)])
+def test_selective_recomputation_routes_no_token_again(form, loop):
+    def received(model, recompute):
+        on_mesh(model, {"ep": 2}, inputs(), {"recompute": recompute})
+        return mw.counters().bytes_received
+
+    compare(model := model_of(form, loop), {"ep": 2}, recompute="selective")
+    assert mw.simulate(received, 2, model, "selective") <= mw.simulate(received, 2, model, False)
+
+
 def test_dropout_in_the_experts_is_the_same_on_every_mesh():
     model = model_of(Listed, loops.by_where, partial(loops.Gated, 0.5))[:1]
     one, two = (mw.simulate(on_mesh, n, model, {"ep": n}, inputs(), {"recompute": n > 1})[0] for n in (1, 2))
