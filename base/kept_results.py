@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from meshwright.base import torch_compat
 from meshwright.base.errors import UnsupportedError
@@ -144,6 +145,13 @@ def is_worth_keeping(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) 
     # To skip an operator that draws would change all later random numbers.
     given = dict(zip((x.name for x in torch_compat.arguments(op)), args, strict=False)) | kwargs
     return not given.get("dropout_p")
+
+
+def keep_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Do `F.linear`, and keep its result where `keeping_operators` would, without the cost of a dispatch mode."""
+    if not _keeps_operators() or weight.shape[0] > weight.shape[1]:
+        return F.linear(x, weight, bias)
+    return keep(("linear", x.dtype, x.shape, weight.shape), lambda: [F.linear(x, weight, bias)])[0]
 
 
 _PRODUCTS = {id(torch.ops.aten.mm.default), id(torch.ops.aten.addmm.default)}

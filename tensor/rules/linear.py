@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshwright.base import torch_compat
-from meshwright.base.kept_results import keeping_operators, misses_operators
+from meshwright.base.kept_results import keep_linear, keeping_operators, misses_operators
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.tensor.dispatch.flops import Product, report_product
@@ -35,9 +35,13 @@ class _LinearSpecs(NamedTuple):
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if type(input) is not DistTensor or type(weight) is not DistTensor or type(bias) not in (DistTensor, type(None)):
         return NotImplemented
-    if misses_operators():
+    if (out := _on_shards(input, weight, bias)) is NotImplemented and misses_operators():
         with keeping_operators():
             return F.linear(input, weight, bias)
+    return out
+
+
+def _on_shards(input: DistTensor, weight: DistTensor, bias: Tensor | None) -> Any:
     if weight._spec.split_dims and (sliced := _sliced_like_weight(input._spec, weight._spec)):
         return F.linear(reshard_for("linear", input, sliced), weight, bias)
     if not input._local.is_floating_point() or autocasts(input._local.device):
@@ -96,7 +100,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, specs: _LinearSpecs, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.specs = specs
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight if ctx.needs_input_grad[1] else None)
-        out = F.linear(local_of(x), local_of(weight), None if bias is None else local_of(bias))
+        out = keep_linear(local_of(x), local_of(weight), None if bias is None else local_of(bias))
         return wrap(out.detach(), specs.out)
 
     @staticmethod
