@@ -1,5 +1,6 @@
 """What a rank holds while a model loads, and what a frozen base model costs. It asks torch's CPU allocator."""
 
+import gc
 import tempfile
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, logging
 import meshwright as mw
 
 
-def llama(device, width=256, layers=4):
+def llama(device, width=512, layers=2):
     config = LlamaConfig(
         vocab_size=1024, hidden_size=width, intermediate_size=4 * width, num_hidden_layers=layers, num_attention_heads=4
     )
@@ -29,6 +30,7 @@ def allocated(run, folder=None):
     may drop those. So the files in `folder` are left out.
     """
     mapped = {x.stat().st_size for x in folder.rglob("*.safetensors")} if folder else ()
+    gc.collect()  # Earlier garbage would count against the peak when it is freed.
     with torch.profiler.profile(profile_memory=True) as profile:
         result = run()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -68,7 +70,7 @@ def loading(folder, **sizes):
 
 
 def frozen(**sizes):
-    """Return the bytes of the base model's shards at the end and at the peak, over those of its own dtype."""
+    """Return the bytes of the base model's shards after its first call, over those of its own dtype."""
 
     def wrap(model):
         return mw.parallelize(model, mw.Mesh({"fsdp": mw.world_size()}), compute_dtype=torch.bfloat16)
@@ -85,8 +87,8 @@ def frozen(**sizes):
         "wrapped, then LoRA": lambda model: called(with_lora(wrap(model))),
         "wrapped, then frozen": lambda model: called(wrap(model).requires_grad_(False)),
     }.items():
-        model, peak = allocated(lambda run=run: run(llama("meta", **sizes)))
-        found[name] = held(x for x in model.parameters() if not x.requires_grad) / own, peak / own
+        model = run(llama("meta", **sizes))
+        found[name] = held(x for x in model.parameters() if not x.requires_grad) / own
     return found
 
 
@@ -97,5 +99,5 @@ if __name__ == "__main__":
     for name in ranks[0][0]:
         print(f"  {name}: {max(found[name] for found, _ in ranks):.2f}")
     print("A frozen base model's bytes over those of its dtype (1 is best)")
-    for name, (end, peak) in ranks[0][1].items():
-        print(f"  {name}: {end:.2f}, with a peak of {peak:.2f}")
+    for name, ratio in ranks[0][1].items():
+        print(f"  {name}: {ratio:.2f}")

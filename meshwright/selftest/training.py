@@ -33,8 +33,8 @@ def checks() -> dict[str, Check]:
         "parallelize, fsdp, recompute": _wrapper(mw.parallelize, partial(line, "fsdp"), recompute=True),
         "parallelize, dp x cp": _wrapper(mw.parallelize, partial(grid, "dp", "cp")),
         "parallelize, fsdp x tp, bfloat16": _wrapper(mw.parallelize, partial(grid, "fsdp", "tp"), **mixed),
-        "fully_shard, offloaded parameters": _wrapper(mw.fully_shard, fsdp, offload="parameters"),
-        "parallelize, fsdp, offloaded activations": _wrapper(mw.parallelize, fsdp, offload="activations"),
+        "fully_shard, offloaded parameters": _offloaded(mw.fully_shard, "parameters"),
+        "parallelize, fsdp, offloaded activations": _offloaded(mw.parallelize, "activations"),
         "fully_shard, compiled": _compiled(mw.fully_shard, fsdp),
         "parallelize, tp, compiled": _compiled(mw.parallelize, partial(group, "tp")),
         "parallelize, cp, compiled": _compiled(mw.parallelize, partial(group, "cp")),
@@ -43,14 +43,21 @@ def checks() -> dict[str, Check]:
     }
 
 
-def _wrapper(wrap: Callable[..., nn.Module], mesh: Callable[[], mw.Mesh], **options: Any) -> Check:
+def _wrapper(
+    wrap: Callable[..., nn.Module], mesh: Callable[[], mw.Mesh], *, large: bool = False, **options: Any
+) -> Check:
     def check(setup: CheckSetup) -> Findings:
-        on, model = mesh(), _transformer(setup)
+        on, model = mesh(), _transformer(setup, large=large and setup.on_gpu)
         expected = copy.deepcopy(model).double()
         own_batches, dtype = wrap is mw.fully_shard, options.get("compute_dtype", torch.float32)
         return _steps(setup, wrap(model, on, **options), expected, on, own_batches=own_batches, dtype=dtype)
 
     return check
+
+
+def _offloaded(wrap: Callable[..., nn.Module], offload: str) -> Check:
+    """Small activations, and those of the last two layers, would never leave the device."""
+    return _wrapper(wrap, partial(line, "fsdp"), large=True, offload=offload)
 
 
 def _compiled(wrap: Callable[..., nn.Module], mesh: Callable[[], mw.Mesh]) -> Check:
@@ -129,9 +136,9 @@ def _train(
     return seen | _weights(model, "after the last step")
 
 
-def _transformer(setup: CheckSetup, seed: int = 0) -> nn.Module:
+def _transformer(setup: CheckSetup, seed: int = 0, *, large: bool = False) -> nn.Module:
     torch.manual_seed(seed)
-    model = ByteTransformer(_TOKENS, width=64, layers=2, heads=4, kv_heads=2)
+    model = ByteTransformer(_TOKENS, width=256 if large else 64, layers=5 if large else 2, heads=4, kv_heads=2)
     for module in model.modules():
         if isinstance(module, nn.RMSNorm):
             module.eps = 1e-5  # The default depends on the dtype, so float64 would compute another function.

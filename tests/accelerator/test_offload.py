@@ -25,9 +25,10 @@ def long(*values):
 
 
 def offloading_everything(fn, *args):
-    """The families' tensors are too small to be offloaded otherwise."""
+    """The families' tensors are too small, and their layers too few, to be offloaded otherwise."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(offload_activations, "_SMALLEST", 1)
+        patch.setattr(offload_activations, "_LARGEST_SEGMENT", 4096)
         return fn(*args)
 
 
@@ -211,6 +212,22 @@ def test_unusual_steps(on_device):
         assert_close((output, after_zeroing), (stack()(batch()), batch()))
 
 
+def stepped_inside_backward(device):
+    model = stack(4)
+    if device != "cpu":
+        model = mw.parallelize(model, mw.Mesh({"fsdp": 2}), offload=BOTH, device=device)
+    optimizers = {x: torch.optim.SGD([x], 0.1, 0.9) for x in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(lambda x: (optimizers[x].step(), optimizers[x].zero_grad())[1])
+    for _ in range(3):
+        step(model, device=device)
+    return mw.full_state_dict(model)
+
+
+def test_an_optimizer_may_step_inside_backward(on_device):
+    assert_close(on_device(mw.simulate, stepped_inside_backward, 2, DEVICE), [stepped_inside_backward("cpu")] * 2)
+
+
 def overwritten():
     model = mw.parallelize(stack().to(DEVICE), mw.Mesh({"dp": 1}), offload="activations")
     model[1].register_forward_hook(lambda module, args, output: (args[0].add_(1), None)[1])
@@ -262,6 +279,22 @@ def test_adapters_that_are_added_later_and_generate(on_device):
     model = build("Llama").float()
     found = on_device(mw.simulate, generated_with_lora, 2, model, DEVICE)
     assert_close(found, [generated_with_lora(model, "cpu")] * 2, rtol=1e-4, atol=1e-5)
+
+
+def in_selftest(name):
+    from meshwright.selftest import check, training
+
+    with watch() as log:
+        result = check.attempt(training.checks()[name], check.CheckSetup(torch.device(DEVICE), None)).result
+    return result.status, result.note, log.launches["copy_"]
+
+
+@pytest.mark.long
+def test_the_selftest_moves_tensors_and_passes(on_device):
+    names = "parallelize, fsdp", "fully_shard, offloaded parameters", "parallelize, fsdp, offloaded activations"
+    (*_, few), *others = (on_device(in_selftest, name) for name in names)
+    for status, note, copies in others:
+        assert status == "passed" and copies > few + 100, note
 
 
 def trained_by_trainer(model, folder, device):
