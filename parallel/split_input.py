@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.base import torch_compat
-from meshwright.base.errors import LayoutError
+from meshwright.base.errors import LayoutError, UnsupportedError
 from meshwright.parallel.compute_device import compute_device
-from meshwright.parallel.containers import Path, substituted, tensor_paths
+from meshwright.parallel.containers import Path, substituted, tensor_paths, with_parts
 from meshwright.parallel.data import plain
 from meshwright.parallel.first_rank import take_first_ranks_seed
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, refuse_function_transform
@@ -158,7 +158,7 @@ class SplitInput:
                 split = self._further_split(main, has_tokens=bool(has_tokens))
                 changes = self._other_states(split, args, kwargs) if self.part == "block" else {}
                 changes |= {} if split is main else {path: (main, split)}
-        return _run_with(changes, forward, args, kwargs)
+        return _run_with_aliases(self.name, changes, forward, args, kwargs) if changes else forward(*args, **kwargs)
 
     def _main_input(self, args: Args, kwargs: Kwargs) -> tuple[Path, Tensor | None]:
         if args and isinstance(args[0], Tensor) and args[0].ndim:
@@ -217,9 +217,35 @@ def _run_with(changes: _Changes, forward: Method, args: Args, kwargs: Kwargs) ->
             args, kwargs = stack.enter_context(substituted((args, kwargs), path, new))
         output = forward(*args, **kwargs)
     for (old, new), before in zip(changes.values(), writes, strict=True):
-        if write_count(new) != before and getattr(new, "_aliases", new) is not getattr(old, "_aliases", old):
+        if write_count(new) != before and not _share_memory(new, old):
             old.copy_(new)
     return output
+
+
+def _run_with_aliases(name: str, changes: _Changes, forward: Method, args: Args, kwargs: Kwargs) -> Any:
+    """Do what `_run_with` does for a call from inside the model, whose code may have other names for an argument."""
+    given, by_id = list(tensor_paths((args, kwargs))), {id(old): (old, new) for old, new in changes.values()}
+    changes = {path: by_id[id(x)] for path, x in given if id(x) in by_id}
+    pairs = [(old, new) for old, new in by_id.values() if not _share_memory(old, new)]
+    others = {id(x): by_id.get(id(x), (x, x)) for _, x in given}.values()
+    # A write to one of two views would not reach the other, once that is a copy.
+    views = [x for old, new in pairs for y, z in others if y is not old and _share_memory(old, y) for x in (new, z)]
+    writes = list(map(write_count, views))
+    output = _run_with(changes, forward, args, kwargs)
+    if list(map(write_count, views)) != writes:
+        raise UnsupportedError(
+            f"{name} has written to an argument that shares memory with another, but one was copied in order to "
+            "split it. Pass a clone, or write out of place."
+        )
+    originals = {id(new): old for old, new in pairs}
+    return with_parts(output, {path: originals[id(x)] for path, x in tensor_paths(output) if id(x) in originals})
+
+
+def _share_memory(x: Tensor, y: Tensor) -> bool:
+    if isinstance(x, DistTensor) and isinstance(y, DistTensor):
+        return x._aliases is y._aliases
+    are_plain = all(type(z) in (Tensor, nn.Parameter) and is_ordinary(z) for z in (x, y))
+    return x is y or (are_plain and x.untyped_storage() is y.untyped_storage())
 
 
 class _KeepOwnPart(torch.autograd.Function):
