@@ -333,6 +333,15 @@ def backward_node() -> str | None:
     return None if node is None else node.name()
 
 
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    """Return whether a module below this one has a backward hook. torch has no public way to list hooks."""
+    shared = torch.nn.modules.module
+    below = (x for child in module.children() for x in child.modules())
+    return bool(shared._global_backward_hooks or shared._global_backward_pre_hooks) or any(
+        x._backward_hooks or x._backward_pre_hooks for x in below
+    )
+
+
 def innermost_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """Return the two hooks of the innermost `saved_tensors_hooks`, the one that applies. It has no public getter."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) or None

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from meshwright.base import torch_compat
 from meshwright.parallel.containers import replaced, tensor_paths
 from meshwright.parallel.expert_parallel.experts import expert_axes
 from meshwright.parallel.expert_parallel.forms import Experts, experts_in, layout_of
@@ -32,13 +33,21 @@ from meshwright.parallel.expert_parallel.lazy import (
     mapped,
     on_mesh,
     reads_metadata,
+    refuse_missed_gradient,
     tensors_of,
     writes,
-    written_by,
 )
 from meshwright.parallel.expert_parallel.lookups import Lookups
 from meshwright.parallel.expert_parallel.routing import FROM_EXPERTS, TO_EXPERTS
-from meshwright.parallel.expert_parallel.row_functions import name_of, node_of, on_rows, product, sections
+from meshwright.parallel.expert_parallel.row_functions import (
+    has_tensor,
+    name_of,
+    node_of,
+    on_rows,
+    product,
+    sections,
+    with_views_noted,
+)
 from meshwright.parallel.expert_parallel.schedule import Expert
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.parallel.model_adapter import ModelAdapter
@@ -69,6 +78,8 @@ class ExpertLoop:
         if in_expert_loop() or hidden is None or not hidden.numel():
             return method(*args, **kwargs)
         if isinstance(hidden, DistTensor) and hidden.layout.mesh != self.mesh:
+            return method(*args, **kwargs)
+        if torch_compat.has_backward_hooks(self.module):  # torch runs those by an autograd function.
             return method(*args, **kwargs)
         mode = _LoopMode(LoopCall(hidden, self.expert_mesh, self.mesh), list(experts_in(self.module, self.adapter)))
         outer = _is_inside.set(True)
@@ -104,13 +115,15 @@ class _LoopMode(TorchFunctionMode):
             for x in tensors:
                 if isinstance(x, Zeros):
                     x.make_distributed()
-            if (target := written_by(function, args, kwargs)) is not None and target.tensor is not None:
-                target.before_write()
+            refuse_missed_gradient(function, args, kwargs)
         args, kwargs = mapped((args, kwargs), self._current)
         tensors = tensors_of((args, kwargs))
         is_plain = all(type(x) is Tensor for x in tensors)
         if not is_plain and (result := self._noted(function, args, kwargs)) is not NotImplemented:
-            return result
+            for x in tensors:
+                if isinstance(x, Rows) and x is not result:
+                    x.was_read = True
+            return with_views_noted(function, args, kwargs, result)
         self.lookups.finish_for(*tensors)
         if self.mesh != self.call.tokens.mesh and len(tensors) > 1 and not writes(function, kwargs):
             args, kwargs = mapped((args, kwargs), lambda x: on_mesh(x, self.call.tokens.mesh))
@@ -118,7 +131,7 @@ class _LoopMode(TorchFunctionMode):
 
     def _current(self, x: Tensor) -> Tensor:
         """Return what a lazy tensor has turned into, if it has. Zeros, and one of an earlier call, must do so now."""
-        is_due = isinstance(x, Lazy) and (x.tensor is not None or x.call is not self.call or isinstance(x, Zeros))
+        is_due = isinstance(x, Lazy) and (x.is_due() or x.call is not self.call)
         return computed(x) if is_due else x
 
     def _noted(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -248,7 +261,7 @@ class _LoopMode(TorchFunctionMode):
         x, lookups = args[0], self.lookups
         if isinstance(x, Weight) or id(x) in self._listed or self._stack_of(x):
             return NotImplemented
-        if name == "getitem" and not (isinstance(x, Rows) and not _has_tensor(args[1])):
+        if name == "getitem" and not (isinstance(x, Rows) and not has_tensor(args[1])):
             return lookups.read(x, args[1])
         if name == "setitem":
             return NotImplemented if lookups.write(x, args[1], args[2], adds=False) is NotImplemented else None
@@ -264,7 +277,3 @@ class _LoopMode(TorchFunctionMode):
                 in_place = writes(function, kwargs)
                 return lookups.write(x, given["index"], given.get("source"), adds=True, in_place=in_place)
         return NotImplemented
-
-
-def _has_tensor(index: Any) -> bool:
-    return any(isinstance(x, Tensor | list) for x in (index if type(index) is tuple else [index]))

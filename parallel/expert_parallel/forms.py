@@ -6,9 +6,10 @@ wrong guess here costs messages and nothing else, since operators give the one-d
 
 import inspect
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from types import CodeType
 
 from torch import Tensor, nn
 
@@ -21,6 +22,8 @@ from meshwright.placement.region import length
 
 _COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts?")
 _NEED_TENSORS = "apply", "checkpoint", "dispatch_tokens", "local_map", "reshard", "to_local"
+_NEED_GRADIENTS = "autograd", "register_hook", "retain_grad"
+_HELPER_DEPTH = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,15 +133,40 @@ def _can_be_put_off(loop: nn.Module, experts: Experts) -> bool:
     """
     around = [part for part in loop.modules() if experts.module in part.modules()]
     kinds: set[type] = {type(part) for part in (*around, *(x for member in experts.members for x in member.modules()))}
-    return all(_names_in(kind).isdisjoint(_NEED_TENSORS) for kind in kinds)
+    return all(_names_in(kind).isdisjoint((*_NEED_TENSORS, *_NEED_GRADIENTS)) for kind in kinds)
 
 
 @lru_cache(maxsize=1024)
 def _names_in(kind: type) -> frozenset[str]:
-    """Return the attributes and global names that a module's methods use."""
+    """Return the attributes and global names that a module's methods use, with the functions that they call."""
     members = [x for base in kind.__mro__ if not base.__module__.startswith("torch.") for x in vars(base).values()]
-    methods = [inspect.unwrap(x) for x in members if inspect.isfunction(x) and x.__name__ != "__init__"]
-    return frozenset(name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names)
+    functions = {x for x in members if inspect.isfunction(x) and x.__name__ != "__init__"}
+    names: set[str] = set()
+    for _ in range(1 + _HELPER_DEPTH):
+        reached = []
+        for function in filter(inspect.isfunction, map(inspect.unwrap, functions)):
+            used = _names_in_code(function.__code__)
+            names |= used
+            reached += _globals_of(function.__globals__, used)
+        # This is the `apply` of an autograd function under another name.
+        names |= {"apply" for x in reached if inspect.isroutine(x) and getattr(x, "__name__", "") == "apply"}
+        functions = {x for x in reached if inspect.isfunction(x) and not _is_framework(x.__module__)}
+    return frozenset(names)
+
+
+def _names_in_code(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in_code(x) for x in code.co_consts if isinstance(x, CodeType)))
+
+
+def _globals_of(scope: Mapping[str, object], names: set[str]) -> list[object]:
+    """Return what these names stand for in a scope, or in a Python module that one of them stands for."""
+    found = [scope[name] for name in names if name in scope]
+    modules = [vars(x) for x in found if inspect.ismodule(x) and not _is_framework(x.__name__)]
+    return found + [module[name] for module in modules for name in names if name in module]
+
+
+def _is_framework(module: str | None) -> bool:
+    return str(module).partition(".")[0] in ("torch", "meshwright")
 
 
 def _stacked(module: nn.Module, words: str) -> Experts | None:

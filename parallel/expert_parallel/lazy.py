@@ -5,8 +5,8 @@ They have the shapes that they would have on one device. Where a function does n
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ _METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "is_cpu")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.__len__, Tensor.is_floating_point, torch.numel),
 }
+
+_ASK_FOR_GRADIENT = Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad
 
 _REMEDY = 'Name the experts\' parameters in `plan`, as in {"*.experts.*": "_"}, and the loop runs as it is written.'
 
@@ -104,8 +106,9 @@ class Lazy(Tensor):
     def _compute(self) -> Tensor:
         raise NotImplementedError
 
-    def before_write(self) -> None:
-        """Prepare for a function that writes to it."""
+    def is_due(self) -> bool:
+        """Return whether no more work on it can be put off."""
+        return self.tensor is not None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(DistTensor, name):
@@ -119,6 +122,7 @@ class Lazy(Tensor):
         if reads_metadata(function):
             with torch_compat.without_torch_function():
                 return function(*args, **(kwargs or {}))
+        refuse_missed_gradient(function, args, kwargs or {})
         return call_computed(function, args, kwargs or {})
 
     @classmethod
@@ -126,49 +130,87 @@ class Lazy(Tensor):
         raise unseen_use()
 
 
+@dataclass(eq=False)
+class _RowMemory:
+    """The memory that some rows and their views would share on one device, and what has been done to it."""
+
+    first: RowNode
+    shape: Shape
+    history: list[tuple[int, Callable[[Tensor], Sequence[Tensor]]]] = field(default_factory=list)
+    """Each entry is a view's number, and a function that writes to that view or returns further views of it."""
+    count: int = 1
+    writer: int | None = None
+    tensors: list[Tensor] = field(default_factory=list)
+
+    def replayed(self, call: LoopCall) -> list[Tensor]:
+        """Return all the views as DistTensors. Taking them in order gives the old values to those that are copies."""
+        if not self.tensors:
+            # The copy may be written to, whatever the steps have saved for backward.
+            self.tensors.append(joined(call, self.first).reshape(self.shape).clone())
+            for number, function in self.history:
+                self.tensors += function(self.tensors[number])
+        return self.tensors
+
+
 class Rows(Lazy):
     """Selected rows of the tokens, or what has been computed from each. Its dims in `lead` count them."""
 
-    _node: RowNode | None
+    node: RowNode
     lead: Shape
-    _views: "WeakValueDictionary[int, Rows]"
-    """All that would share its memory on one device."""
+    was_read: bool
+    """Whether a step has read its node. The gradient of that step bypasses the DistTensor that it may turn into."""
+    _memory: _RowMemory | None
+    """It is None until a view is taken."""
+    _number: int
 
     @classmethod
-    def of(cls, call: LoopCall, node: RowNode, lead: Shape | None = None, base: "Rows | None" = None) -> "Rows":
+    def of(cls, call: LoopCall, node: RowNode, lead: Shape | None = None) -> "Rows":
         lead = (node.selection.size,) if lead is None else lead
         rows = cls.empty(call, (*lead, *node.row_shape), node.dtype)
-        rows._node, rows.lead, rows._views = node, lead, WeakValueDictionary() if base is None else base._views
-        rows._views[id(rows)] = rows
+        rows.node, rows.lead, rows.was_read, rows._memory, rows._number = node, lead, False, None, 0
         return rows
 
+    def note_views(self, views: "Sequence[Rows]", take: Callable[[Tensor], Sequence[Tensor]]) -> None:
+        """Record that `take` makes these of it on one device."""
+        memory = self._memory = self._own_memory()
+        memory.history.append((self._number, take))
+        for rows in views:
+            rows._memory, rows._number = memory, memory.count
+            memory.count += 1
+
     @property
-    def node(self) -> RowNode:
-        if self._node is None:
-            raise UnsupportedError(
-                f"Inside a loop over experts, selected rows were read after a write to another view of them. {_REMEDY}"
-            )
-        return self._node
+    def is_view(self) -> bool:
+        return self._number > 0
+
+    def is_due(self) -> bool:
+        """Its node is outdated once another view has been written to, or has turned into a DistTensor."""
+        memory = self._memory
+        return super().is_due() or bool(memory and (memory.tensors or memory.writer not in (None, self._number)))
 
     def assign(self, node: RowNode) -> "Rows":
-        self.before_write()
-        self._node = node
+        self.node, self.was_read, call = node, False, self.call
+
+        def write(x: Tensor) -> Sequence[Tensor]:
+            x.copy_(joined(call, node).reshape(x.shape))
+            return ()
+
+        if self._memory:
+            self._memory.history.append((self._number, write))
+            self._memory.writer = self._number
         return self
 
-    def before_write(self) -> None:
-        for view in self._views.values():
-            if view is not self:
-                view._node = view.tensor = None
-
-    def joined(self) -> DistTensor:
-        """Compute the rows, and return them with one leading dim."""
-        node = self.call.schedule.move(self.node, None)
-        self.call.schedule.run()
-        return node.selection.joined(node.local)
+    def _own_memory(self) -> _RowMemory:
+        return self._memory or _RowMemory(self.node, tuple(self.shape))
 
     def _compute(self) -> Tensor:
-        # The copy may be written to, whatever the steps have saved for backward.
-        return self.joined().reshape(self.shape).clone()
+        return self._own_memory().replayed(self.call)[self._number]
+
+
+def joined(call: LoopCall, node: RowNode) -> DistTensor:
+    """Compute a node's rows, and return them with one leading dim."""
+    node = call.schedule.move(node, None)
+    call.schedule.run()
+    return node.selection.joined(node.local)
 
 
 class Weight(Lazy):
@@ -222,6 +264,9 @@ class Zeros(Lazy):
             self.tensor = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return super().computed()
 
+    def is_due(self) -> bool:
+        return True
+
     def make_distributed(self) -> None:
         if self.tensor is None and (layout := self.call.tokens.layout_of(tuple(self.shape))):
             self.tensor = zeros(tuple(self.shape), layout=layout, dtype=self.dtype, device=self.device)
@@ -256,16 +301,18 @@ def writes(function: Function, kwargs: Mapping[str, Any]) -> bool:
     return writes_to_first(function) or bool(kwargs.get("inplace"))
 
 
-def written_by(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lazy | None:
-    """Return the lazy tensor that a call writes to, if any."""
-    target = kwargs.get("out", args[0] if args and writes(function, kwargs) else None)
-    return target if isinstance(target, Lazy) else None
+def refuse_missed_gradient(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raise if a call asks for the gradient of rows, of which it would get only a part."""
+    if function in _ASK_FOR_GRADIENT:
+        asked = (args[1:2], kwargs.get("inputs")) if function is torch.autograd.grad else args[0]
+        if any(isinstance(x, Rows) and x.was_read for x in tensors_of(asked)):
+            raise UnsupportedError(
+                f"Inside a loop over experts, {function.__name__} got rows that have been used already, in work that "
+                f"is put off so that all experts run at once. {_REMEDY}"
+            )
 
 
 def call_computed(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call a function on DistTensors in place of the lazy tensors."""
-    target = written_by(function, args, kwargs)
     args, kwargs = mapped((tuple(args), dict(kwargs)), computed)
-    if target is not None:
-        target.before_write()
     return function(*args, **kwargs)

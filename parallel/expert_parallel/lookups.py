@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.parallel.expert_parallel.lazy import Lazy, LoopCall, Rows, computed, unseen_use
+from meshwright.parallel.expert_parallel.lazy import Lazy, LoopCall, Rows, computed, joined, unseen_use
 from meshwright.parallel.expert_parallel.row_functions import node_of, subscript
 from meshwright.parallel.expert_parallel.schedule import RowNode, RowStep
 from meshwright.parallel.expert_parallel.selection import CHOICES, Hits, Selection
@@ -44,7 +44,7 @@ class Lookups:
             with self.call.in_own_state():
                 written = self.abandon()
                 for target, node in written:
-                    target.copy_(Rows.of(self.call, node).joined().reshape(target.shape))
+                    target.copy_(joined(self.call, node).reshape(target.shape))
 
     def abandon(self) -> list[tuple[Tensor, RowNode]]:
         written, self._written = self._written, {}
@@ -109,7 +109,7 @@ class Lookups:
         if not in_place:
             return Rows.of(self.call, node, tuple(x.shape[:dims]))
         if not isinstance(x, DistTensor):  # Nothing would tell when a plain tensor is read.
-            return x.copy_(Rows.of(self.call, node).joined().reshape(x.shape))
+            return x.copy_(joined(self.call, node).reshape(x.shape))
         self._written[_memory(x)] = x, node
         _memory(x).refuse_reads(unseen_use)
         return x

@@ -41,7 +41,7 @@ _ELEMENTWISE = frozenset(
 )
 _ALONG_DIM = {"sum": 1, "mean": 1, "softmax": 1, "glu": 1, "unsqueeze": 1, "squeeze": 1, "chunk": 2, "split": 2}
 """It gives the position of each function's `dim`."""
-_VIEWS = "chunk", "split", "unsqueeze", "squeeze", "getitem"
+_RESHAPES = "view", "reshape", "flatten", "view_as", "reshape_as"
 
 
 def name_of(function: Function) -> str:
@@ -70,13 +70,35 @@ def on_rows(call: LoopCall, function: Function, args: Args, kwargs: Kwargs) -> A
         return row_by_row(call, Tensor.to, (first, args[1].dtype), {})
     if name in ("layer_norm", "rms_norm") and len(args) > 1 and len(args[1]) <= len(first.node.row_shape):
         return row_by_row(call, function, args, kwargs)
-    if name in ("view", "reshape", "flatten", "view_as", "reshape_as") or (name, len(args)) == ("squeeze", 1):
+    if name in _RESHAPES or (name, len(args)) == ("squeeze", 1):
         return _reshape(call, function, args, kwargs)
     if name in _ALONG_DIM:
         return _along_dim(call, function, args, kwargs)
     if name == "getitem":
         return subscript(call, *args)
     return _dropout(call, *args, **kwargs) if function is F.dropout else NotImplemented
+
+
+def with_views_noted(function: Function, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    """Return the result of a function that has been put off, after recording whether it views the first operand."""
+    name, (base, *rest) = name_of(function), args or [None]
+    if not isinstance(base, Rows):
+        return result
+    if name == "contiguous" and result is base and base.is_view:  # Only the real view will tell whether this copies.
+        result = Rows.of(base.call, base.node, base.lead)
+        base.note_views([result], lambda x: [x.contiguous()])
+    elif name in (*_RESHAPES, "squeeze", "unsqueeze"):
+        shape = result.shape
+        base.note_views([result], lambda x: [x.reshape(shape)])
+    elif name in ("chunk", "split"):
+        base.note_views(result, lambda x: function(x, *rest, **kwargs))
+    elif name == "getitem" and not has_tensor(rest[0]):
+        base.note_views([result], lambda x: [x[rest[0]]])
+    return result
+
+
+def has_tensor(index: Any) -> bool:
+    return any(isinstance(x, Tensor | list) for x in (index if type(index) is tuple else [index]))
 
 
 def row_by_row(call: LoopCall, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -132,7 +154,7 @@ def row_by_row(call: LoopCall, function: Function, args: Args, kwargs: Kwargs) -
     ]
     if in_place:
         return first.assign(results[0])
-    found = tuple(Rows.of(call, x, first.lead, first if name_of(function) in _VIEWS else None) for x in results)
+    found = tuple(Rows.of(call, x, first.lead) for x in results)
     return found if isinstance(probed, tuple) else found[0]
 
 
@@ -264,7 +286,7 @@ def _reshape(call: LoopCall, function: Function, args: Args, kwargs: Kwargs) -> 
             return NotImplemented
         result = RowNode(node.selection, shape, node.dtype, node.expert, coordinate=node.coordinate)
         node = call.schedule.add(RowStep(result, [node], lambda x: x.reshape(len(x), *shape)))
-    return Rows.of(call, node, tuple(meta.shape[:lead]), rows)
+    return Rows.of(call, node, tuple(meta.shape[:lead]))
 
 
 def sections(call: LoopCall, rows: Rows, edges: Sequence[int]) -> tuple[Rows, ...]:
@@ -275,7 +297,7 @@ def sections(call: LoopCall, rows: Rows, edges: Sequence[int]) -> tuple[Rows, ..
     for start, stop in pairwise(edges):
         part = RowNode(Selection.of(selection.holders[start:stop], selection.mesh), node.row_shape, node.dtype)
         step = RowStep(part, [node], itemgetter(slice(int(before[start]), int(before[stop]))))
-        found.append(Rows.of(call, call.schedule.add(step), base=rows))
+        found.append(Rows.of(call, call.schedule.add(step)))
     return tuple(found)
 
 

@@ -213,3 +213,71 @@ def on_real_processes():
 def test_a_list_of_experts_on_real_processes(four_processes):
     expected = step(model_of(Listed, loops.by_one_hot), inputs())
     torch.testing.assert_close(four_processes(on_real_processes), [expected] * 4)
+
+
+class Changed(nn.Linear):
+    def __init__(self, change):
+        super().__init__(loops.WIDTH, loops.WIDTH)
+        self.change = change
+
+    def forward(self, x):
+        return self.change(super().forward(x))
+
+
+def changed(change):
+    return model_of(Listed, loops.by_where, partial(Changed, change))[:1]
+
+
+def writes_to_a_slice(h):
+    h[:, :3] += 1
+    return h
+
+
+def writes_to_the_base(h):
+    view, copied = h.unsqueeze(1), h[:, :4].contiguous()
+    h.mul_(2)
+    return view.squeeze(1) + copied.repeat(1, 2)
+
+
+def writes_through_an_unknown_view(h):
+    view = h[:, :4]
+    h.t().mul_(3)
+    return torch.cat([view, view], 1)
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+@pytest.mark.parametrize("change", [writes_to_a_slice, writes_to_the_base, writes_through_an_unknown_view])
+def test_views_of_an_experts_rows_share_their_memory(change):
+    compare(changed(change), {"ep": 2}, inputs(2, 2))
+
+
+def hooks_after_use(h):
+    out = h.tanh()
+    h.register_hook(torch.neg)
+    return out
+
+
+def test_a_hook_never_misses_the_gradient_of_work_that_was_put_off():
+    with pytest.raises(mw.UnsupportedError, match=r"register_hook.*`plan`"):
+        compare(changed(hooks_after_use), {"ep": 2})
+
+
+double = Doubled.apply
+
+
+def doubled_by_a_helper(x):
+    return double(x)
+
+
+class CallsAHelper(nn.Linear):
+    def forward(self, x):
+        return doubled_by_a_helper(super().forward(x))
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.FallbackWarning")
+def test_experts_with_an_autograd_function_in_a_helper_or_a_backward_hook_run_as_they_are_written():
+    compare(model_of(Listed, loops.by_where, partial(CallsAHelper, 8, 8))[:1], {"fsdp": 2}, inputs(2, 1))
+    model = changed(torch.tanh)
+    for expert in model[0].mixture.experts:
+        expert.register_full_backward_hook(lambda module, grads, _: (2 * grads[0],))
+    compare(model, {"ep": 2}, inputs(2, 1))
