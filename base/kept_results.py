@@ -4,8 +4,8 @@ Code that communicates or attends passes its work through `keep`, below autograd
 and torch's checkpoint does all the rest. torch's own selective checkpoint would not do: it sees operators and no
 messages, and its dispatch mode would stop a unit from being compiled.
 
-A result is kept as a copy, and handed out as another copy. Writes to it then cannot reach the kept one, not even those
-that no version counter sees, as when compiled code reuses memory. And backward may run any number of times.
+A result is kept as a copy. Writes to it then cannot reach the kept one, not even those that no version counter sees, as
+when compiled code reuses memory. The last backward takes that copy, and one with `retain_graph` gets another.
 """
 
 import threading
@@ -42,7 +42,13 @@ class Entry:
         self.values = _copies(results)
 
     def load(self) -> list[Any] | None:
-        return None if self.values is None else _copies([x() if type(x) is partial else x for x in self.values])
+        if self.values is None:
+            return None
+        values = [x() if type(x) is partial else x for x in self.values]
+        if torch_compat.retains_graph():
+            return _copies(values)
+        self.values = None
+        return values
 
     def pack(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
         """Hand the results to saved-tensor hooks, which may move them off the device."""

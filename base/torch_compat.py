@@ -327,6 +327,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def retains_graph() -> bool:
+    """Return whether the running backward has `retain_graph`, which nothing public says."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def backward_node() -> str | None:
     """Return the name of the autograd node that is running, such as MmBackward0."""
     node = torch._C._current_autograd_node()
