@@ -16,20 +16,35 @@ from benchmarks.training_step import RANKS, smollm, step, with_fsdp2
 BUDGET = 8 * 2**30
 
 
+def mark(*_):
+    with torch.profiler.record_function("phase"):
+        pass
+
+
 def measured(model, ids):
-    """Return the bytes that stay between steps, and a step's peak growth, received bytes and CPU seconds."""
+    """Return the bytes that stay between steps, the peak growth in each phase of a step, its bytes and CPU seconds.
+
+    The phases are forward, the loss's backward, each layer's backward and the optimizer's step.
+    """
     torch.set_num_threads(1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     step(model, optimizer, ids[:, :16])
     kept = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values())]
+    model.register_forward_hook(mark)
+    optimizer.register_step_pre_hook(mark)
+    for layer in model.model.layers:
+        layer.register_forward_hook(lambda _, args, output: output.register_hook(mark) and None)
     before, start = mw.counters(), time.process_time()
     with torch.profiler.profile(profile_memory=True) as profile:
         step(model, optimizer, ids)
         seconds = time.process_time() - start
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    growth = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max().item()
+    growths, held = [0], 0
+    for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        held += event.nbytes() if event.name() == "[memory]" else 0
+        growths += [held] * (event.name() == "phase")
+        growths[-1] = max(growths[-1], held)
     resident = sum((x.to_local() if hasattr(x, "to_local") else x).nbytes for x in kept)
-    return resident, growth, (mw.counters() - before).bytes_received, seconds
+    return resident, growths, (mw.counters() - before).bytes_received, seconds
 
 
 def tokens(length, vocabulary):
@@ -40,7 +55,8 @@ def with_and_without_fusing(axis):
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
     models = (LlamaForCausalLM(LlamaConfig(vocab_size=32000, **sizes)) for _ in range(2))
     wrap = partial(mw.parallelize, mesh=mw.Mesh({axis: RANKS}))
-    return [measured(wrap(next(models), fused_loss=fused), tokens(4096, 32000))[1:] for fused in (False, True)]
+    runs = (measured(wrap(next(models), fused_loss=fused), tokens(4096, 32000)) for fused in (False, True))
+    return [(max(growths), received, seconds) for _, growths, received, seconds in runs]
 
 
 def fsdp2_with_checkpointing():
@@ -53,11 +69,12 @@ def leanest():
     return mw.parallelize(smollm(), mw.Mesh({"cp": RANKS}), fused_loss=True, recompute=True)
 
 
-LENGTHS = {fsdp2_with_checkpointing: (512, 1024, 2048), leanest: (4096, 6144, 8192)}
+LENGTHS = {fsdp2_with_checkpointing: (256, 512, 1024), leanest: (1024, 2048, 4096)}
 
 
-def peak(build, length):
-    return sum(measured(build(), tokens(length, 49152))[:2])
+def peaks_by_phase(build):
+    runs = (measured(build(), tokens(length, 49152)) for length in LENGTHS[build])
+    return [[resident + growth for growth in growths] for resident, growths, _, _ in runs]
 
 
 if __name__ == "__main__":
@@ -70,11 +87,12 @@ if __name__ == "__main__":
         )
     longest = []
     for build, lengths in LENGTHS.items() if "longest" in parts else ():
-        peaks = [max(mw.launch(peak, RANKS, build, length)) for length in lengths]
-        # The peak is the largest of several lines, so the last slope is the nearest to that at the limit.
-        slope = (peaks[-1] - peaks[-2]) / (lengths[-1] - lengths[-2])
-        longest.append(lengths[-1] + (BUDGET - peaks[-1]) / slope)
-        found = ", ".join(f"{x / 2**20:.0f} MiB at {length}" for x, length in zip(peaks, lengths, strict=True))
-        print(f"{build.__name__}: {found}; extrapolated to {longest[-1]:.0f} tokens in {BUDGET >> 30} GiB", flush=True)
+        peaks = torch.tensor(mw.launch(peaks_by_phase, RANKS, build), dtype=torch.float64).amax(0)
+        # Each phase is extrapolated alone, since the one that is highest for a short sequence grows least.
+        slopes = (peaks[-1] - peaks[-2]).clamp(min=1) / (lengths[-1] - lengths[-2])
+        room, phase = ((BUDGET - peaks[-1]) / slopes).min(0)
+        longest.append(lengths[-1] + room.item())
+        found = ", ".join(f"{x / 2**20:.0f} MiB at {n}" for x, n in zip(peaks[:, phase], lengths, strict=True))
+        print(f"{build.__name__}, phase {phase}: {found}; extrapolated to {longest[-1]:.0f} tokens in {BUDGET >> 30} GiB", flush=True)
     if longest:
         print(f"{longest[1] / longest[0]:.1f}x FSDP2's length")
