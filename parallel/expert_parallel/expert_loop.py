@@ -90,6 +90,10 @@ class ExpertLoop:
         finally:
             _is_inside.reset(outer)
             mode.lookups.abandon()
+        for name, buffer in list(self.module.named_buffers(remove_duplicate=False)):
+            if isinstance(buffer, Lazy):
+                owner, _, key = name.rpartition(".")
+                setattr(self.module.get_submodule(owner), key, buffer.computed())
         return replaced(output, computed) if any(isinstance(x, Lazy) for _, x in tensor_paths(output)) else output
 
 
@@ -125,6 +129,8 @@ class _LoopMode(TorchFunctionMode):
                     x.was_read = True
             return with_views_noted(function, args, kwargs, result)
         self.lookups.finish_for(*tensors)
+        if tensors and type(tensors[0]) is DistTensor and writes(function, kwargs):
+            self.call.before_write(tensors[0])
         if self.mesh != self.call.tokens.mesh and len(tensors) > 1 and not writes(function, kwargs):
             args, kwargs = mapped((args, kwargs), lambda x: on_mesh(x, self.call.tokens.mesh))
         return call_computed(function, args, kwargs)

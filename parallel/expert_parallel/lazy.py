@@ -61,6 +61,14 @@ class LoopCall:
             self._derived[key] = function(self, weight, *args)
         return self._derived[key]
 
+    def before_write(self, x: DistTensor) -> None:
+        """Keep a write to a parameter from reaching the steps that were noted before it."""
+        if self.schedule.reads(x):
+            with self.in_own_state():
+                self.schedule.run()
+            self.schedule.forget(x)
+            self._derived.clear()
+
     def is_in_own_state(self) -> bool:
         """Return whether autograd and autocast are set as they will be when the steps run."""
         return self._state() == (self.grad_enabled, self.autocast)

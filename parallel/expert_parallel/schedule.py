@@ -21,6 +21,7 @@ from meshwright.parallel.expert_parallel.routing import Route, local_part
 from meshwright.parallel.expert_parallel.selection import Hits, Selection
 from meshwright.placement.layout import Layout, Shape
 from meshwright.placement.mesh import Mesh
+from meshwright.tensor.dist_tensor import DistTensor
 
 
 class Expert(NamedTuple):
@@ -91,6 +92,13 @@ class Schedule:
             self._parameters[key] = parameter, local_part(parameter, layout)
             self._anchors.append(self._parameters[key][1])
         return self._parameters[key][1]
+
+    def reads(self, x: DistTensor) -> bool:
+        """Return whether `local` has given out a part of this tensor's memory."""
+        return any(_is_alias(given, x) for given, _ in self._parameters.values())
+
+    def forget(self, x: DistTensor) -> None:
+        self._parameters = {key: pair for key, pair in self._parameters.items() if not _is_alias(pair[0], x)}
 
     def add(self, step: RowStep) -> RowNode:
         """Note a step, whose inputs are first brought to the place of its result. One at home may run at once."""
@@ -191,6 +199,10 @@ class Schedule:
         rows = route.send_back(outputs, self._anchors)
         for (_, target), part in zip(moves, rows.split(counts), strict=True):
             target.set(part)
+
+
+def _is_alias(x: Tensor, other: DistTensor) -> bool:
+    return isinstance(x, DistTensor) and x._aliases is other._aliases
 
 
 def _compute(step: RowStep) -> None:

@@ -281,3 +281,33 @@ def test_experts_with_an_autograd_function_in_a_helper_or_a_backward_hook_run_as
     for expert in model[0].mixture.experts:
         expert.register_full_backward_hook(lambda module, grads, _: (2 * grads[0],))
     compare(model, {"ep": 2}, inputs(2, 1))
+
+
+class HalvesItsWeight(nn.Linear):
+    def forward(self, x):
+        before = super().forward(x)
+        self.weight.data.mul_(0.5)
+        return before + super().forward(x)
+
+
+def test_a_write_to_an_experts_weight_reaches_only_the_products_after_it():
+    def program(model):
+        with torch.no_grad():
+            return whole(model(inputs(2, 2)))
+
+    model = model_of(Listed, loops.by_where, partial(HalvesItsWeight, 8, 8))[:1]
+    found = mw.simulate(lambda model: program(mw.parallelize(model, mw.Mesh({"ep": 2}))), 2, model)
+    torch.testing.assert_close(found, [program(model)] * 2)
+
+
+def resets_a_buffer(layer, x, *routing):
+    layer.register_buffer("state", torch.zeros(x.shape))
+    return loops.by_where(layer, x, *routing)
+
+
+def test_a_buffer_that_the_loop_sets_is_a_real_tensor():
+    def program(model):
+        mw.parallelize(model, mw.Mesh({"ep": 2}))(inputs(2, 2))
+        return type(model[0].mixture.state)
+
+    assert mw.simulate(program, 2, model_of(Listed, resets_a_buffer)[:1]) == [torch.Tensor] * 2
