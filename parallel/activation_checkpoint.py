@@ -77,10 +77,16 @@ def checkpoint_selectively(plain: bool, function: Callable[..., Any], *args: Any
 
     output = checkpoint(run, *args, use_reentrant=False)
     # Hooks that offload saved tensors get these too. Those of an outer checkpoint would only drop them.
-    if outer_hooks and getattr(outer_hooks[1], "__module__", None) != checkpoint.__module__:
+    if outer_hooks and not innermost_checkpoint():
         for entry in entries:
             entry.pack(*outer_hooks)
     return output
+
+
+def innermost_checkpoint() -> object:
+    """Return an object that stands for the checkpoint that gets what autograd saves now, or None if none does."""
+    hooks = torch_compat.innermost_hooks()
+    return hooks[1] if hooks and getattr(hooks[1], "__module__", None) == checkpoint.__module__ else None
 
 
 def _counting_saves(current: Pass) -> AbstractContextManager[Any]:

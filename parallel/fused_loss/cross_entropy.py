@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from meshwright.base.errors import UnsupportedError
 from meshwright.comm.world import communicator
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
@@ -28,6 +28,10 @@ Transforms = Sequence[Callable[[Tensor], Tensor]]
 
 CPU_TILE, DEVICE_TILE = (512, 1024), (4096, 8192)
 """The tokens and classes of a tile. A CPU's tile stays in its cache, and a device's is worth its kernels' launches."""
+
+
+def refusal(reason: str) -> UnsupportedError:
+    return UnsupportedError(f"fused_loss=True cannot reproduce this model's loss, since {reason}. Leave it off.")
 
 
 def token_losses(
@@ -91,10 +95,12 @@ class _Tiles(torch.autograd.Function):
         return lse, expected
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_lse: Tensor, grad_expected: Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise refusal("it is differentiated with create_graph=True")
         (hidden, weight, bias, places, lse), (transforms, on_target, on_all) = ctx.saved_tensors, ctx.options
-        needs = ctx.needs_input_grad
+        # Where all of this rank's classes are masked, -inf less -inf would be NaN.
+        needs, lse = ctx.needs_input_grad, lse.clamp(min=torch.finfo(lse.dtype).min)
         grad_hidden = torch.zeros_like(hidden, dtype=lse.dtype) if needs[0] else None
         grad_weight = torch.empty_like(weight) if needs[1] else None
         grad_bias = torch.zeros_like(bias, dtype=lse.dtype) if needs[2] else None

@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from meshwright.parallel.activation_checkpoint import innermost_checkpoint
 from meshwright.parallel.blocks import repeated_blocks
 from meshwright.parallel.containers import tensor_paths, with_parts
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, unwrapped, wrap_method, wrappers_of
-from meshwright.parallel.fused_loss.lazy_logits import LazyLogits, Logits, refusal
+from meshwright.parallel.fused_loss.cross_entropy import refusal
+from meshwright.parallel.fused_loss.lazy_logits import LazyLogits, Logits
 from meshwright.parallel.model_adapter import ModelAdapter
 from meshwright.parallel.split_input import argument_names
 from meshwright.tensor.debug import warn_at_caller
 from meshwright.tensor.dispatch.torch_function import autocasts
+from meshwright.tensor.dist_tensor import write_count
 
 _LABELS = {"labels", "label", "shift_labels", "targets", "target"}
 
@@ -55,6 +59,8 @@ class CallWithLabels:
     argument_names: Sequence[str]
     is_running: bool = False
     has_fused: bool = False
+    outer_checkpoint: object = None
+    """The checkpoint that repeats the whole running call, if there is one."""
     _has_warned: bool = False
 
     def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
@@ -64,11 +70,11 @@ class CallWithLabels:
                 self._has_warned = True
                 warn_at_caller('fused_loss=True saves no memory in a call without "labels" or "targets".')
             return forward(*args, **kwargs)
-        self.is_running, self.has_fused = True, False
+        self.is_running, self.has_fused, self.outer_checkpoint = True, False, innermost_checkpoint()
         try:
             output = forward(*args, **kwargs)
         finally:
-            self.is_running = False
+            self.is_running, self.outer_checkpoint = False, None
         if not self.has_fused:
             raise refusal("it does not call its head and pass the result to F.cross_entropy")
         return with_parts(output, {path: None for path, x in tensor_paths(output) if isinstance(x, LazyLogits)})
@@ -89,9 +95,14 @@ class _LazyHead:
             dtype = torch.get_autocast_dtype(device.type)
             operands = [x if x is None or x.dtype == torch.float64 else x.to(dtype) for x in operands]
         hidden, weight, bias = operands
-        return LazyLogits(Logits(hidden, weight, bias, hidden.dtype, self._on_loss))
+        writes = [(x, write_count(x)) for x in operands if x is not None]
+        return LazyLogits(Logits(hidden, weight, bias, hidden.dtype, partial(self._on_loss, writes)))
 
-    def _on_loss(self) -> None:
+    def _on_loss(self, writes: Sequence[tuple[Tensor, int]]) -> None:
         if not self.call.is_running:
             raise refusal("it keeps its logits for after its forward")
+        if any(write_count(x) != count for x, count in writes):
+            raise refusal("it writes to its head's input or parameters between the head and the loss")
+        if torch.is_grad_enabled() and innermost_checkpoint() not in (None, self.call.outer_checkpoint):
+            raise refusal("it computes its loss under activation checkpointing")
         self.call.has_fused = True

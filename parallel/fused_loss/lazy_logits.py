@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshwright.base import torch_compat
-from meshwright.base.errors import UnsupportedError
-from meshwright.parallel.fused_loss.cross_entropy import token_losses
+from meshwright.parallel.containers import replaced
+from meshwright.parallel.fused_loss.cross_entropy import refusal, token_losses
 from meshwright.tensor.dispatch.torch_function import autocasts
 
 _ELEMENTWISE = {"mul", "div", "truediv", "true_divide", "add", "sub", "neg", "tanh", "sigmoid", "clamp", "clip"}
@@ -38,6 +38,8 @@ class Logits:
     dim: int = -1
     """The dim of the classes, as a negative number."""
     transforms: tuple[Callable[[Tensor], Tensor], ...] = ()
+    is_detached: bool = False
+    """Whether any step so far ran with gradients off, as in `no_grad` or in the forward of an autograd function."""
 
 
 class LazyLogits(Tensor):
@@ -51,7 +53,7 @@ class LazyLogits(Tensor):
         shape = list(logits.hidden.shape)
         shape[logits.dim] = len(logits.weight)
         self = torch_compat.make_wrapper(cls, shape, dtype=logits.dtype, device=logits.hidden.device)
-        self.logits, self.has_views = logits, False
+        self.logits, self.has_views = _in_grad_mode(logits), False
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -62,7 +64,7 @@ class LazyLogits(Tensor):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if function is F.cross_entropy:
             return _cross_entropy(*args, **kwargs)
-        if name == "add" and len(args) == 2 and not isinstance(args[0], cls):
+        if name in ("add", "mul") and len(args) == 2 and not kwargs and not isinstance(args[0], cls):
             args = args[::-1]
         if args and isinstance(args[0], cls) and (found := _followed(function, name, *args, **kwargs)) is not None:
             return found
@@ -74,8 +76,8 @@ class LazyLogits(Tensor):
         raise refusal(f"it needs the logits for {op.overloadpacket.__name__}")
 
 
-def refusal(reason: str) -> UnsupportedError:
-    return UnsupportedError(f"fused_loss=True cannot reproduce this model's loss, since {reason}. Leave it off.")
+def _in_grad_mode(logits: Logits) -> Logits:
+    return logits if torch.is_grad_enabled() else replace(logits, is_detached=True)
 
 
 def _followed(function: Any, name: str, x: LazyLogits, /, *args: Any, **kwargs: Any) -> LazyLogits | None:
@@ -87,17 +89,17 @@ def _followed(function: Any, name: str, x: LazyLogits, /, *args: Any, **kwargs: 
     if word in _CASTS:
         empty = partial(torch.empty, 0)
         others = (empty(dtype=y.dtype, device=y.device) if isinstance(y, Tensor) else y for y in args)
-        cast = function(empty(dtype=x.dtype, device=x.device), *others, **kwargs)
+        cast = function(original := empty(dtype=x.dtype, device=x.device), *others, **kwargs)
         if cast.device != x.device or not cast.is_floating_point():
             return None
-        return x if cast.dtype == x.dtype else LazyLogits(_then(logits, lambda y: y.to(cast.dtype), cast.dtype))
+        return x if cast is original else LazyLogits(_then(logits, lambda y: y.to(cast.dtype), cast.dtype))
     if operator in _ELEMENTWISE:
         writes = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         changed = _elementwise(function, operator, logits, writes, args, kwargs)
         if changed is None or (writes and x.has_views):
             return None
         x = x if writes else LazyLogits(changed)
-        x.logits = changed
+        x.logits = _in_grad_mode(changed)
         return x
     if (viewed := _viewed(function, word, x, args, kwargs)) is None:
         return None
@@ -115,13 +117,15 @@ def _elementwise(
 ) -> Logits | None:
     tensors = [y for y in (*args, *kwargs.values()) if isinstance(y, Tensor)]
     if not any(y.ndim or y.requires_grad or type(y) is not Tensor for y in tensors):
+        # The model may change its own scale before the transform runs for the last time, in backward.
+        args, kwargs = replaced((args, kwargs), Tensor.clone)
         return _then(logits, lambda y: function(y.clone() if writes else y, *args, **kwargs), logits.dtype)
     bias, classes = tensors[0], len(logits.weight)
     is_bias = operator == "add" and not (kwargs or logits.transforms or isinstance(bias, LazyLogits))
     fits = logits.dim == -1 and 0 < bias.ndim <= logits.hidden.ndim and bias.shape[-1] == bias.numel() == classes
     if not (is_bias and fits):
         return None
-    total = (bias.flatten() if logits.bias is None else logits.bias + bias.flatten()).to(logits.dtype)
+    total = (bias.flatten().clone() if logits.bias is None else logits.bias + bias.flatten()).to(logits.dtype)
     dtype = logits.dtype if writes else torch.promote_types(logits.dtype, bias.dtype)
     return _then(replace(logits, bias=total), lambda y: y.to(dtype), dtype)
 
@@ -174,6 +178,8 @@ def _cross_entropy(
     logits = input.logits
     if input.ndim < 2 or logits.dim + input.ndim != 1:
         raise refusal("its cross entropy is not over the head's outputs")
+    if logits.is_detached and torch.is_grad_enabled():
+        raise refusal("its logits pass through no_grad, an autograd function or a reentrant checkpoint")
     hidden = logits.hidden.movedim(1, -1)
     if hidden.shape[:-1] != target.shape:
         raise ValueError(f"cross_entropy got logits of {tuple(input.shape)}, but targets of {tuple(target.shape)}.")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from benchmarks.model_sweep.batches import TYPES
@@ -39,7 +40,27 @@ def flat(logits, targets, **options):
     return F.cross_entropy(logits.view(-1, logits.size(-1)), targets.view(-1), **options)
 
 
+def with_a_scale_that_changes(_, x, y):
+    x = (torch.tensor(3.0) * x + (shift := torch.tensor(0.5))).tanh()
+    shift += 1
+    return flat(x, y)
+
+
+def with_a_write_to_the_input(net, _, y):
+    x = net.head(hidden := net.table(y.clamp(min=0)))
+    hidden.mul_(2)
+    return flat(x, y)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, grad: -grad)
+
+
 LOSSES = {
+    "changing_scale": with_a_scale_that_changes,
+    "masked_classes": lambda net, x, y: flat(x + (net.offsets < 0).double().log(), y.clamp(max=4)),
+    "copy_and_metric": lambda _, x, y: flat(x.to(x.dtype, copy=True).mul_(2), y) * torch.no_grad()(flat)(x, y),
     "shifted": lambda _, x, y: flat(x[..., :-1, :].contiguous().float(), y[:, 1:].contiguous()),
     "softcap_and_scales": lambda _, x, y: flat((2 * torch.tanh(x / 0.7)).mul_(3) - 1, y, reduction="sum") / 5,
     "smoothed": lambda _, x, y: nn.CrossEntropyLoss(label_smoothing=0.2)(x.transpose(1, 2), y),
@@ -51,6 +72,12 @@ LOSSES = {
     "nothing_counts": lambda _, x, y: flat(x, y * 0 + 3, ignore_index=3, reduction="sum"),
 }
 REFUSED = {
+    "pass through no_grad": lambda _, x, y: flat(torch.no_grad()(x.mul)(2), y),
+    "an autograd function": lambda _, x, y: flat(Reversed.apply(x), y),
+    "writes to its head's input": with_a_write_to_the_input,
+    "needs the logits for add": lambda _, x, y: flat(torch.add(torch.tensor(1.0), x, alpha=2), y),
+    "create_graph": lambda net, x, y: torch.autograd.grad(flat(x, y), net.table.weight, create_graph=True)[0].sum(),
+    "under activation checkpointing": lambda _, x, y: checkpoint(lambda: flat(x, y), use_reentrant=False),
     "needs the logits for logsumexp": lambda _, x, y: flat(x, y) + x.logsumexp(-1).mean(),
     "needs the logits for mul": lambda net, x, y: flat(x * net.head.bias, y),
     "needs the logits for _log_softmax": lambda _, x, y: F.nll_loss(x.log_softmax(-1).flatten(0, 1), y.flatten()),
