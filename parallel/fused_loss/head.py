@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.parallel.activation_checkpoint import innermost_checkpoint
-from meshwright.parallel.blocks import repeated_blocks
+from meshwright.parallel.blocks import is_callable, repeated_blocks
 from meshwright.parallel.containers import tensor_paths, with_parts
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, unwrapped, wrap_method, wrappers_of
 from meshwright.parallel.fused_loss.cross_entropy import refusal
@@ -41,41 +41,50 @@ def head_layers(model: nn.Module, adapter: ModelAdapter) -> list[nn.Linear]:
 
 
 def fuse_loss(model: nn.Module, adapter: ModelAdapter) -> None:
-    """Wrap the model and its head, unless they are already. Nothing else may have wrapped a new head yet."""
-    call = next((x for x in wrappers_of(model, "forward") if isinstance(x, CallWithLabels)), None)
-    if call is None:
-        wrap_method(model, "forward", call := CallWithLabels(argument_names(model.forward)))
-    for layer in head_layers(model, adapter):
-        if lazy := next((x for x in wrappers_of(layer, "forward") if isinstance(x, _LazyHead)), None):
-            lazy.call = call  # The layer may be a copy of the earlier head.
-        else:
-            wrap_method(layer, "forward", _LazyHead(layer, call))
+    """Wrap the head and each module around it, unless they are already. Nothing else may have wrapped a new head yet.
+
+    The labels may first be given to a module inside the model, as a LightningModule's `training_step` gives them.
+    """
+    layers = head_layers(model, adapter)
+    call = next((x.call for x in wrappers_of(model, "forward") if isinstance(x, _CallWithLabels)), _Call())
+    for module in model.modules():
+        wrappers = wrappers_of(module, "forward")
+        if found := next((x for x in wrappers if isinstance(x, _CallWithLabels | _LazyHead)), None):
+            found.call = call  # The module may be a copy of an earlier one.
+        elif module in layers:
+            wrap_method(module, "forward", _LazyHead(module, call))
+        elif module is model or (is_callable(module) and any(x in layers for x in module.modules())):
+            wrap_method(module, "forward", _CallWithLabels(argument_names(module.forward), call))
 
 
 @dataclass(eq=False)
-class CallWithLabels:
-    """A wrapper of the model's forward. A call without labels, as in `generate`, gets its logits as usual."""
+class _Call:
+    """What one model's wrappers know of the outermost call that was given labels."""
 
-    argument_names: Sequence[str]
     is_running: bool = False
     has_fused: bool = False
     outer_checkpoint: object = None
     """The checkpoint that repeats the whole running call, if there is one."""
-    _has_warned: bool = False
+    has_warned: bool = False
+
+
+@dataclass(eq=False)
+class _CallWithLabels:
+    """A wrapper of a forward around the head. A call without labels, as in `generate`, gets its logits as usual."""
+
+    argument_names: Sequence[str]
+    call: _Call
 
     def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
-        given = dict(zip(self.argument_names, args, strict=False)) | kwargs
-        if not any(_LABELS.intersection(path) for path, _ in tensor_paths(given)):
-            if torch.is_grad_enabled() and not self._has_warned:
-                self._has_warned = True
-                warn_at_caller('fused_loss=True saves no memory in a call without "labels" or "targets".')
+        call, given = self.call, dict(zip(self.argument_names, args, strict=False)) | kwargs
+        if call.is_running or not any(_LABELS.intersection(path) for path, _ in tensor_paths(given)):
             return forward(*args, **kwargs)
-        self.is_running, self.has_fused, self.outer_checkpoint = True, False, innermost_checkpoint()
+        call.is_running, call.has_fused, call.outer_checkpoint = True, False, innermost_checkpoint()
         try:
             output = forward(*args, **kwargs)
         finally:
-            self.is_running, self.outer_checkpoint = False, None
-        if not self.has_fused:
+            call.is_running, call.outer_checkpoint = False, None
+        if not call.has_fused:
             raise refusal("it does not call its head and pass the result to F.cross_entropy")
         return with_parts(output, {path: None for path, x in tensor_paths(output) if isinstance(x, LazyLogits)})
 
@@ -83,10 +92,13 @@ class CallWithLabels:
 @dataclass(eq=False)
 class _LazyHead:
     layer: nn.Linear
-    call: CallWithLabels
+    call: _Call
 
     def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         if not self.call.is_running:
+            if torch.is_grad_enabled() and not self.call.has_warned:
+                self.call.has_warned = True
+                warn_at_caller('fused_loss=True saves no memory in a call without "labels" or "targets".')
             return forward(*args, **kwargs)
         if getattr(unwrapped(forward), "__func__", None) is not nn.Linear.forward:
             raise refusal("its head's forward has been replaced")

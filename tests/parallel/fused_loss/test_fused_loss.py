@@ -144,6 +144,34 @@ def test_a_call_without_labels_gets_logits_and_in_training_a_warning():
     mw.simulate(program, 1)
 
 
+class Around(nn.Module):
+    """As in a LightningModule, a method of its own calls the model."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = Net(LOSSES["shifted"])
+
+    def training_step(self, batch):
+        return self.net(*batch)
+
+    def forward(self, batch):
+        return self.training_step(batch)
+
+
+@pytest.mark.parametrize("wrap", [mw.parallelize, mw.fully_shard])
+@pytest.mark.parametrize("method", ["training_step", "__call__"])
+def test_the_labels_may_be_given_to_a_module_inside_the_model(wrap, method):
+    def step(model):
+        logits, loss = getattr(model, method)(tokens())
+        loss.backward()
+        return logits is None, gradients(model)
+
+    model = Around()
+    fused, found = mw.simulate(lambda: step(wrap(copy.deepcopy(model), mw.Mesh({"fsdp": 2}), fused_loss=True)), 2)[1]
+    assert fused
+    torch.testing.assert_close(found, step(model)[1])
+
+
 def test_fully_shard_with_a_frozen_head_under_autocast():
     def step(model, rows):
         with torch.autocast("cpu", torch.bfloat16):
