@@ -50,7 +50,11 @@ bench: setup
 	$(BIN)/python -m benchmarks.compile
 	$(BIN)/python -m benchmarks.advice
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.memory_recompute
+	$(BIN)/python -m benchmarks.memory_offload
 	$(BIN)/python -m benchmarks.memory_optimizers
+	$(BIN)/python -m benchmarks.memory_loading
 	$(BIN)/python -m benchmarks.scaling
 
 $(BIN)/pip:

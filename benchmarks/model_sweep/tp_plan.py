@@ -61,7 +61,8 @@ def _rank(rank, kinds, folder, outcomes):
 
 def _measure(kind, folder):
     model, batch, expected = on_one_device(kind)
-    if not any("*" in name for name in model.tp_plan or ()):  # Most have one for their head, and no more.
+    # Many have a plan for their head, and for none of their blocks.
+    if not any("*" in name for name in getattr(model, "tp_plan", None) or ()):
         return Outcome(NO_PLAN)
     model.save_pretrained(folder)
     dist.barrier()
