@@ -1,4 +1,4 @@
-"""Makes text from files and users safe to show.
+"""Makes text from files and users safe to show, and counts of bytes easy to read.
 
 In output, unprintable characters and those that the terminal lacks appear as Python escapes. Errors keep their line
 breaks and tabs.
@@ -22,3 +22,8 @@ def excerpt(text: str, around: int = 0) -> str:
         return text
     start, stop = max(around - 100, 0), around + 100
     return f"{'[...] ' * (start > 0)}{text[start:stop]}{' [...]' * (stop < len(text))}"
+
+
+def in_units(nbytes: float) -> str:
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 5)
+    return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{nbytes:.0f} B"

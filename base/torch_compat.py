@@ -165,6 +165,25 @@ def replace_muon(replacement: Callable[..., None]) -> None:
     _muon.muon = partial(replacement, _muon.muon)
 
 
+def decorate_backward(decorator: Callable[[Callable[..., Any]], Any]) -> None:
+    """Decorate the function through which `backward` and `autograd.grad` start the engine. No hook sees its errors."""
+    vars(torch.autograd)["_engine_run_backward"] = decorator(vars(torch.autograd)["_engine_run_backward"])
+
+
+def decorate_steps(decorator: Callable[[Callable[..., Any]], Any]) -> None:
+    """Decorate the `step` of each class of optimizer, since no hook sees its errors.
+
+    torch wraps a class's step for its hooks when the first instance is made, and marks it as `hooked`.
+    """
+    base: Any = _optimizer.Optimizer
+    with_hooks, kinds = base.profile_hook_step, [base]
+    base.profile_hook_step = staticmethod(lambda step: decorator(with_hooks(step)))
+    for kind in kinds:
+        kinds += [x for x in kind.__subclasses__() if x not in kinds]
+        if getattr(vars(kind).get("step"), "hooked", False):
+            kind.step = decorator(kind.step)
+
+
 def keep_from_compiler(member: object, *, recursive: bool = True) -> None:
     """Make torch.compile break its graph at a function, method or property, and if `recursive` at all that it calls.
 

@@ -20,6 +20,7 @@ from benchmarks.timing import race
 from meshwright.advise.calibrate import calibrate
 from meshwright.comm.hardware import profile_for
 from meshwright.demo.model import ByteTransformer
+from tests.advise import cases
 from tests.parallel.measured import bytes_and_peak, every_mesh, stepper
 
 
@@ -63,6 +64,13 @@ def accuracy(profile):
             errors = [x.peak_bytes / peak - 1 for x, _, peak in own]
             spread = f"{min(errors):+.1%} to {max(errors):+.1%}"
             print(f"  {name}, {size} ranks: bytes equal on {equal} of {len(own)}; memory off by {spread}", flush=True)
+
+
+def options(_):
+    print("The predicted peak of each option on 2 ranks, against the measured one")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, error in (cases.errors_on_cpu(folder, cases.ON_CPU, cases.AXES) | cases.errors_on_device()).items():
+            print(f"  {name}: {error:+.1%}", flush=True)
 
 
 def race_each(jobs):
@@ -110,10 +118,12 @@ def scale(_):
 
 if __name__ == "__main__":
     hf.logging.set_verbosity_error()
-    parts = [part for part in (accuracy, choices, scale) if part.__name__ in sys.argv[1:] or len(sys.argv) == 1]
+    parts = [
+        part for part in (accuracy, options, choices, scale) if part.__name__ in sys.argv[1:] or len(sys.argv) == 1
+    ]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "profile.json")
-        if parts != [scale]:
+        if accuracy in parts or choices in parts:
             path.write_text(mw.launch(calibrate, 2)[0].to_json())
             print(path.read_text())
         for part in parts:

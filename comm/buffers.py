@@ -10,6 +10,7 @@ from math import prod
 
 import torch
 
+from meshwright.base.injection import injectable
 from meshwright.base.torch_compat import is_unused, memory_id
 
 _HUGE_FROM = 4 * 2**20
@@ -57,6 +58,7 @@ class BufferPool:
     def clear(self) -> None:
         self._by_size = {}
 
+    @injectable
     def take(self, like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         known = self._by_size.setdefault(prod(shape) * dtype.itemsize, {})
         if (free := next(filter(is_unused, known), None)) is None:

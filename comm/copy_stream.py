@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from meshwright.base import torch_compat
+from meshwright.base.injection import injectable
 
 
 class AsyncCopy:
@@ -57,6 +58,11 @@ class AsyncCopy:
         # A copy that nobody wants any more still uses its device memory.
         if self._held:
             self._owner.wait_event(self._done)
+
+
+@injectable
+def start_copy(sources: Sequence[Tensor], device: torch.device) -> AsyncCopy:
+    return AsyncCopy(sources, device)
 
 
 @cache

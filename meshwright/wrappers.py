@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from meshwright.advise.candidate import Candidate
-from meshwright.advise.search import advise
+from meshwright.advise.search import find_candidates
 from meshwright.base.errors import LayoutError
 from meshwright.comm.agreement import all_values
 from meshwright.comm.world import check_mesh, communicator
@@ -83,10 +83,20 @@ def parallelize(
     if (batch is None) == automatic or (memory is not None and not automatic):
         raise LayoutError('parallelize(model, "auto") needs an example batch=, and only it takes batch= and memory=.')
     if automatic:
-        mesh, recomputes, splits_sequence = _best_mesh(model, batch=batch, memory=memory, compute_dtype=compute_dtype)
+        given = WrapperOptions(
+            units,
+            compute_dtype,
+            reshard_after_forward,
+            recompute=recompute,
+            cast_inputs=cast_inputs,
+            fused_loss=fused_loss,
+            offload=offload,
+        )
+        mesh, recomputes, splits_sequence = _best_mesh(model, given, batch, memory)
         recompute, sequence_parallel = recompute or recomputes, sequence_parallel or splits_sequence
     if isinstance(mesh, Candidate):
         recompute, sequence_parallel = recompute or mesh.recompute, sequence_parallel or mesh.sequence_parallel
+        fused_loss, offload = fused_loss or mesh.fused_loss, offload or mesh.offload
         compute_dtype, mesh = compute_dtype or mesh.compute_dtype, mesh.mesh
     if not isinstance(mesh, Mesh):
         raise TypeError(f'parallelize takes a Mesh, a candidate of advise, or "auto", not {mesh!r}.')
@@ -210,7 +220,9 @@ def _check_call(function: str, model: nn.Module, mesh: Mesh) -> None:
             )
 
 
-def _best_mesh(model: nn.Module, **workload: Any) -> tuple[Mesh, bool, bool]:
+def _best_mesh(
+    model: nn.Module, given: WrapperOptions, batch: Any, memory: float | None
+) -> tuple[Mesh, RecomputeOption, bool]:
     """Return the mesh, `recompute` and `sequence_parallel` that `advise` ranks first.
 
     Rank 0 chooses for all ranks, since their hardware profiles might differ.
@@ -218,8 +230,10 @@ def _best_mesh(model: nn.Module, **workload: Any) -> tuple[Mesh, bool, bool]:
     here, choice = communicator(), None
     try:
         if not here.rank:
-            best = advise(model, world_size=here.world_size, topology=here.topology, **workload)[0]
-            choice = best.mesh.axes, best.mesh.shape, best.recompute, best.sequence_parallel
+            best = find_candidates(
+                model, given, given.recompute or None, here.world_size, memory, here.topology, batch
+            )[0]
+            choice = best.mesh.axes, best.mesh.shape, not given.recompute and best.recompute, best.sequence_parallel
     finally:
         chosen = all_values(choice, range(here.world_size), "choosing a mesh")[0]
     if chosen is None:

@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
+from meshwright.base.injection import injectable
 from meshwright.tensor.dist_tensor import local_of
 
 COMPUTE_DEVICE = "_meshwright_compute_device"
 """Under `offload="parameters"`, a shard has in this attribute the device that it is gathered on."""
+
+
+@injectable
+def is_accelerator(device: torch.device) -> bool:
+    """Return whether a device has memory apart from the host's. In a dry run, the CPU may stand for such a one."""
+    return device.type not in ("cpu", "meta")
 
 
 def compute_device(x: Tensor) -> torch.device:
@@ -17,4 +24,4 @@ def compute_device(x: Tensor) -> torch.device:
 
 def is_offloaded(x: Tensor) -> bool:
     """Return whether a shard lies on the host, and is used on an accelerator."""
-    return COMPUTE_DEVICE in vars(x) and local_of(x).is_cpu and vars(x)[COMPUTE_DEVICE].type not in ("cpu", "meta")
+    return COMPUTE_DEVICE in vars(x) and local_of(x).is_cpu and is_accelerator(vars(x)[COMPUTE_DEVICE])

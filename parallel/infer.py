@@ -100,7 +100,7 @@ def infer(model: nn.Module, mesh: Mesh, options: WrapperOptions, adapter: ModelA
         styles=_by_name(model, with_adapter_styles(adapted, styles)),
         sequence_parallel=bool(options.sequence_parallel),
         expert_mesh=None if expert_mesh == mesh else expert_mesh,
-        offload=_offloaded(options.offload),
+        offload=offloaded(options.offload),
         compile=CompileOptions.of(options.compile),
         fused_loss=options.fused_loss,
     )
@@ -120,7 +120,7 @@ def infer_fully_sharded(model: nn.Module, mesh: Mesh, options: WrapperOptions, a
         None,
         options.compute_dtype,
         options.cast_inputs,
-        offload=_offloaded(options.offload),
+        offload=offloaded(options.offload),
         compile=CompileOptions.of(options.compile),
     )
     strategy = replace(strategy, fused_loss=options.fused_loss)
@@ -187,7 +187,7 @@ def _expert_loops(
     return {m: found for m, found in loops.items() if named.isdisjoint(x for own in found for x, _ in own.parameters())}
 
 
-def _offloaded(offload: Offload) -> tuple[Offloaded, ...]:
+def offloaded(offload: Offload) -> tuple[Offloaded, ...]:
     given = [] if offload is None else offload if isinstance(offload, tuple | list | set | frozenset) else [offload]
     if not all(isinstance(x, str) and x in get_args(Offloaded) for x in given):
         raise LayoutError(f'offload must be "parameters", "activations", a tuple of both, or None, not {offload!r}.')

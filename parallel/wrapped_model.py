@@ -32,6 +32,7 @@ from meshwright.parallel.infer import infer_changed
 from meshwright.parallel.meta_init import RequireValues, materialize, model_device, uninitialized_names
 from meshwright.parallel.methods import own_methods
 from meshwright.parallel.model_adapter import ModelAdapter
+from meshwright.parallel.out_of_memory import add_memory_note, watch_backward_and_steps
 from meshwright.parallel.snapshot import Snapshot
 from meshwright.parallel.split_input import ModelInputs
 from meshwright.parallel.strategy import Strategy
@@ -61,10 +62,14 @@ class WrappedModel:
 
     def __call__(self, call: Method, args: Args, kwargs: Kwargs) -> Any:
         is_current = self.adopt_changes()
-        if not self.strategy.own_batches:
-            return call(*args, **kwargs)
-        with self._inside().active():  # For the model's own hooks.
-            output = call(*args, **kwargs)
+        try:
+            if not self.strategy.own_batches:
+                return call(*args, **kwargs)
+            with self._inside().active():  # For the model's own hooks.
+                output = call(*args, **kwargs)
+        except RuntimeError as error:
+            self.explain(error)
+            raise
         if is_current and torch.is_grad_enabled() and not self._snapshot.is_current():
             self._refuse_parameters_from_forward()
         return output
@@ -75,9 +80,13 @@ class WrappedModel:
             check_caller(self.model, self.strategy.mesh)
             self.adopt_changes()
         self._entered.add(unit)
+        watch_backward_and_steps()  # Here, since the model may have been unpickled.
         if not self._has_run:
             for wrapped in (self, *self._nested):
                 wrapped._before_first_call()
+
+    def explain(self, error: RuntimeError) -> None:
+        add_memory_note(error, "backward" if torch_compat.in_backward() else "forward")
 
     def _before_first_call(self) -> None:
         """Drop the master weights of what has been frozen since wrapping.

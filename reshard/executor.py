@@ -143,7 +143,7 @@ class Execution:
                 if isinstance(watcher, ReshardWatcher):
                     watcher.reshards(tag, communicating)
         self._tag, self._channel, self.rounds_left = tag, channel, 0
-        self._results = list(shards)
+        self.results = list(shards)
         self._running: list[tuple[Plan, torch.device, Rounds]] = []
         self._wait: Wait | None = None
         # Few shards need a gradient, and turning autograd off takes longer than a small step's copies do.
@@ -152,7 +152,7 @@ class Execution:
             for i, (plan, shard) in enumerate(zip(plans, shards, strict=True)):
                 if not (plan.steps or into):
                     continue
-                self._results[i], rounds = rounds_for(plan, here.rank, shard, into[i] if into else None)
+                self.results[i], rounds = rounds_for(plan, here.rank, shard, into[i] if into else None)
                 if plan.rounds:
                     self._running.append((plan, shard.device, rounds))
                     self.rounds_left = max(self.rounds_left, plan.rounds)
@@ -181,7 +181,7 @@ class Execution:
                 for *_, rounds in self._running:
                     next(rounds, None)
             self._wait = None
-        return self._results
+        return self.results
 
 
 def _for_back_end(plan: Plan, device: torch.device, here: Communicator) -> Plan:

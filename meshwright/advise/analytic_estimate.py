@@ -3,8 +3,8 @@
 No figure of a candidate comes from here.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import permutations, product, starmap, takewhile
 from math import isqrt, prod
@@ -13,12 +13,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from meshwright.advise.dry_run import Workload
+from meshwright.advise.fake_backend import HOST_LINK_BANDWIDTH, HOST_MEMORY_BANDWIDTH
+from meshwright.advise.optimizers import COSTS, OptimizerCost
 from meshwright.comm.hardware import Profile
 from meshwright.example_step import call_model, loss_of
 from meshwright.integrations.transformers.adapter import TransformersAdapter
 from meshwright.parallel.blocks import repeated_blocks
 from meshwright.parallel.containers import tensor_paths
 from meshwright.parallel.expert_parallel.forms import experts_in
+from meshwright.parallel.infer import offloaded
+from meshwright.parallel.recompute_option import RecomputeOption
+from meshwright.parallel.strategy import Offloaded, Recompute
 from meshwright.placement.cost_model import KernelWork, kernel_seconds, transfer_seconds
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology
@@ -30,6 +35,12 @@ _MOST_TP_OR_CP = 256
 
 _MOST_WITH_DP, _MOST_REORDERED = 100, 150
 """This many estimates go on to the second stage of the search, and to the third."""
+
+_AGAIN: dict[Recompute, float] = {False: 1, "selective": 1.15, True: 4 / 3}
+"""A step's arithmetic, over that without recomputation."""
+
+_SELECTED_SHARE = 0.2
+"""About this much of a block's activations is kept by selective recomputation."""
 
 
 @dataclass(frozen=True)
@@ -43,28 +54,43 @@ class ModelTotals:
     outside_blocks: int
     blocks: int
     most_experts: int
-    sharded_itemsize: int
+    parameter_bytes: int
+    trained_bytes: int
+    """The bytes of those parameters that are not frozen."""
     unsharded_itemsize: int
     seconds: float
     host_seconds: float
     activations: float
+    head: float
+    """The part of those that comes after the last block, as the logits do."""
     boundaries: float
     """The bytes of the blocks' outputs, which activation checkpointing keeps."""
     tokens: int
+    optimizer: OptimizerCost
+    offload: tuple[Offloaded, ...]
+    recomputes: tuple[Recompute, ...]
 
 
 class Estimate(NamedTuple):
     seconds: float
     peak_bytes: float
     axes: Axes
-    recompute: bool
+    recompute: Recompute
+
+
+def nearest(option: RecomputeOption) -> Recompute:
+    """Return the one value by which an option is estimated, which may choose by unit."""
+    if isinstance(option, Mapping):
+        return True if all(x is True for x in option.values()) else "selective" if any(option.values()) else False
+    return "selective" if option == "selective" else bool(option)
 
 
 def totals_of(workload: Workload, rows: int, tokens: int) -> ModelTotals:
-    boundaries = [0]
+    boundaries, after_blocks = [0], [0]
 
     def count_output(module: nn.Module, args: Any, output: Any) -> None:
         boundaries[0] += next((x.nbytes for _, x in tensor_paths(output)), 0)
+        after_blocks[0] = backend.mode.bytes
 
     def elements(*modules: nn.Module) -> int:
         return sum(map(Tensor.numel, {x: None for module in modules for x in module.parameters()}))
@@ -73,14 +99,20 @@ def totals_of(workload: Workload, rows: int, tokens: int) -> ModelTotals:
     fused: list[Any] = [module for module in source.modules() if TransformersAdapter().is_fused_experts(module)]
     others = list(experts_in(source, TransformersAdapter()))
     count = max(elements(source), 1)
-    with workload.wrapped(Mesh({"dp": 1}), False) as (model, backend):
+    options, offload = workload.options, offloaded(workload.options.offload)
+    with replace(workload, options=replace(options, offload=None)).wrapped(Mesh({"dp": 1}), False) as (model, backend):
         stored = max((x.itemsize for x in model.parameters()), default=4)
-        used = workload.compute_dtype.itemsize if workload.compute_dtype else stored
+        used = options.compute_dtype.itemsize if options.compute_dtype else stored
+        sizes = [(x.nbytes, x.requires_grad) for x in model.parameters()]
+        casts = sum(x.numel() * used for x in model.parameters() if options.compute_dtype and x.itemsize != used)
         for block in repeated_blocks(model):
             block.register_forward_hook(count_output)
         backend.restart()
         before, loss = backend.mode.bytes, loss_of(call_model(model, workload.batch))
-        saved = max(backend.mode.peak - before - count * used * (used != stored), 0)
+        # A fused loss's tiles do not grow with the batch.
+        most = backend.mode.bytes if options.fused_loss else backend.mode.peak
+        saved = max(most - before - casts, 0)
+        head = min(max(most - after_blocks[0], 0), saved) if blocks else 0
         if loss.requires_grad:
             loss.backward()
     return ModelTotals(
@@ -90,26 +122,31 @@ def totals_of(workload: Workload, rows: int, tokens: int) -> ModelTotals:
         count - elements(*blocks),
         max(len(blocks), 1),
         max([1, *(module.num_experts for module in fused), *(experts.count for experts in others)]),
-        stored,
+        sum(nbytes for nbytes, _ in sizes),
+        sum(nbytes for nbytes, trains in sizes if trains),
         used,
         backend.computing / rows,
         backend.host - (0 if workload.profile.accelerator else backend.computing),
         saved / rows,
+        head / rows,
         boundaries[0] / rows,
         tokens,
+        COSTS[workload.optimizer],
+        offload if workload.profile.accelerator else (),
+        tuple(map(nearest, workload.recomputes)),
     )
 
 
 def estimates(
     totals: ModelTotals, size: int, rows: int, profile: Profile, links: Topology, limit: float
 ) -> list[Estimate]:
-    """Estimate the meshes of this size, without checkpointing and with. The fastest come first.
+    """Estimate the meshes of this size, with each way to recompute. The fastest come first.
 
     A size with many divisors has millions of meshes. So the sizes of ep, cp and tp are compared first, with all other
     ranks on fsdp. Only the most promising are then tried with dp, and of those the best in every order of their axes.
     """
 
-    def estimate(axes: Axes, recompute: bool) -> Estimate:
+    def estimate(axes: Axes, recompute: Recompute) -> Estimate:
         return _estimate(totals, axes, recompute, rows, profile, links)
 
     def promise(x: Estimate) -> tuple[float, float]:
@@ -119,17 +156,18 @@ def estimates(
         # On a tie the usual order stays, with tp innermost.
         return min((estimate(axes, x.recompute) for axes in permutations(x.axes)), key=lambda other: other.seconds)
 
-    found = sorted(starmap(estimate, product(_meshes(totals, size), (False, True))), key=promise)
+    found = sorted(starmap(estimate, product(_meshes(totals, size), totals.recomputes)), key=promise)
     found += [estimate(axes, x.recompute) for x in found[:_MOST_WITH_DP] for axes in _with_dp(x.axes)]
     if size > links.ranks_per_host:
         found.sort(key=promise)
         found[:_MOST_REORDERED] = map(reordered, found[:_MOST_REORDERED])
-    return sorted(found)
+    return sorted(found, key=lambda x: x[:3])
 
 
 def least_peak(totals: ModelTotals, size: int, rows: int, profile: Profile, links: Topology) -> float:
-    """Return the least memory that a mesh of this size is estimated to need. It has checkpointing, and no dp."""
-    return min(_estimate(totals, axes, True, rows, profile, links).peak_bytes for axes in _meshes(totals, size))
+    """Return the least memory that a mesh of this size is estimated to need. It has no dp."""
+    leanest = totals.recomputes[-1]
+    return min(_estimate(totals, axes, leanest, rows, profile, links).peak_bytes for axes in _meshes(totals, size))
 
 
 def _meshes(totals: ModelTotals, size: int) -> Iterator[Axes]:
@@ -169,7 +207,7 @@ def _divisors(number: int) -> list[int]:
 def _estimate(
     totals: ModelTotals,
     axes: Axes,
-    recompute: bool,
+    recompute: Recompute,
     batch: int,
     profile: Profile,
     links: Topology,
@@ -188,24 +226,35 @@ def _estimate(
         intra_node = nbytes * (1 - 1 / local)
         return transfer_seconds(links, intra_node, 0, rounds) + transfer_seconds(links, 0, inter_node, rounds)
 
-    rows, again, blocks = -(-batch // (dp * fsdp * ep)), 4 / 3 if recompute else 1, totals.blocks
-    shard_bytes = totals.sharded_itemsize * totals.elements / (tp * fsdp * cp * ep)
+    rows, again, blocks = -(-batch // (dp * fsdp * ep)), _AGAIN[recompute], totals.blocks
+    shard_bytes, trained = (x / (tp * fsdp * cp * ep) for x in (totals.parameter_bytes, totals.trained_bytes))
     dense = (totals.elements - totals.experts) / tp
-    stream, wire = rows * totals.boundaries / cp, 2 * totals.unsharded_itemsize + totals.sharded_itemsize
+    stream, wire = rows * totals.boundaries / cp, 2 * totals.unsharded_itemsize + totals.trained_bytes / totals.elements
     compute = rows * totals.seconds * again / (tp * cp)
-    exposed = collective(8 * stream * (1.5 if recompute else 1), ("tp",), 8 * blocks)
-    exposed += collective(8 * stream * again / tp, ("ep",), 4 * blocks, shared=False)
+    exposed = collective(8 * stream * (1.5 if recompute is True else 1), ("tp",), 8 * blocks)
+    exposed += collective(8 * stream * (again if recompute is True else 1) / tp, ("ep",), 4 * blocks, shared=False)
     hidden = collective(wire * dense, ("fsdp", "cp", "ep"), 3 * blocks)
     hidden += collective(wire * totals.experts / (ep * tp), ("fsdp", "cp"), 0)
-    hidden += collective(2 * shard_bytes, ("dp",), 2 * blocks)
+    hidden += collective(2 * trained, ("dp",), 2 * blocks)
     hidden += collective(min(2 * cp, 6) * stream / tp, ("cp",), 3 * blocks * min(cp - 1, 4), shared=False)
-    step, host = kernel_seconds(KernelWork(20 * shard_bytes), profile.rates), totals.host_seconds * again
+
+    state, temporaries, traffic = (x * trained for x in totals.optimizer)
+    inside = totals.activations - totals.head
+    kept = totals.boundaries + _SELECTED_SHARE * inside * (recompute == "selective") if recompute else inside
+    step, resident = kernel_seconds(KernelWork(traffic), profile.rates), shard_bytes + state
+    if "activations" in totals.offload:
+        hidden = max(hidden, 2 * rows * kept / (tp * cp) / HOST_LINK_BANDWIDTH)
+        kept *= min(2 / blocks, 1)
+    if offloads := "parameters" in totals.offload:
+        hidden = max(hidden, (2 * shard_bytes + trained) / HOST_LINK_BANDWIDTH)
+        step, resident, trained, temporaries = traffic / HOST_MEMORY_BANDWIDTH, 0, 0, 0
+    host = totals.host_seconds * again
     if profile.accelerator:
         seconds = max(max(compute + exposed, hidden) + 0.1 * min(compute, hidden), host) + step + 1e-3 * hidden
     else:
         seconds = compute + exposed + hidden + step + host
-    kept = totals.boundaries + 2 * totals.activations / blocks if recompute else totals.activations
+    kept += max(totals.head, 2 * inside / blocks) if recompute else totals.head
     unsharded = (totals.outside_blocks + 2 * totals.largest_block) / tp * wire
     activations = rows * min(kept, totals.activations) / (tp * cp)
-    transient = max(activations + unsharded * (fsdp * cp * ep > 1), 2 * shard_bytes)
-    return Estimate(seconds, 3 * shard_bytes + transient, axes, recompute)
+    transient = max(activations + unsharded * (fsdp * cp * ep > 1 or offloads), trained + temporaries)
+    return Estimate(seconds, resident + transient, axes, recompute)

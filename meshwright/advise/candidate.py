@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 import torch
 
+from meshwright.advise.optimizers import OptimizerName
+from meshwright.base.printable import in_units
+from meshwright.parallel.recompute_option import RecomputeOption
+from meshwright.parallel.strategy import Offloaded
 from meshwright.placement.mesh import Mesh
 
 
 class Memory(NamedTuple):
-    """What a rank's memory holds at its peak, in bytes."""
+    """What a rank's memory holds at its peak, in bytes. What is offloaded does not count."""
 
     parameters: int
     gradients: int
@@ -20,10 +24,10 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Candidate:
-    """`mw.parallelize(model, candidate)` runs it. Figures are for one step with AdamW, on the mesh's first rank."""
+    """`mw.parallelize(model, candidate)` runs it. Figures are for one training step, on the mesh's first rank."""
 
     mesh: Mesh
-    recompute: bool
+    recompute: RecomputeOption
     sequence_parallel: bool
     compute_dtype: torch.dtype | None
     attention: str
@@ -34,18 +38,19 @@ class Candidate:
     bytes_between_hosts: int
     """The bytes that it receives from other hosts."""
     seconds: float
+    fused_loss: bool = False
+    offload: tuple[Offloaded, ...] = ()
+    optimizer: OptimizerName = "adamw"
+    """The optimizer that the figures assume. The caller makes it."""
 
     @property
     def peak_bytes(self) -> int:
         return sum(self.memory)
 
     def __repr__(self) -> str:
+        names = ("fused_loss", "offload", "optimizer")
+        asked = "".join(f"{x}={getattr(self, x)!r}, " for x in names if getattr(self, x) != getattr(Candidate, x))
         return (
-            f"Candidate({self.mesh}, recompute={self.recompute}, attention={self.attention!r}, "
+            f"Candidate({self.mesh}, recompute={self.recompute!r}, {asked}attention={self.attention!r}, "
             f"peak {in_units(self.peak_bytes)}, about {self.seconds:.3g} s a step)"
         )
-
-
-def in_units(nbytes: float) -> str:
-    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 5)
-    return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{nbytes:.0f} B"

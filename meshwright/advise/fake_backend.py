@@ -9,18 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.advise.fake_tensors import FakeTensorMode, is_fake
+from meshwright.advise.fake_tensors import FakeTensorMode, fake_tensor, is_fake
 from meshwright.attention.backends.backend import Backend, Request
 from meshwright.attention.backends.block import Block, Gradients, Upstream
 from meshwright.attention.backends.registry import backend_for
+from meshwright.base import torch_compat
 from meshwright.base.injection import Replacements, injected
-from meshwright.comm.buffers import new_buffer
+from meshwright.comm.buffers import BufferPool, new_buffer
 from meshwright.comm.collectives import all_gather
 from meshwright.comm.communicator import CollectiveCall, Communicator, Group, Message, Tag, Wait, Watcher
+from meshwright.comm.copy_stream import start_copy
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.hardware import Profile
 from meshwright.comm.rank_state import RankState
 from meshwright.comm.world import this_thread
+from meshwright.parallel.compute_device import is_accelerator
 from meshwright.parallel.expert_parallel.routing import count_choices
 from meshwright.parallel.unsplit_work import report_unsplit
 from meshwright.placement.cost_model import KernelWork, attention_work, kernel_seconds, transfer_seconds
@@ -33,6 +36,27 @@ from meshwright.tensor import random
 
 _MOST_LISTED_RANKS = 8
 """Up to this many ranks the real executor lists every message. With more, only each step's bytes are counted."""
+
+HOST_LINK_BANDWIDTH, HOST_MEMORY_BANDWIDTH = 25e9, 25e9
+"""The bytes a second that are assumed for one rank's offloading: over PCIe, and in the CPU's own arithmetic."""
+
+
+@dataclass
+class _FakeCopy:
+    """Stands in for an `AsyncCopy`, and like it holds both ends until it is waited for."""
+
+    backend: "FakeBackend"
+    done: float
+    sources: Sequence[Tensor]
+    targets: list[Tensor]
+
+    def wait(self) -> None:
+        self.backend.device_done = max(self.backend.device_done, self.done)
+        self.sources, self.targets = (), []
+
+    def synchronize(self) -> None:
+        self.backend.host = max(self.backend.host, self.done)
+        self.wait()
 
 
 @dataclass
@@ -60,6 +84,7 @@ class FakeBackend(Communicator, Backend, Watcher):
 
     def restart(self) -> None:
         self.host = self.device_done = self.links_done = self.computing = 0.0
+        self._copies_done = {False: 0.0, True: 0.0}
         self.intra_node_bytes = self.inter_node_bytes = 0
         self.strategies: set[str] = set()
         self.mode.peak = self.mode.bytes
@@ -74,12 +99,19 @@ class FakeBackend(Communicator, Backend, Watcher):
         replacements: Replacements = {
             rounds_for: self._rounds_for,
             all_gather: self._all_gather,
+            is_accelerator: lambda device: self.profile.accelerator,
+            start_copy: self._start_copy,
             digest: _digest_by_shapes,
             backend_for: lambda name, request: self,
             report_unsplit: lambda message: None,
             random.fill: lambda *arguments: None,
             count_choices: lambda choices, total: count_evenly(len(choices), total),
         }
+        if self.profile.accelerator:  # Only the CPU keeps idle buffers.
+            replacements = {
+                **replacements,
+                BufferPool.take: lambda _, like, shape, dtype: like.new_empty(shape, dtype=dtype),
+            }
         try:
             on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
             with on_cpu, torch.enable_grad(), self.mode, injected(replacements):
@@ -94,12 +126,26 @@ class FakeBackend(Communicator, Backend, Watcher):
     def _dispatch(self) -> None:
         self.host += self.profile.operator_seconds
 
-    def _work(self, work: KernelWork) -> None:
+    def _work(self, work: KernelWork, on_host: bool = False) -> None:
+        if on_host:
+            self.host += work.nbytes / HOST_MEMORY_BANDWIDTH
+            return
         profile = self.profile
         seconds = kernel_seconds(work, profile.rates)
         self.computing += seconds
         self.device_done = max(self.device_done, self.host) + seconds
         self.host = self.host if profile.accelerator else self.device_done
+
+    def _start_copy(self, sources: Sequence[Tensor], device: torch.device) -> _FakeCopy:
+        """Copy to the other side. Both are the CPU here, so the sources tell the direction."""
+        to_host = not self.mode.is_offloaded(sources[0])
+        with torch_compat.without_dispatch_modes():
+            targets = [fake_tensor(x.shape, x.dtype) if is_fake(x) else x.detach().clone() for x in sources]
+        for x in targets:
+            (self.mode.offload if to_host else self.mode.count)(x)
+        start = max(self._copies_done[to_host], self.host, self.device_done)
+        self._copies_done[to_host] = start + sum(x.nbytes for x in sources) / HOST_LINK_BANDWIDTH
+        return _FakeCopy(self, self._copies_done[to_host], sources, targets)
 
     def _carrier(self, device: torch.device) -> torch.device:
         """Return the profile's kind of device, although the fake tensors are on the CPU."""

@@ -109,20 +109,24 @@ _outcomes: dict[Any, _OpOutcome | None] = {}
 class FakeTensorMode(torch_compat.DispatchMode):
     """Runs operators on fake tensors, and tracks the bytes that are alive and their peak.
 
-    It calls `on_work` for each operator on plain tensors, and `on_dispatch` for each on DistTensors.
+    It calls `on_work` for each operator on plain tensors, and `on_dispatch` for each on DistTensors. Offloaded tensors
+    are not counted, nor is what is computed from them, and `on_work` is told that the host does that work.
     """
 
-    def __init__(self, on_work: Callable[[KernelWork], None], on_dispatch: Callable[[], None]) -> None:
+    def __init__(self, on_work: Callable[[KernelWork, bool], None], on_dispatch: Callable[[], None]) -> None:
         super().__init__()
         self._on_work, self._on_dispatch = on_work, on_dispatch
         self._live: dict[int, Any] = {}
+        self._offloaded = weakref.WeakSet[torch.UntypedStorage]()
+        self.on_host = False
+        """While it is set, all new tensors are offloaded ones."""
         self.bytes = self.peak = 0
         self.on_peak: Callable[[], None] = lambda: None
 
     def count(self, x: Tensor) -> None:
         """Count a tensor's memory until it is freed."""
         storage = x.untyped_storage()
-        if (key := id(storage)) not in self._live and (size := storage.nbytes()):
+        if (key := id(storage)) not in self._live and (size := storage.nbytes()) and storage not in self._offloaded:
 
             def freed(_: Any) -> None:
                 self.bytes -= size
@@ -134,6 +138,15 @@ class FakeTensorMode(torch_compat.DispatchMode):
                 self.peak = self.bytes
                 self.on_peak()
 
+    def offload(self, x: Tensor) -> None:
+        """Take a tensor's memory to be the host's."""
+        self._offloaded.add(storage := x.untyped_storage())
+        if self._live.pop(id(storage), None):
+            self.bytes -= storage.nbytes()
+
+    def is_offloaded(self, x: Tensor) -> bool:
+        return x.untyped_storage() in self._offloaded
+
     def allocate(self, nbytes: int) -> Tensor:
         with torch_compat.without_dispatch_modes():
             self.count(x := _allocate(_TensorMeta((nbytes,), (1,), torch.uint8, nbytes)))
@@ -144,6 +157,8 @@ class FakeTensorMode(torch_compat.DispatchMode):
             self._on_dispatch()
             return NotImplemented
         kwargs = kwargs or {}
+        if op is aten.is_pinned.default:
+            return True  # So nothing is pinned, which would need an accelerator.
         if op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         operands = list(tensors_in([*args, *kwargs.values()]))
@@ -158,8 +173,11 @@ class FakeTensorMode(torch_compat.DispatchMode):
         else:
             # Without a shape function, a fake operand is read as the zeros that its addresses hold.
             result = op(*args, **kwargs)
-        self._on_work(outcome.work if outcome else KernelWork(0))
+        on_host = self.on_host or (bool(self._offloaded) and any(map(self.is_offloaded, operands)))
+        self._on_work(outcome.work if outcome else KernelWork(0), on_host)
         for x in tensors_in(result):
+            if on_host and id(x.untyped_storage()) not in self._live:
+                self.offload(x)
             self.count(x)
         return result
 

@@ -9,15 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.advise.analytic_estimate import Estimate, estimates, least_peak, totals_of
-from meshwright.advise.candidate import Candidate, in_units
+from meshwright.advise.analytic_estimate import Estimate, estimates, least_peak, nearest, totals_of
+from meshwright.advise.candidate import Candidate
 from meshwright.advise.dry_run import Workload, dry_run
 from meshwright.advise.fake_tensors import fake_tensor, no_fake_tensor_escapes
+from meshwright.advise.lean_options import options_that_fit
+from meshwright.advise.optimizers import OptimizerName, check_optimizer
 from meshwright.base.errors import LayoutError
 from meshwright.base.integers import integer
 from meshwright.base.limits import ADVISED_RANKS, ADVISED_TOKENS
+from meshwright.base.printable import in_units
 from meshwright.comm.hardware import profile_for
+from meshwright.integrations.transformers.adapter import TransformersAdapter
 from meshwright.parallel.containers import replaced, tensor_paths
+from meshwright.parallel.infer import Offload, WrapperOptions
+from meshwright.parallel.recompute_option import RecomputeOption
 from meshwright.placement.mesh import Mesh
 from meshwright.placement.topology import Topology, check_topology
 from meshwright.tensor.dist_tensor import DistTensor
@@ -36,6 +42,10 @@ def advise(
     compute_dtype: torch.dtype | None = None,
     meshes: Sequence[Mesh] | None = None,
     count: int | None = None,
+    recompute: RecomputeOption | None = None,
+    fused_loss: bool = False,
+    offload: Offload = None,
+    optimizer: OptimizerName = "adamw",
 ) -> list[Candidate]:
     """Return the meshes on which a model's training step fits in memory, fastest first.
 
@@ -43,7 +53,8 @@ def advise(
     `LayoutError` says by how much, and what would.
 
     Args:
-        model: A module that is not wrapped yet. It may be on the meta device, and is not changed.
+        model: A module that is not wrapped yet. It may be on the meta device, and is not changed. Its frozen
+            parameters get no gradients and no optimizer state.
         world_size: The number of ranks that will train it.
         batch_size, seq_len: The shape of the token ids of one step, for all ranks together.
         memory: The bytes that each rank may use. The default is the profile's.
@@ -54,6 +65,10 @@ def advise(
         compute_dtype: The dtype of forward and backward, as in `parallelize`.
         meshes: The meshes to compare, in place of a search.
         count: The most candidates to return. The default is 10, and fewer on many ranks, where each takes longer.
+        recompute: As in `parallelize`. By default, each mesh gets the first of False, "selective" and True that fits.
+        fused_loss, offload: As in `parallelize`. They change what a program sees, so they are used only if given.
+        optimizer: "adamw", "adamw_fused", "adamw_8bit" (torchao's), "adafactor" (torch's), or "muon", which leaves
+            embeddings, the head and all but matrices to AdamW.
 
     Example:
         >>> model = nn.Sequential(nn.Embedding(100, 32), nn.Linear(32, 100))
@@ -62,9 +77,31 @@ def advise(
         >>> best.memory.parameters  # half of the 6,500 float32 numbers
         13000
     """
+    options = WrapperOptions(compute_dtype=compute_dtype, fused_loss=fused_loss, offload=offload)
+    others = batch_size, seq_len, profile, meshes, count, optimizer
+    return find_candidates(model, options, recompute, world_size, memory, topology, batch, *others)
+
+
+def find_candidates(
+    model: nn.Module,
+    options: WrapperOptions,
+    recompute: RecomputeOption | None,
+    world_size: int,
+    memory: float | None,
+    topology: Topology | None,
+    batch: Any,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    meshes: Sequence[Mesh] | None = None,
+    count: int | None = None,
+    optimizer: OptimizerName = "adamw",
+) -> list[Candidate]:
+    """Do `advise` for any options of the wrapper."""
     if not isinstance(model, nn.Module) or any(isinstance(x, DistTensor) for x in model.parameters()):
         raise LayoutError(f"advise takes a Module that is not wrapped yet, not this {type(model).__name__}.")
     check_topology(topology)
+    check_optimizer(optimizer)
     size, device = integer(world_size, "world_size", 1), profile_for(profile)
     most = ADVISED_RANKS.most
     ADVISED_RANKS.check(size, "advise's world_size")
@@ -73,14 +110,14 @@ def advise(
         raise LayoutError(f"memory must be a positive number of bytes, as in 80 * 2**30, not {memory!r}.")
     links = topology or device.topology
     example, rows, tokens = _example(model, batch, batch_size, seq_len)
-    workload = Workload(
-        model, example, device, topology or (links if size > links.ranks_per_host else None), compute_dtype
-    )
+    hosts = topology or (links if size > links.ranks_per_host else None)
+    recomputes: tuple[RecomputeOption, ...] = (False, "selective", True) if recompute is None else (recompute,)
+    workload = Workload(model, example, device, hosts, options, optimizer, recomputes)
     wanted = (10 if size <= 16 else 3 if size <= 1024 else 2) if count is None else integer(count, "count", 1)
     if meshes is not None:
         with no_fake_tensor_escapes():
             tried = [_fitting(workload, _checked(mesh, size), limit) for mesh in meshes]
-        return _ranked(tried, limit, lambda _: "")[: len(tried) if count is None else wanted]
+        return _ranked(workload, tried, limit, lambda _: "")[: len(tried) if count is None else wanted]
     one_row = workload if batch is not None else replace(workload, batch=_example(model, None, 1, seq_len)[0])
     with no_fake_tensor_escapes():
         totals = totals_of(one_row, 1 if batch is None else rows, tokens)
@@ -96,7 +133,7 @@ def advise(
         ways += [f"micro-batches of {fewer}"] if fewer else []
         return f" By a rough estimate, so would {' or '.join(ways)}." if ways else ""
 
-    return _ranked(tried, limit, remedies)[:wanted]
+    return _ranked(workload, tried, limit, remedies)[:wanted]
 
 
 def _search(workload: Workload, options: list[Estimate], limit: float, wanted: int) -> tuple[list[Candidate], float]:
@@ -105,38 +142,49 @@ def _search(workload: Workload, options: list[Estimate], limit: float, wanted: i
     Return the candidates, and the factor by which the smallest estimate was off if none of them fits.
     """
     tried: list[Candidate] = []
-    errors, left = {False: 1.0, True: 1.0}, list(options)
+    recomputes = {nearest(x): x for x in workload.recomputes}
+    errors, left = dict.fromkeys(recomputes, 1.0), list(options)
     while sum(found.peak_bytes <= limit for found in tried) < wanted and len(tried) < 2 * wanted + 1:
-        # Checkpointing is never faster, so a mesh that fits without it is not tried with it.
+        # Recomputing more is never faster, so a mesh that fits is not tried again.
         done = {found.mesh for found in tried if found.peak_bytes <= limit}
         likely = (x for x in left if x.peak_bytes * errors[x.recompute] <= 1.1 * limit)
         estimate = next((x for x in likely if not done or Mesh(dict(x.axes)) not in done), None)
         if estimate is None:
             break
         left.remove(estimate)
-        tried.append(dry_run(workload, Mesh(dict(estimate.axes)), estimate.recompute))
+        tried.append(dry_run(workload, Mesh(dict(estimate.axes)), recomputes[estimate.recompute]))
         errors[estimate.recompute] = tried[-1].peak_bytes / estimate.peak_bytes
     if all(found.peak_bytes > limit for found in tried):
         estimate = min(options, key=lambda x: x.peak_bytes)
-        tried.append(dry_run(workload, Mesh(dict(estimate.axes)), estimate.recompute))
+        tried.append(dry_run(workload, Mesh(dict(estimate.axes)), recomputes[estimate.recompute]))
         return tried, tried[-1].peak_bytes / estimate.peak_bytes
     return tried, 1.0
 
 
 def _fitting(workload: Workload, mesh: Mesh, limit: float) -> Candidate:
-    plain = dry_run(workload, mesh, False)
-    return plain if plain.peak_bytes <= limit else min(plain, dry_run(workload, mesh, True), key=lambda x: x.peak_bytes)
+    tried = []
+    for recompute in workload.recomputes:
+        tried.append(dry_run(workload, mesh, recompute))
+        if tried[-1].peak_bytes <= limit:
+            break
+    return min(tried, key=lambda x: x.peak_bytes)
 
 
-def _ranked(tried: list[Candidate], limit: float, remedies: Callable[[Candidate], str]) -> list[Candidate]:
+def _ranked(
+    workload: Workload, tried: list[Candidate], limit: float, remedies: Callable[[Candidate], str]
+) -> list[Candidate]:
     if (fitting := [found for found in tried if found.peak_bytes <= limit]) or not tried:
         return sorted(fitting, key=lambda found: found.seconds)
     least = min(tried, key=lambda found: found.peak_bytes)
     parts = ", ".join(f"{name} {in_units(size)}" for name, size in least.memory._asdict().items())
+    with no_fake_tensor_escapes():
+        options = options_that_fit(workload, least, limit)
+    if least.peak_bytes - least.memory.gradients - least.memory.optimizer <= limit:
+        options += " Freezing most parameters, as LoRA does, may be enough too."
     raise LayoutError(
         f"Nothing fits in {in_units(limit)} per rank. The leanest that was tried, {least.mesh}"
-        f"{' with checkpointing' * least.recompute}, is over by {in_units(least.peak_bytes - limit)} ({parts}). "
-        f"A memory of {least.peak_bytes:,} bytes would do.{remedies(least)}"
+        f"{' with checkpointing' * bool(least.recompute)}, is over by {in_units(least.peak_bytes - limit)} ({parts}). "
+        f"A memory of {least.peak_bytes:,} bytes would do.{remedies(least)}{options}"
     )
 
 
@@ -158,7 +206,8 @@ def _example(model: nn.Module, batch: Any, batch_size: int | None, seq_len: int 
         return on_host, len(main), main.shape[1] if main.ndim > 1 and main.ndim < 4 else 1
     shape = integer(batch_size, "batch_size", 1), integer(seq_len, "seq_len", 1)
     ADVISED_TOKENS.check(shape[0] * shape[1], "batch_size times seq_len")
-    names = list(inspect.signature(model.forward).parameters)
+    # A model with adapters passes its arguments on.
+    names = list(inspect.signature(TransformersAdapter().base_modules(model).get("", model).forward).parameters)
     first = getattr(model, "main_input_name", "input_ids")
     if not names or first != "input_ids" or not any(isinstance(module, nn.Embedding) for module in model.modules()):
         raise LayoutError(f"{type(model).__name__} does not seem to take token ids. Give advise an example batch=.")

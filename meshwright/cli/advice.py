@@ -17,16 +17,19 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from meshwright.advise.analytic_estimate import can_split_layers
-from meshwright.advise.candidate import Candidate, Memory, in_units
+from meshwright.advise.candidate import Candidate, Memory
+from meshwright.advise.optimizers import COSTS
 from meshwright.advise.search import advise
 from meshwright.base import limits
 from meshwright.base.errors import MeshwrightError
-from meshwright.base.printable import printable
+from meshwright.base.printable import in_units, printable
 from meshwright.base.terminal import Terminal
 from meshwright.cli import values
 from meshwright.comm.hardware import PRESETS, profile_for
 from meshwright.integrations.transformers.config import import_transformers, read_config, short_message
+from meshwright.parallel.patterns import matching
 
+_RECOMPUTE: dict[str, Any] = {"no": False, "selective": "selective", "yes": True}
 _MARKS = dict(zip(Memory._fields, [("P", "blue"), ("G", "magenta"), ("O", "cyan"), ("A", "yellow")], strict=True))
 _BAR = 50
 
@@ -47,6 +50,17 @@ def configure(parser: ArgumentParser) -> None:
     add("--profile", help=f"{', '.join(PRESETS)} or a file of `calibrate` (default: MESHWRIGHT_PROFILE, or h100)")
     add("--ranks-per-host", type=values.positive, metavar="N", help="(default: the profile's)")
     add("--dtype", type=values.dtype, help="to compute in; shards are float32 (default: bf16, on a CPU float32)")
+    add("--recompute", choices=_RECOMPUTE, help="(default: the fastest that fits)")
+    add("--fused-loss", action="store_true", help="compute the loss without whole logits")
+    add("--offload", action="append", choices=("parameters", "activations"), help="to the host; give it twice for both")
+    add("--optimizer", choices=COSTS, default="adamw", help="(default: adamw)")
+    add(
+        "--freeze",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="parameters to keep in --dtype and not to train, as in '*.mlp.*'",
+    )
     add("--count", type=values.positive, metavar="N", help="the most meshes to list")
     add("--json", action="store_true", help="print JSON in place of the table and the chart")
     parser.set_defaults(run=_advise)
@@ -69,9 +83,14 @@ def _advise(options: Namespace) -> int:
         profile=options.profile,
         compute_dtype=None if dtype == torch.float32 else dtype,
         count=options.count,
+        recompute=_RECOMPUTE.get(options.recompute),
+        fused_loss=options.fused_loss,
+        offload=options.offload,
+        optimizer=options.optimizer,
     )
     with _warnings_unless_failing():
         model = _on_meta(options.model)
+        _freeze(model, options.freeze, dtype)
         try:
             found = search(model)
         except MeshwrightError:
@@ -95,13 +114,20 @@ def _advise(options: Namespace) -> int:
     return 0
 
 
+def _freeze(model: torch.nn.Module, patterns: list[str], dtype: torch.dtype) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in (name for pattern in patterns for name in matching("--freeze", pattern, parameters, "parameter")):
+        parameters[name].requires_grad_(False).data = parameters[name].data.to(dtype)
+
+
 def _table(found: list[Candidate]) -> Table:
     numbers = (Column(name, justify="right") for name in ("peak", "inside host", "between hosts", "step"))
     table = Table("", "mesh, outer first", "attention", "recompute", *numbers, box=box.SIMPLE_HEAD)
     for number, x in enumerate(found, 1):
         mesh = ",".join(f"{axis}={size}" for axis, size in zip(x.mesh.axes, x.mesh.shape, strict=True))
         sizes = map(in_units, (x.peak_bytes, x.bytes_inside_host, x.bytes_between_hosts))
-        table.add_row(str(number), mesh, x.attention, "yes" if x.recompute else "no", *sizes, f"{x.seconds:.3g} s")
+        recompute = next(word for word, value in _RECOMPUTE.items() if value == x.recompute)
+        table.add_row(str(number), mesh, x.attention, recompute, *sizes, f"{x.seconds:.3g} s")
     return table
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from meshwright.base import torch_compat
 from meshwright.comm.buffers import is_plain
 from meshwright.comm.communicator import CPU
-from meshwright.comm.copy_stream import AsyncCopy
+from meshwright.comm.copy_stream import AsyncCopy, start_copy
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.host_copy import to_device
 from meshwright.comm.world import communicator
@@ -195,7 +195,7 @@ class GradReduction:
             if i in self._results and is_offloaded(shard):
                 places.setdefault(compute_device(shard), []).append(i)
         for own in places.values():
-            self._downloads.append(copy := AsyncCopy([self._results[i]._local for i in own], CPU))
+            self._downloads.append(copy := start_copy([self._results[i]._local for i in own], CPU))
             self._results |= {i: wrap(x, self._results[i]._spec) for i, x in zip(own, copy.targets, strict=True)}
 
     def free_device_memory(self) -> None:

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from meshwright.base import torch_compat
 from meshwright.comm.buffers import storage_bytes
 from meshwright.comm.communicator import CPU
-from meshwright.comm.copy_stream import AsyncCopy
+from meshwright.comm.copy_stream import AsyncCopy, start_copy
+from meshwright.parallel.compute_device import is_accelerator
 from meshwright.tensor.dist_tensor import DistTensor, is_ordinary, wrap, write_count
 
 _SMALLEST = 16 * 2**10
@@ -89,7 +90,7 @@ class _Segment:
     def start_download(self) -> None:
         new = {x.storage: x.local for x in self.saved() if x.storage.on_host is None and x.local is not None}
         for own in _by_device(new).values():
-            self._downloads.append(copy := AsyncCopy([storage_bytes(new[storage]) for storage in own], CPU))
+            self._downloads.append(copy := start_copy([storage_bytes(new[storage]) for storage in own], CPU))
             for storage, target in zip(own, copy.targets, strict=True):
                 storage.on_host = target
 
@@ -103,7 +104,7 @@ class _Segment:
         """Start to copy back what has left the device, and return all that the segment needs from the host."""
         needed = dict.fromkeys(x.storage for x in reversed(self.saved()) if x.local is None)
         for device, own in _by_device(x for x in needed if x.fetched is None).items():
-            upload = AsyncCopy([x.on_host for x in own if x.on_host is not None], device)
+            upload = start_copy([x.on_host for x in own if x.on_host is not None], device)
             for storage, target in zip(own, upload.targets, strict=True):
                 storage.fetched, storage.upload = target, upload
         return list(needed)
@@ -184,7 +185,7 @@ class ActivationOffload:
 
 
 def _can_move(x: Tensor) -> bool:
-    return type(x) is Tensor and is_ordinary(x) and not (x.is_cpu or x.is_meta or x.is_conj() or x.is_neg())
+    return type(x) is Tensor and is_ordinary(x) and is_accelerator(x.device) and not (x.is_conj() or x.is_neg())
 
 
 def _by_device(storages: Iterable[_Storage]) -> dict[torch.device, list[_Storage]]:

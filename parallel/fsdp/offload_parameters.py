@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from meshwright.base import torch_compat
 from meshwright.comm.buffers import storage_bytes
 from meshwright.comm.communicator import CPU
-from meshwright.comm.copy_stream import AsyncCopy
+from meshwright.comm.copy_stream import AsyncCopy, start_copy
 from meshwright.parallel.compute_device import COMPUTE_DEVICE, compute_device, is_offloaded
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method
 from meshwright.parallel.fsdp.master_weights import convert_shard
@@ -95,7 +95,7 @@ class _Upload:
                 places.setdefault(compute_device(shard), []).append(i)
         self.copies: dict[torch.device, AsyncCopy] = {}
         for device, own in places.items():
-            copy = AsyncCopy([self._local_tensors[i].pin_memory() for i in own], device)
+            copy = start_copy([self._local_tensors[i].pin_memory() for i in own], device)
             self.copies[device] = copy
             for i, target in zip(own, copy.targets, strict=True):
                 self._local_tensors[i] = target

@@ -24,6 +24,7 @@ from meshwright.comm.buffers import BufferPool
 from meshwright.comm.fingerprint import digest
 from meshwright.comm.order_check import add_model, agree_on_event, recorded_order
 from meshwright.comm.recorded_order import OrderEvent
+from meshwright.parallel.compute_device import is_accelerator
 from meshwright.parallel.fsdp.collectives import AllGather, GradReduction, add_to_grads
 from meshwright.parallel.fsdp.events import ACTIONS, Action, event_of, key_of, priority
 from meshwright.parallel.fsdp.first_step import FirstStepCheck
@@ -139,6 +140,10 @@ class Prefetcher:
         """Keep a unit's parameters through its backward, for the parts of it that checkpointing repeats."""
         self._enter_backward()
         self._held = dict(zip(group.parameters, local_tensors, strict=True))
+
+    def gathered(self) -> list[Tensor]:
+        """Return the parameters that it holds, and the buffers of those that it is prefetching."""
+        return [*self._held.values(), *(x for gather in self._prefetched for x in gather.execution.results)]
 
     def start_backward(self, group: ParamGroup) -> None:
         with self._recorded("starting the backward of", group):
@@ -280,7 +285,7 @@ class Prefetcher:
         reduction.start(self._gradients)
         self._reductions.append(reduction)
         # The copy to the host is one more round to hide.
-        downloads = self.offloads and reduction.device.type != "cpu"
+        downloads = self.offloads and is_accelerator(reduction.device)
         self._reduce_rounds = max(self._reduce_rounds, reduction.execution.rounds_left + 1 + downloads)
         self._has_reduced = True
         # Ranks that run different units would ask for the result at different times, so no round is left until then.

@@ -25,7 +25,7 @@ _Place = tuple[Sequence[int], Sequence[int], int | torch.SymInt]
 
 
 @dataclass(eq=False)
-class _UnshardedRef:
+class UnshardedRef:
     """A reference to one unsharded parameter, shared by the saved tensors that view it. It is empty while resharded."""
 
     whole: Tensor | None
@@ -40,7 +40,7 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, params: UnshardedParams, unsharded: Sequence[Tensor], offload: ActivationOffload | None) -> None:
         super().__init__(self._pack, lambda unpack: unpack())
         self._group, self._prefetcher, self._offload = params.group, params.prefetcher, offload
-        refs = [_UnshardedRef(whole, x, write_count(x)) for whole, x in zip(unsharded, params.shards, strict=True)]
+        refs = [UnshardedRef(whole, x, write_count(x)) for whole, x in zip(unsharded, params.shards, strict=True)]
         self._refs = list(map(weakref.ref, refs))
         self._by_memory = {torch_compat.memory_id(whole): ref for whole, ref in zip(unsharded, refs, strict=True)}
         self._waiting = self._resharded = False
@@ -102,7 +102,7 @@ class SavedParameters(torch.autograd.graph.saved_tensors_hooks):
         place = None if local is ref.whole else (local.shape, local.stride(), local.storage_offset())
         return partial(self._find_again, ref, place, spec)
 
-    def _find_again(self, ref: _UnshardedRef, place: _Place | None, spec: Spec | None) -> Tensor:
+    def _find_again(self, ref: UnshardedRef, place: _Place | None, spec: Spec | None) -> Tensor:
         if ref.writes is not None and write_count(ref.shard) != ref.writes:
             raise RuntimeError(f"A parameter of {self._group.name} was modified in place between forward and backward.")
         self._unshard()

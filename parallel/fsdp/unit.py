@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
 from meshwright.base import torch_compat
 from meshwright.parallel.activation_checkpoint import checkpointed
+from meshwright.parallel.compute_device import is_accelerator
 from meshwright.parallel.containers import substituted, tensor_paths
 from meshwright.parallel.forward_wrapper import Args, Kwargs, Method, refuse_function_transform
 from meshwright.parallel.fsdp.autograd import UnshardedParams
@@ -33,6 +35,9 @@ class Owner(Protocol):
 
     def enter(self, unit: "Unit") -> None:
         """Do that if it may be needed, since the model is being entered at this unit."""
+
+    def explain(self, error: RuntimeError) -> None:
+        """Add what the model knows to an error of its forward."""
 
 
 @dataclass(eq=False)
@@ -59,15 +64,25 @@ class Unit:
 
     def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         outermost = not self.prefetcher.depth and not torch_compat.in_backward()
-        if outermost and self.owner:
-            self.owner.enter(self)
-        if not self.input_dtype or not (self.is_forward or outermost):
-            return self._run_unsharded(forward, args, kwargs)
-        with ExitStack() as stack:
-            for path, x in list(tensor_paths((args, kwargs))):
-                if x.is_floating_point() and x.dtype != self.input_dtype:
-                    args, kwargs = stack.enter_context(substituted((args, kwargs), path, x.to(self.input_dtype)))
-            return self._run_unsharded(forward, args, kwargs)
+        try:
+            if outermost and self.owner:
+                self.owner.enter(self)
+            if not self.input_dtype or not (self.is_forward or outermost):
+                return self._run_unsharded(forward, args, kwargs)
+            with ExitStack() as stack:
+                for path, x in list(tensor_paths((args, kwargs))):
+                    if x.is_floating_point() and x.dtype != self.input_dtype:
+                        args, kwargs = stack.enter_context(substituted((args, kwargs), path, x.to(self.input_dtype)))
+                return self._run_unsharded(forward, args, kwargs)
+        except RuntimeError as error:
+            if outermost and self.owner:
+                self.owner.explain(error)
+            raise
+
+    @staticmethod
+    def gathered_in(frame: FrameType) -> Sequence[torch.Tensor]:
+        """Return the parameters that this frame of a traceback has gathered."""
+        return frame.f_locals.get("unsharded", ()) if frame.f_code is Unit._gather_for.__code__ else ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
         """Copy the unit. If only a part of the model is being copied, leave out what leads to all the rest."""
@@ -127,7 +142,7 @@ class Unit:
         """Begin this call's activations, if they are offloaded. What a recomputation saves is needed at once."""
         if not self.offloads_activations or not torch.is_grad_enabled() or torch_compat.in_backward():
             return None
-        if unsharded and all(local_of(x).is_cpu for x in unsharded):
+        if unsharded and not any(is_accelerator(local_of(x).device) for x in unsharded):
             return None
         self.prefetcher.activations.start_unit(map(local_of, unsharded), outermost=self.prefetcher.depth == 1)
         return self.prefetcher.activations

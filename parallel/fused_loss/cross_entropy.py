@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from meshwright.base.errors import UnsupportedError
 from meshwright.comm.world import communicator
+from meshwright.parallel.compute_device import is_accelerator
 from meshwright.placement.layout import Layout
 from meshwright.placement.partition import WHOLE, Partition
 from meshwright.tensor.convert import from_local
@@ -126,7 +127,7 @@ class _Tiles(torch.autograd.Function):
 
 def _tiles(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, list[slice]]]:
     """Yield each range of classes with the ranges of tokens."""
-    height, width = CPU_TILE if hidden.is_cpu else DEVICE_TILE
+    height, width = DEVICE_TILE if is_accelerator(hidden.device) else CPU_TILE
     rows = [slice(start, start + height) for start in range(0, len(hidden), height)]
     for start in range(0, len(weight), width):
         yield slice(start, min(start + width, len(weight))), rows

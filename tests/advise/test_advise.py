@@ -36,13 +36,13 @@ SOME = [mw.Mesh(sizes) for sizes in ({"dp": 2, "fsdp": 2}, {"cp": 2, "tp": 2})]
 
 @pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("meshes", [SOME, pytest.param(every_mesh(4), marks=pytest.mark.long)])
-def test_bytes_are_exact_and_memory_is_within_a_tenth(meshes, cpu, four_processes):
+def test_bytes_are_exact_and_memory_is_within_5_percent(meshes, cpu, four_processes):
     model, batch = tiny_llama(hidden_size=72, use_cache=False), batch_for("Llama", 5, 67)
     found = mw.advise(model, world_size=4, batch_size=5, seq_len=67, profile=cpu, meshes=meshes)
     assert {x.mesh for x in found} == set(meshes)
     for x, (received, peak) in zip(found, four_processes(measure_each, model, found, batch)[0], strict=True):
         assert (x.bytes_inside_host, x.bytes_between_hosts) == (received, 0)
-        assert x.peak_bytes == pytest.approx(peak, rel=0.1)
+        assert x.peak_bytes == pytest.approx(peak, rel=0.05)
 
 
 @pytest.mark.usefixtures("both_ways")

@@ -13,19 +13,41 @@ def every_mesh(size, axes=("dp", "fsdp", "cp", "tp")):
     return [mw.Mesh({axis: n for axis, n in zip(axes, each, strict=True) if n > 1}) for each in degrees]
 
 
-def stepper(model, candidate, batch):
+def optimizers_for(model, name, **options):
+    """What a user makes for each of `advise`'s names."""
+    trained = {key: x for key, x in model.named_parameters() if x.requires_grad}
+    if name == "muon":
+        hidden = [trained.pop(key) for key, x in list(trained.items()) if x.ndim == 2 and ".layers." in key]
+        return [torch.optim.Muon(hidden), torch.optim.AdamW(trained.values(), **options)]
+    if name == "adamw_8bit":
+        from torchao.optim import AdamW8bit
+
+        return [AdamW8bit(trained.values())]
+    if name == "adafactor":
+        return [torch.optim.Adafactor(trained.values())]
+    return [torch.optim.AdamW(trained.values(), **({"fused": True} if name == "adamw_fused" else options))]
+
+
+def local_bytes(value):
+    if isinstance(value, dict | list):
+        return sum(map(local_bytes, value.values() if isinstance(value, dict) else value))
+    return (value.to_local() if isinstance(value, mw.DistTensor) else value).nbytes if torch.is_tensor(value) else 0
+
+
+def stepper(model, candidate, batch, device=None, **options):
     """A function that takes a step, after a first has been taken, and the bytes that stay between steps."""
     model = mw.parallelize(model, candidate)
-    optimizer = torch.optim.AdamW(model.parameters())
+    model = model.to(device) if device else model
+    optimizers = optimizers_for(model, getattr(candidate, "optimizer", "adamw"), **options)
 
     def step():
         model(**batch)["loss"].backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
 
     step()
-    kept = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values())]
-    return step, sum((x.to_local() if isinstance(x, mw.DistTensor) else x).nbytes for x in kept)
+    return step, local_bytes([*model.parameters(), *(optimizer.state for optimizer in optimizers)])
 
 
 def bytes_and_peak(model, candidate, batch):
