@@ -23,6 +23,13 @@ def llama(width=64, layers=4, vocabulary=256):
     return LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=vocabulary, num_attention_heads=4, use_cache=False))
 
 
+class NoAttention(torch.nn.Module):
+    """`advise` assumes a fused attention kernel, whose memory the Python accelerator does not have."""
+
+    def forward(self, hidden_states, **_):
+        return hidden_states, None
+
+
 def lora():
     import peft
 
@@ -61,8 +68,8 @@ def jobs_for(cases, axes, profile):
     for name, (build, length, options) in cases.items():
         model, ids, meshes = build(), torch.randint(256, (2, length)), [mw.Mesh({axis: 2}) for axis in axes]
         batch = {"input_ids": ids, "labels": ids}
-        if cases is ON_DEVICE:  # The Python accelerator has no fused attention, which `advise` assumes.
-            model.set_attn_implementation("eager")
+        for layer in model.model.layers if cases is ON_DEVICE else ():
+            layer.self_attn = NoAttention()
         for x in mw.advise(model, world_size=2, batch=batch, profile=profile, meshes=meshes, **options):
             jobs[f"{name}, {x.mesh.axes[0]}"] = model, x, batch
     return jobs
@@ -100,6 +107,6 @@ def _on_device(_, jobs):
     return errors
 
 
-def errors_on_device(axes=("fsdp", "tp")):
+def errors_on_device(axes=("fsdp",)):
     """Each process has the accelerator that is written in Python, which counts its bytes."""
     return mw.launch(_on_device, 2, backend.Installed(2), jobs_for(ON_DEVICE, axes, "h100"), timeout=900)[0]

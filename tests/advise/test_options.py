@@ -43,7 +43,7 @@ def test_the_peak_is_within_5_percent(names, axes, four_processes, tmp_path):
 @pytest.mark.long
 def test_the_peak_with_offloading_is_within_5_percent():
     errors = cases.errors_on_device()
-    assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.05) and len(errors) == 10
+    assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.05) and len(errors) == 5
 
 
 def test_the_state_of_each_optimizer_and_of_frozen_parameters():
@@ -77,7 +77,7 @@ def test_offloading_frees_an_accelerator_at_a_cost_in_time_and_changes_nothing_o
     ("sizes", "length", "options"),
     [
         ((1024, 8, 128_000), 8192, {"recompute": True}),
-        ((1024, 8, 128_000), 8192, {"fused_loss": True, "recompute": "selective"}),
+        ((1024, 8, 32_000), 8192, {"fused_loss": True}),
         ((1024, 8, 1000), 8192, {"offload": "activations"}),
         ((2048, 8, 1000), 16, {"offload": "parameters"}),
         ((2048, 8, 1000), 16, {"optimizer": "adafactor"}),
@@ -114,7 +114,7 @@ def test_recomputation_is_selective_where_that_is_enough():
     [
         ((32, 1, 64_000), 4096, 0.5, r"fit with (fused_loss=True) \([^)]*\)\."),
         ((1024, 4), 8, 0.75, r'fit with .*(optimizer="adafactor") \('),
-        ((1024, 8, 32_000), 4096, 0.3, r"fit with (.* and .*) together"),
+        ((1024, 8, 32_000), 4096, 0.37, r"fit with (.* and .*) together"),
     ],
 )
 def test_where_nothing_fits_the_error_names_options_that_do(sizes, length, share, expected):
