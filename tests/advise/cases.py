@@ -69,7 +69,8 @@ def jobs_for(cases, axes, profile):
         model, ids, meshes = build(), torch.randint(256, (2, length)), [mw.Mesh({axis: 2}) for axis in axes]
         batch = {"input_ids": ids, "labels": ids}
         for layer in model.model.layers if cases is ON_DEVICE else ():
-            layer.self_attn = NoAttention()
+            # The Python accelerator builds SiLU's backward from several operators, each with a result of its own.
+            layer.self_attn, layer.mlp.act_fn = NoAttention(), torch.nn.GELU()
         for x in mw.advise(model, world_size=2, batch=batch, profile=profile, meshes=meshes, **options):
             jobs[f"{name}, {x.mesh.axes[0]}"] = model, x, batch
     return jobs
