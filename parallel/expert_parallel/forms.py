@@ -142,11 +142,12 @@ def _names_in(kind: type) -> frozenset[str]:
     members = [x for base in kind.__mro__ if not base.__module__.startswith("torch.") for x in vars(base).values()]
     functions = {x for x in members if inspect.isfunction(x) and x.__name__ != "__init__"}
     names: set[str] = set()
-    for _ in range(1 + _HELPER_DEPTH):
+    for depth in range(1 + _HELPER_DEPTH):
         reached = []
         for function in filter(inspect.isfunction, map(inspect.unwrap, functions)):
             used = _names_in_code(function.__code__)
-            names |= used
+            # Libraries' helpers call these for torch's DTensor, as peft's do to read a weight's shape.
+            names |= used - {"local_map", "reshard", "to_local"} if depth else used
             reached += _globals_of(function.__globals__, used)
         # This is the `apply` of an autograd function under another name.
         names |= {"apply" for x in reached if inspect.isroutine(x) and getattr(x, "__name__", "") == "apply"}
