@@ -4,7 +4,8 @@ So what a subclass overrides, such as `_save` or `get_train_dataloader`, still r
 """
 
 import copy
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,21 @@ from meshwright.parallel.data import data_axes, plain
 from meshwright.parallel.wrapped_model import wrapped_models
 from meshwright.placement.mesh import Mesh
 from meshwright.wrappers import parallelize
+
+
+@contextmanager
+def _explaining_missing_logits(model: nn.Module) -> Iterator[None]:
+    """Only running a subclass's `compute_loss` tells whether it reads the logits."""
+    try:
+        yield
+    except (AttributeError, TypeError, KeyError) as error:
+        if ("NoneType" in str(error) or "logits" in str(error)) and _fuses_loss(model):
+            error.add_note("fused_loss=True makes the logits None. If this trainer needs them, leave it off.")
+        raise
+
+
+def _fuses_loss(model: nn.Module) -> bool:
+    return any(x.strategy.fused_loss for x in wrapped_models(model))
 
 
 class BeforeSubclasses:
@@ -56,7 +72,7 @@ class BeforeSubclasses:
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         mesh = self._mesh
-        with self._deferred as stack, as_one_process():
+        with self._deferred as stack, as_one_process(), _explaining_missing_logits(self.model):
             # Where no rank has only a part of a gradient, summing them first costs no more than one copy.
             if not self.accelerator.sync_gradients and data_axes(mesh) == ["dp"] and "cp" not in mesh.axes:
                 stack.enter_context(defer_reduction(self.model))
@@ -66,7 +82,7 @@ class BeforeSubclasses:
         return loss
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with as_one_process():
+        with as_one_process(), _explaining_missing_logits(self.model):
             return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -91,8 +107,7 @@ class AfterSubclasses(TrainerOverrides, Trainer):  # type: ignore[misc]
         return "compute_loss_func" if self.compute_loss_func else None
 
     def _refuse_fused_loss(self, needs_logits: str | None) -> None:
-        fuses = self._mesh_options.get("fused_loss") or any(x.strategy.fused_loss for x in wrapped_models(self.model))
-        if fuses and needs_logits:
+        if needs_logits and (self._mesh_options.get("fused_loss") or _fuses_loss(self.model)):
             raise UnsupportedError(f"{needs_logits} needs the logits, which fused_loss=True never makes. Leave it off.")
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:

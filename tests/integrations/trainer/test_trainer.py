@@ -66,6 +66,11 @@ def test_selective_recomputation(four_processes, tmp_path):
     compare(four_processes, tmp_path, {"fsdp": 2, "tp": 2}, with_selective_recomputation)
 
 
+class ReadsLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).logits.mean()
+
+
 def with_fused_loss(run):
     options = {"fused_loss": True}
     trainer = language_trainer(run, options=options, count=9, gradient_accumulation_steps=2, eval_strategy="epoch")
@@ -77,6 +82,8 @@ def with_fused_loss(run):
             language_trainer(run, options=options, given={"compute_metrics": accuracy})
         with pytest.raises(mw.UnsupportedError, match="label_smoothing_factor needs the logits"):
             language_trainer(run, options=options, label_smoothing_factor=0.1)
+        with pytest.raises(AttributeError, match="fused_loss=True makes the logits None"):
+            language_trainer(run, cls=ReadsLogits, options=options).train()
     return result
 
 

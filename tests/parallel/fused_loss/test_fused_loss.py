@@ -52,6 +52,11 @@ def with_a_write_to_the_input(net, _, y):
     return flat(x, y)
 
 
+def under_a_checkpoint(_, x, y):
+    # torch 2.11 leaves its hooks on if an error passes through a checkpoint.
+    raise checkpoint(lambda: pytest.raises(mw.UnsupportedError, flat, x, y), use_reentrant=False).value
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, grad: -grad)
@@ -77,7 +82,7 @@ REFUSED = {
     "writes to its head's input": with_a_write_to_the_input,
     "needs the logits for add": lambda _, x, y: flat(torch.add(torch.tensor(1.0), x, alpha=2), y),
     "create_graph": lambda net, x, y: torch.autograd.grad(flat(x, y), net.table.weight, create_graph=True)[0].sum(),
-    "under activation checkpointing": lambda _, x, y: checkpoint(lambda: flat(x, y), use_reentrant=False),
+    "under activation checkpointing": under_a_checkpoint,
     "needs the logits for logsumexp": lambda _, x, y: flat(x, y) + x.logsumexp(-1).mean(),
     "needs the logits for mul": lambda net, x, y: flat(x * net.head.bias, y),
     "needs the logits for _log_softmax": lambda _, x, y: F.nll_loss(x.log_softmax(-1).flatten(0, 1), y.flatten()),
