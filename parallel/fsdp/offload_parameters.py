@@ -53,6 +53,16 @@ def move_buffers(modules: Iterable[nn.Module], device: torch.device) -> None:
                 torch_compat.set_tensor(module, name, moved[x] if x in moved else moved.setdefault(x, x.to(device)))
 
 
+def explain_mixed_devices(error: RuntimeError) -> None:
+    """Add a note to an error about tensors on two devices. torch has no class for those, and many wordings."""
+    if any(words in str(error) for words in ("same device", "should be the same", "is on cpu")):
+        error.add_note(
+            'Under offload="parameters", a parameter is on the CPU except while its own unit runs. Put inputs on the '
+            "accelerator, not on a parameter's device. If the forward reads another unit's parameter, move it with "
+            ".to(device), or choose units= so that one unit has both."
+        )
+
+
 class Uploads:
     """The copies of one model's offloaded shards to the device. They involve no other rank."""
 

@@ -29,7 +29,7 @@ from meshwright.parallel.fsdp.collectives import AllGather, GradReduction, add_t
 from meshwright.parallel.fsdp.events import ACTIONS, Action, event_of, key_of, priority
 from meshwright.parallel.fsdp.first_step import FirstStepCheck
 from meshwright.parallel.fsdp.offload_activations import ActivationOffload
-from meshwright.parallel.fsdp.offload_parameters import Uploads
+from meshwright.parallel.fsdp.offload_parameters import Uploads, explain_mixed_devices
 from meshwright.parallel.fsdp.param import ParamGroup, ShardedParam
 from meshwright.parallel.fsdp.shard_use import InsideModel
 from meshwright.parallel.fsdp.uneven import UnevenCalls
@@ -123,6 +123,10 @@ class Prefetcher:
         try:
             with InsideModel(self.mesh, self.compute_dtype, in_forward).active() if inside else nullcontext():
                 yield
+        except RuntimeError as error:
+            if outermost and self.offloads:
+                explain_mixed_devices(error)
+            raise
         finally:
             self.depth -= 1
         if outermost:

@@ -239,6 +239,16 @@ def test_a_write_to_a_saved_tensor_is_still_an_error(on_device):
         on_device(overwritten)
 
 
+def given_inputs_on_a_parameters_device():
+    model = mw.parallelize(stack(1), mw.Mesh({"dp": 1}), offload="parameters", device=DEVICE)
+    with pytest.raises(RuntimeError, match='Under offload="parameters", a parameter is on the CPU'):
+        step(model, device=next(model.parameters()).device)
+
+
+def test_an_error_about_two_devices_names_the_option(on_device):
+    on_device(given_inputs_on_a_parameters_device)
+
+
 def resumed(folder):
     model = mw.parallelize(stack(), mw.Mesh({"fsdp": 2}), offload="parameters", device=DEVICE)
     step(model, optimizer := torch.optim.SGD(model.parameters(), 0.1, 0.9))
