@@ -41,6 +41,12 @@ class Logits:
     is_detached: bool = False
     """Whether any step so far ran with gradients off, as in `no_grad` or in the forward of an autograd function."""
 
+    @property
+    def requires_grad(self) -> bool:
+        return not self.is_detached and any(
+            x is not None and x.requires_grad for x in (self.hidden, self.weight, self.bias)
+        )
+
 
 class LazyLogits(Tensor):
     """A tensor without memory. Of all functions that need its values, it can serve only cross entropy."""
@@ -64,6 +70,8 @@ class LazyLogits(Tensor):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if function is F.cross_entropy:
             return _cross_entropy(*args, **kwargs)
+        if getattr(function, "__self__", None) is Tensor.requires_grad:  # Else backward hooks would just be left out.
+            return args[0].logits.requires_grad
         if name in ("add", "mul") and len(args) == 2 and not kwargs and not isinstance(args[0], cls):
             args = args[::-1]
         if args and isinstance(args[0], cls) and (found := _followed(function, name, *args, **kwargs)) is not None:

@@ -53,8 +53,12 @@ def with_a_write_to_the_input(net, _, y):
 
 
 def under_a_checkpoint(_, x, y):
-    # torch 2.11 leaves its hooks on if an error passes through a checkpoint.
-    raise checkpoint(lambda: pytest.raises(mw.UnsupportedError, flat, x, y), use_reentrant=False).value
+    def caught():  # torch 2.11 leaves its hooks on if an error passes through a checkpoint.
+        with pytest.raises(mw.UnsupportedError) as error:
+            flat(x, y)
+        return error.value
+
+    raise checkpoint(caught, use_reentrant=False)
 
 
 class Reversed(torch.autograd.Function):
@@ -63,6 +67,7 @@ class Reversed(torch.autograd.Function):
 
 
 LOSSES = {
+    "asks_for_requires_grad": lambda _, x, y: flat(x, y) * (1 + x.requires_grad),
     "changing_scale": with_a_scale_that_changes,
     "masked_classes": lambda net, x, y: flat(x + (net.offsets < 0).double().log(), y.clamp(max=4)),
     "copy_and_metric": lambda _, x, y: flat(x.to(x.dtype, copy=True).mul_(2), y) * torch.no_grad()(flat)(x, y),
