@@ -20,7 +20,8 @@ _EXPERTS, _WIDTH = 11, 32
 
 
 def checks() -> dict[str, Check]:
-    fsdp, mixed = partial(line, "fsdp"), {"compute_dtype": torch.bfloat16}
+    fsdp = partial(line, "fsdp")
+    mixed: dict[str, Any] = {"compute_dtype": torch.bfloat16}
     return {
         "fully_shard": _wrapper(mw.fully_shard, fsdp),
         "fully_shard, bfloat16": _wrapper(mw.fully_shard, fsdp, **mixed),
