@@ -93,6 +93,9 @@ if __name__ == "__main__":
         room, phase = ((BUDGET - peaks[-1]) / slopes).min(0)
         longest.append(lengths[-1] + room.item())
         found = ", ".join(f"{x / 2**20:.0f} MiB at {n}" for x, n in zip(peaks[:, phase], lengths, strict=True))
-        print(f"{build.__name__}, phase {phase}: {found}; extrapolated to {longest[-1]:.0f} tokens in {BUDGET >> 30} GiB", flush=True)
+        print(
+            f"{build.__name__}, phase {phase}: {found}; extrapolated to {longest[-1]:.0f} tokens in {BUDGET >> 30} GiB",
+            flush=True,
+        )
     if longest:
         print(f"{longest[1] / longest[0]:.1f}x FSDP2's length")
