@@ -17,7 +17,7 @@ _PRODUCTS = "Attention is written out as products, which gather keys and values"
 CAUSES = {
     "bmm": _PRODUCTS,
     "baddbmm": _PRODUCTS,
-    "select": "A Python loop goes over the tokens",
+    "select": "It indexes one token or head at a time",
     **dict.fromkeys(["mamba_selective_scan", "mamba2_chunk_scan"], "All heads of the scan need the same B and C"),
     "scatter_add_": "Sparse attention's indexer gathers its keys",
     "whole weights": "Over 10% of the blocks' weights stay whole",
@@ -41,7 +41,7 @@ def tables(results):
     for axis in AXES:
         found = on_axis(results, axis).values()
         exact, split = sum(not x["fault"] for x in found), sum(map(is_wholly_split, found))
-        lines.append(f"| {axis} | {len(found)} | {exact} | {split} ({split / len(found):.0%}) | {_median(found)} |")
+        lines.append(f"| {axis} | {len(found)} | {exact} | {split} ({split / len(found):.1%}) | {_median(found)} |")
     if peer := on_axis(results, "tp_plan"):
         lines += ["", *_beside_tp_plan(on_axis(results, "tp"), peer)]
 
@@ -58,7 +58,7 @@ def tables(results):
     unbuilt = [kind for kind, x in sorted(results.items()) if isinstance(x, str)]
     for words, kinds in [
         ("Wholly split on every axis", rest),
-        ("Not tried, as no tiny model runs on one device", unbuilt),
+        ("Not tried, as the sweep cannot build or call them", unbuilt),
     ]:
         lines += ["", fill(f"{words}: {', '.join(kinds)}.", 120, break_on_hyphens=False)] * bool(kinds)
     return "\n".join(lines) + "\n"

@@ -55,7 +55,7 @@ def test_the_table_gives_each_cause():
     good, gathers = asdict(Outcome(share=0.5)), asdict(Outcome(share=0.9, causes=[("sort", "")]))
     results = {"a": dict.fromkeys(AXES, good), "b": {"fsdp": good, "cp": gathers}, "c": "It needs a package."}
     lines = table.tables(results).splitlines()
-    assert {"| cp | 2 | 2 | 1 (50%) | 70% |", "| cp | `sort` gathers | b |", "Wholly split on every axis: a."} < {
+    assert {"| cp | 2 | 2 | 1 (50.0%) | 70% |", "| cp | `sort` gathers | b |", "Wholly split on every axis: a."} < {
         *lines
     }
     assert lines[-1].endswith(": c.") and table.PAGE.read_text(encoding="utf-8").count(table.MARK) == 2
