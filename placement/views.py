@@ -51,7 +51,7 @@ def split_again(layout: Layout, gathered: Layout, old: Shape, new: Shape) -> tup
     `gathered` is `layout` with one dim whole, and can be reshaped. Cutting that dim elsewhere sends less than gathering
     it, and the work that follows stays split. The result is None if it becomes dims that are all too short.
 
-    >>> fused = Layout(Mesh({"tp": 2}), "(3, 8: tp)")
+    >>> fused = Layout(Mesh({"tp": 2}), "(3: _, 8: tp)")
     >>> print(*split_again(fused, Layout.of(fused.mesh), (24,), (4, 6)))
     tp tp
     """

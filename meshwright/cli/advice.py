@@ -90,7 +90,8 @@ def _advise(options: Namespace) -> int:
     )
     with _warnings_unless_failing():
         model = _on_meta(options.model)
-        _freeze(model, options.freeze, dtype)
+        if options.freeze:
+            _freeze(model, options.freeze, dtype)
         try:
             found = search(model)
         except MeshwrightError:

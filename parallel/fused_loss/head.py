@@ -46,7 +46,7 @@ def fuse_loss(model: nn.Module, adapter: ModelAdapter) -> None:
     The labels may first be given to a module inside the model, as a LightningModule's `training_step` gives them.
     """
     layers = head_layers(model, adapter)
-    call = next((x.call for x in wrappers_of(model, "forward") if isinstance(x, _CallWithLabels)), _Call())
+    call = next((x.call for x in wrappers_of(model, "forward") if isinstance(x, _CallWithLabels)), _FusedCall())
     for module in model.modules():
         wrappers = wrappers_of(module, "forward")
         if found := next((x for x in wrappers if isinstance(x, _CallWithLabels | _LazyHead)), None):
@@ -58,7 +58,7 @@ def fuse_loss(model: nn.Module, adapter: ModelAdapter) -> None:
 
 
 @dataclass(eq=False)
-class _Call:
+class _FusedCall:
     """What one model's wrappers know of the outermost call that was given labels."""
 
     is_running: bool = False
@@ -73,7 +73,7 @@ class _CallWithLabels:
     """A wrapper of a forward around the head. A call without labels, as in `generate`, gets its logits as usual."""
 
     argument_names: Sequence[str]
-    call: _Call
+    call: _FusedCall
 
     def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         call, given = self.call, dict(zip(self.argument_names, args, strict=False)) | kwargs
@@ -92,7 +92,7 @@ class _CallWithLabels:
 @dataclass(eq=False)
 class _LazyHead:
     layer: nn.Linear
-    call: _Call
+    call: _FusedCall
 
     def __call__(self, forward: Method, args: Args, kwargs: Kwargs) -> Any:
         if not self.call.is_running:

@@ -203,6 +203,7 @@ def test_under_simulate_ranks_that_leave_the_record_are_named(case):
 
 def each_in_a_new_group(folder):
     found, rank = {}, int(os.environ["RANK"])
+    dist.barrier()  # A slower rank may still be connecting to the group that is about to be destroyed.
     for number, (case, (program, *_)) in enumerate((LEAVING | ALONE).items()):
         os.environ["MESHWRIGHT_COLLECTIVES"] = ("native", "direct")[number % 2]
         dist.destroy_process_group()

@@ -190,6 +190,28 @@ def test_a_kernel_that_a_model_imports_itself_gets_packed_sequences_whole(mixer)
     torch.testing.assert_close(mw.simulate(program, 4, {"fsdp": 2, "cp": 2})[3], mw.simulate(program, 1)[0])
 
 
+def test_a_packed_convolution_gets_whole_sequences_with_their_channels_last(monkeypatch):
+    def causal_conv1d_fn(x, weight, bias=None, seq_idx=None):
+        assert type(x) is torch.Tensor and x.stride(1) == 1  # As the real kernel demands with seq_idx.
+        earlier = x.roll(1, 2) * (seq_idx.roll(1, 1) == seq_idx)[:, None]
+        return weight[:, :1] * earlier + weight[:, 1:] * x
+
+    class Conv(nn.Linear):
+        def forward(self, x):
+            return home.causal_conv1d_fn(x.transpose(1, 2), self.weight, seq_idx=documents)
+
+    home, x, documents = types.ModuleType("own_conv"), torch.randn(2, 7, 5), torch.arange(14).view(2, 7) // 3
+    home.causal_conv1d_fn, causal_conv1d_fn.__module__, Conv.__module__ = causal_conv1d_fn, "causal_conv1d", "own_conv"
+    monkeypatch.setitem(sys.modules, "own_conv", home)
+
+    def program(sizes=None):
+        model = mw.parallelize(Conv(2, 5), mw.Mesh(sizes)) if sizes else Conv(2, 5)
+        (out := model(x)).square().sum().backward()
+        return whole(out), whole(model.weight.grad)
+
+    torch.testing.assert_close(mw.simulate(program, 4, {"fsdp": 2, "cp": 2})[3], mw.simulate(program, 1)[0])
+
+
 def test_a_function_of_the_users_that_has_a_kernels_name_is_left_alone():
     layer = type("Layer", (nn.Linear,), {"__module__": __name__})
     mw.simulate(lambda: mw.parallelize(layer(2, 2), mw.Mesh({"cp": 1})) and None, 1)
