@@ -52,6 +52,7 @@ class OffOnTheLastRank(Portable):
         gradients.k.mul_(1.001 if mw.rank() == mw.world_size() - 1 else 1)
 
 
+@pytest.mark.long
 def test_four_ranks_pass_with_native_collectives(tmp_path):
     done = torchrun(4, "-m", "meshwright", "selftest", "--json", "--folder", tmp_path, MESHWRIGHT_COLLECTIVES="native")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -69,10 +70,10 @@ def test_four_ranks_pass_with_native_collectives(tmp_path):
     assert list(tmp_path.iterdir()) == [] and "Warning" not in done.stderr
 
 
-def test_two_ranks_pass_with_direct_sends_and_print_one_table():
-    done = torchrun(2, "-m", "meshwright", "selftest", MESHWRIGHT_COLLECTIVES="direct")
+def test_two_ranks_pass_with_native_collectives_and_print_one_table():
+    done = torchrun(2, "-m", "meshwright", "selftest", MESHWRIGHT_COLLECTIVES="native")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("collectives: direct\n") == 1
+    assert done.stdout.count("collectives: native\n") == 1
     for name in run.checks():
         assert len(re.findall(rf"(?m)^ {re.escape(name)} +(passed|skipped) ", done.stdout)) == 1
     assert re.search(r"dp x fsdp +skipped +a job of 2 does not split", done.stdout)

@@ -30,13 +30,11 @@ def mixins_for(trainer_class: type) -> list[type]:
 
 
 class WithFusedHead(AfterSubclasses):
-    def _needs_logits(self) -> str | None:
-        return super()._needs_logits() if isinstance(self, SFTTrainer) else f"The loss of {type(self).__name__}"
-
     def _shard(self, model: nn.Module) -> bool:
         # A reward model gets only this rank's completions, as a reward function does.
         if any(model is function for function in getattr(self, "reward_funcs", ())):
             return False
+        self._refuse_fused_loss(None if isinstance(self, SFTTrainer) else f"The loss of {type(self).__name__}")
         # SFTTrainer's own head computes in chunks already, and it passes labels without calling the model's.
         self._mesh_options = self._mesh_options | {"fused_loss": False}
         super()._shard(model)
