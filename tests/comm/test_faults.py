@@ -59,7 +59,7 @@ def torchrun(how, *options):
     [
         ("raise", r"load_batch.*ValueError: bad batch"),
         pytest.param("die", r"rank +: 2.*SIGKILL", marks=long),
-        ("stall", STALLED.replace(r"\n +", r"\s+")),
+        pytest.param("stall", STALLED.replace(r"\n +", r"\s+"), marks=long),
         pytest.param("return", "Rank 2 has ended without making that call", marks=long),
         ("slow", "Rank 2 came long after the others"),
         pytest.param("early raise", r"load_batch.*ValueError: bad batch", marks=long),

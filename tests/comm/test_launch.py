@@ -62,7 +62,7 @@ print(mw.launch(work, 2, 3) == [Found(15), Found(15)])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["-", "-c"])
+@pytest.mark.parametrize("way", ["-", pytest.param("-c", marks=pytest.mark.long)])
 def test_code_that_is_in_no_file_as_in_a_notebook(way):
     done = subprocess.run([sys.executable, way, CELL], input=CELL, capture_output=True, text=True, timeout=300)
     assert done.stdout == "True\n", done.stderr

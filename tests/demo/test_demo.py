@@ -27,7 +27,9 @@ def test_a_model_folder_and_the_users_text(tiny_model_folder, tmp_path, capsys):
     (tmp_path / "story.txt").write_text("Ein kurzer Text, länger nicht.\n", encoding="utf-16")
     options = ["--text", str(tmp_path / "story.txt"), "--mesh", "cp=2", "--seq-len", "9", "--steps", "2"]
     assert cli.main(["demo", "--model", str(tiny_model_folder), *options]) == 0
-    assert re.search(r"(?s)2 steps of 2 x 9 tokens.*embed_tokens.*losses match", " ".join(capsys.readouterr().out.split()))
+    assert re.search(
+        r"(?s)2 steps of 2 x 9 tokens.*embed_tokens.*losses match", " ".join(capsys.readouterr().out.split())
+    )
 
 
 def test_a_run_that_is_saved_and_resumed_on_another_mesh_goes_on_as_an_unbroken_one(tmp_path, capsys, monkeypatch):

@@ -45,6 +45,7 @@ def assert_ends_by_itself(network, host, node, deadline):
     assert re.search("CommunicationError|CheckpointError", node.stderr.read_text())
 
 
+@pytest.mark.long
 def test_two_nodes_give_one_processs_losses(network, example, tiny_model_folder):
     losses = losses_in("".join(node.result() for node in network.torchrun(*example)))
     assert list(losses) == [1, 2, 3]

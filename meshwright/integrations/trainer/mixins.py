@@ -95,7 +95,7 @@ class AfterSubclasses(TrainerOverrides, Trainer):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._mesh_checkpoints = TrainerCheckpoints(self)
         super().__init__(*args, **kwargs)
-        self._refuse_fused_loss(self._needs_logits())
+        self._refuse_fused_loss(self.model, self._needs_logits())
         self.accelerator.shard(self.model)
 
     def _needs_logits(self) -> str | None:
@@ -106,12 +106,12 @@ class AfterSubclasses(TrainerOverrides, Trainer):  # type: ignore[misc]
             return "compute_metrics"
         return "compute_loss_func" if self.compute_loss_func else None
 
-    def _refuse_fused_loss(self, needs_logits: str | None) -> None:
-        if needs_logits and (self._mesh_options.get("fused_loss") or _fuses_loss(self.model)):
+    def _refuse_fused_loss(self, model: nn.Module, needs_logits: str | None) -> None:
+        if needs_logits and (self._mesh_options.get("fused_loss") or _fuses_loss(model)):
             raise UnsupportedError(f"{needs_logits} needs the logits, which fused_loss=True never makes. Leave it off.")
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        self._refuse_fused_loss(None if getattr(self.args, "predict_with_generate", False) else "predict")
+        self._refuse_fused_loss(self.model, None if getattr(self.args, "predict_with_generate", False) else "predict")
         return super().predict(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:

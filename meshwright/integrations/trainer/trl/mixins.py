@@ -34,7 +34,7 @@ class WithFusedHead(AfterSubclasses):
         # A reward model gets only this rank's completions, as a reward function does.
         if any(model is function for function in getattr(self, "reward_funcs", ())):
             return False
-        self._refuse_fused_loss(None if isinstance(self, SFTTrainer) else f"The loss of {type(self).__name__}")
+        self._refuse_fused_loss(model, None if isinstance(self, SFTTrainer) else f"The loss of {type(self).__name__}")
         # SFTTrainer's own head computes in chunks already, and it passes labels without calling the model's.
         self._mesh_options = self._mesh_options | {"fused_loss": False}
         super()._shard(model)
